@@ -1,0 +1,1 @@
+"""Load testing and capacity planning for inference on partitioned GPUs."""

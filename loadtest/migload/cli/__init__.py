@@ -1,0 +1,1 @@
+"""The `migload` command. Each module is a thin layer over the package."""

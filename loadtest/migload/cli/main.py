@@ -1,0 +1,63 @@
+"""The entry point: it gathers the commands, and turns errors into messages and exit statuses."""
+
+import importlib
+import sys
+from typing import Annotated
+
+import typer
+
+from migload.common.errors import Exit
+
+# Each of these modules has a Typer `app`. They import the rest of the package only once a command
+# runs, which keeps `--help` quick.
+_COMMAND_MODULES = (
+    "run",
+    "studies",
+    "serving",
+    "gpu",
+    "profile",
+    "planning",
+    "power",
+    "spot",
+)
+
+app = typer.Typer(
+    name="migload",
+    help="Load-test Triton on partitioned GPUs, compare MIG layouts, and plan a fleet.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _name in _COMMAND_MODULES:
+    app.add_typer(importlib.import_module(f"migload.cli.{_name}").app)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"migload {version('migload')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    from migload.common.signals import interruptible
+
+    try:
+        with interruptible():
+            app()
+    except KeyboardInterrupt:
+        sys.exit(Exit.INTERRUPTED)
+    except Exception as error:
+        from migload.common.progress import report_failure
+
+        sys.exit(report_failure(error))

@@ -1,0 +1,107 @@
+"""Result folders, and the versioned JSON documents in them."""
+
+import itertools
+import json
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from migload.common.errors import BadInput
+
+FORMAT = 1
+
+
+class Record(BaseModel):
+    """A stored value. Unknown keys are ignored, so that adding one is no change of format."""
+
+    model_config = ConfigDict(extra="ignore", defer_build=True)
+
+
+class Document(Record):
+    """The top level of a stored JSON file."""
+
+    format: int = FORMAT
+
+
+D = TypeVar("D", bound=Document)
+
+
+def check_format(version: object, where: object) -> None:
+    if version == FORMAT:
+        return
+    if isinstance(version, int) and version > FORMAT:
+        raise BadInput(f"{where} has format {version}, and this migload reads {FORMAT}. Upgrade migload.")
+    raise BadInput(f"{where} has the unknown format {version!r}. This migload reads format {FORMAT}.")
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace `path` in one step, so that a crash or a full disk leaves the old content whole."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        with draft.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_document(path: Path, document: Document) -> None:
+    write_atomically(path, document.model_dump_json(indent=2) + "\n")
+
+
+def read_document(path: Path, kind: type[D]) -> D:
+    try:
+        content: Any = json.loads(path.read_bytes())
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is not JSON ({error}). Give a file that migload wrote.") from error
+    check_format(content.get("format") if isinstance(content, dict) else None, path)
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise BadInput(f"{path}: {place}: {first['msg']}. Give a file that migload wrote.") from error
+
+
+def safe_name(name: str) -> str:
+    """`name` as a single path component that cannot leave its folder or pass for a flag."""
+    return re.sub(r"[^\w.+-]", "_", name, flags=re.ASCII).lstrip(".-")[:100] or "_"
+
+
+def check_unused(out: Path | None) -> None:
+    if out is not None and out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise BadInput(
+            f"{out} already holds something, and migload overwrites nothing. Choose another --out."
+        )
+
+
+def claim_folder(out: Path | None, label: str) -> Path:
+    """Make the folder for a result: `out`, which must be empty, or a new one under `results/`."""
+    try:
+        if out is None:
+            return _new_folder(Path("results", f"{time.strftime('%Y%m%d-%H%M%S')}-{safe_name(label)}"))
+        check_unused(out)
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(f"Cannot make {error.filename}: {error.strerror}. Choose another --out.") from error
+    return out
+
+
+def _new_folder(stem: Path) -> Path:
+    stem.parent.mkdir(exist_ok=True)
+    suffixes = itertools.chain([""], (f"-{n}" for n in itertools.count(2)))
+    while True:
+        folder = stem.with_name(stem.name + next(suffixes))
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        return folder

@@ -1,0 +1,109 @@
+"""Child processes that Ctrl-C cannot reach, and that never outlive their owner."""
+
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self
+
+from migload.common.errors import CannotMeasure
+from migload.common.signals import shielded
+
+# The keeper waits on a pipe that only the owner holds. A line on it means that the owner has ended
+# the group itself. The end of the pipe means that the owner died, even by kill -9.
+_KEEPER = """
+group=$1; shift
+if ! read -r _; then
+  kill -TERM -"$group"; kill -CONT -"$group"
+  for _ in 1 2 3 4 5 6 7 8 9 10; do kill -0 -"$group" || break; sleep 0.3; done
+  kill -KILL -"$group"
+fi
+[ $# -eq 0 ] || "$@"
+"""
+
+
+class Child:
+    """A command in a process group of its own. `cleanup` is a command to run once the group has ended."""
+
+    def __init__(
+        self,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        log: Path | None = None,
+        pass_fds: Sequence[int] = (),
+        cpus: Sequence[int] | None = None,
+        cleanup: Sequence[str] = (),
+    ) -> None:
+        with shielded(), ExitStack() as stack:
+            output = stack.enter_context(log.open("ab")) if log else None
+            if cpus and hasattr(os, "sched_setaffinity"):
+                # A child inherits the calling thread's cores, so even its first thread is pinned.
+                stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+                os.sched_setaffinity(0, cpus)
+            try:
+                self.process = subprocess.Popen(
+                    argv,
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=pass_fds,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise CannotMeasure(
+                    f"Cannot start {argv[0]}: {error.strerror}. Check that it runs."
+                ) from error
+            self._keeper = subprocess.Popen(
+                ["/bin/sh", "-c", _KEEPER, "keeper", str(self.process.pid), *cleanup],
+                env=env,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+
+    @property
+    def pid(self) -> int:
+        return self.process.pid
+
+    def poll(self) -> int | None:
+        """The exit status, or None while it runs."""
+        return self.process.poll()
+
+    def send_signal(self, number: int) -> None:
+        """Signal the whole group."""
+        if self._keeper.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, number)
+
+    def stop(self, grace_s: float = 3.0) -> None:
+        """Ask it to end, kill its group after `grace_s`, and clean up. Calling it again does nothing."""
+        if self._keeper.returncode is not None:
+            return
+        with shielded():
+            if grace_s > 0 and self.poll() is None:
+                self.process.terminate()
+                self.send_signal(signal.SIGCONT)
+                with suppress(subprocess.TimeoutExpired):
+                    self.process.wait(grace_s)
+            self.send_signal(signal.SIGKILL)
+            self.process.wait()
+            self._keeper.communicate(b"\n")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+
+def free_port() -> int:
+    """A loopback port that was free a moment ago. Whoever binds it must be ready to try another."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

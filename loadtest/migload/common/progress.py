@@ -1,0 +1,46 @@
+"""What migload is doing, on standard error, so that standard output holds results alone."""
+
+import errno
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+
+from migload.common.errors import Exit, MigloadError
+from migload.common.text import printable
+
+_console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def note(message: str) -> None:
+    _console.print(printable(message))
+
+
+def warn(message: str) -> None:
+    _console.print(printable(f"Warning: {message}"), style="yellow")
+
+
+def report_failure(error: Exception) -> Exit:
+    """Show why a command failed, and give its exit status. Only a bug of ours earns a traceback."""
+    if isinstance(error, MigloadError):
+        message, status = str(error), error.status
+    elif isinstance(error, OSError):
+        fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Mend that"
+        message, status = f"{error}. {fix} and try again.", Exit.NOT_MEASURED
+    else:
+        traceback.print_exception(error)
+        message, status = "this is a bug in migload. Please report the lines above.", Exit.NOT_MEASURED
+    _console.print(printable(f"Error: {message}"), style="red")
+    return status
+
+
+@contextmanager
+def step(title: str) -> Iterator[None]:
+    """Announce a slow step, and how long it took."""
+    started = time.monotonic()
+    note(f"{title} ...")
+    yield
+    if (elapsed_s := time.monotonic() - started) >= 2:
+        _console.print(f"  done in {elapsed_s:.0f} s", style="dim")

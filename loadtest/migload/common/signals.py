@@ -1,0 +1,48 @@
+"""Ctrl-C and SIGTERM as one exception, and clean-up that neither can cut short."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
+
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@contextmanager
+def on_stop_signal(action: Callable[[], None]) -> Iterator[None]:
+    """Call `action` for each signal that asks us to stop. Only the main thread receives signals."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        action()
+
+    # Under nohup, a closed terminal is no reason to stop.
+    stops = [n for n in _STOPS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, handle) for number in stops}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def interruptible() -> AbstractContextManager[None]:
+    """Let SIGTERM and SIGHUP raise `KeyboardInterrupt`, as Ctrl-C does, so that `finally` blocks run."""
+
+    def interrupt() -> None:
+        raise KeyboardInterrupt
+
+    return on_stop_signal(interrupt)
+
+
+@contextmanager
+def shielded() -> Iterator[None]:
+    """Hold stop signals until the block ends, then deliver them as one."""
+    asked = threading.Event()
+    with on_stop_signal(asked.set):
+        yield
+    if asked.is_set():
+        signal.raise_signal(signal.SIGINT)

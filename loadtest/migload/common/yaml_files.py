@@ -1,0 +1,113 @@
+"""YAML with the traps taken out: no duplicate keys, no alias bombs, and `on` or `1:30` stay text."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from migload.common.errors import BadInput
+from migload.common.text import read_text
+
+MAX_BYTES = 8 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 1_000_000
+
+Place = tuple[str | int, ...]
+
+_SCALARS = (
+    (r"~|null|Null|NULL|", lambda text: None),
+    (r"true|True|TRUE|false|False|FALSE", lambda text: text.lower() == "true"),
+    (r"[-+]?\d{1,30}(_\d{3})*", int),
+    (r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", float),
+)
+
+
+@dataclass(frozen=True)
+class YamlFile:
+    content: Any
+    lines: dict[Place, int]
+
+
+def read_yaml(path: Path) -> YamlFile:
+    """A file's content by the YAML 1.2 core schema, and the line of each key and item."""
+    text = read_text(path, MAX_BYTES).replace("\N{NO-BREAK SPACE}", " ")
+    try:
+        root = yaml.compose(text, Loader=yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        fix = "Indent with spaces." if "\\t" in str(error.problem) else "Check indentation and brackets."
+        raise BadInput(f"{path}{line}: this is not valid YAML ({error.problem}). {fix}") from error
+    except yaml.YAMLError as error:
+        raise BadInput(f"{path} holds a control character, which YAML forbids. Remove it.") from error
+    except RecursionError:
+        raise BadInput(f"{path} is nested more than {MAX_DEPTH} deep. Flatten it.") from None
+    builder = _Builder(path)
+    return YamlFile(None if root is None else builder.build(root, ()), builder.lines)
+
+
+def dump_yaml(content: Any) -> str:
+    """YAML in which every string reads back as that string, here and in other tools."""
+    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        ambiguous = any(re.fullmatch(pattern, data) for pattern, _ in _SCALARS)
+        style = '"' if ambiguous or "\N{NO-BREAK SPACE}" in data else "|" if "\n" in data else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+class _Builder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lines: dict[Place, int] = {}
+        self.values = 0
+
+    def build(self, node: yaml.Node, place: Place) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES:
+            raise self._error(node, f"aliases expand to over {MAX_VALUES:,} values. Use fewer of them.")
+        if len(place) > MAX_DEPTH:
+            raise self._error(node, f"this is nested more than {MAX_DEPTH} deep. Flatten it.")
+        self.lines.setdefault(place, node.start_mark.line + 1)
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, place)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, (*place, index)) for index, item in enumerate(node.value)]
+        if isinstance(node, yaml.ScalarNode) and not node.style:
+            for pattern, convert in _SCALARS:
+                if re.fullmatch(pattern, node.value):
+                    return convert(node.value)
+        return node.value
+
+    def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            key = key_node.value
+            if not isinstance(key, str):
+                raise self._error(key_node, "a key must be plain text. Check the brackets.")
+            if key in own:
+                first = self.lines[(*place, key)]
+                raise self._error(key_node, f"'{key}' is given twice, first on line {first}. Keep one.")
+            self.lines[(*place, key)] = key_node.start_mark.line + 1
+            value = self.build(value_node, (*place, key))
+            if key != "<<":
+                own[key] = value
+                continue
+            for source in value if isinstance(value, list) else [value]:
+                if not isinstance(source, dict):
+                    raise self._error(key_node, "'<<' merges mappings only. Point it at one.")
+                inherited = source | inherited
+        return inherited | own
+
+    def _error(self, node: yaml.Node, message: str) -> BadInput:
+        return BadInput(f"{self.path}, line {node.start_mark.line + 1}: {message}")

@@ -1,0 +1,1 @@
+"""MIG geometry, and the only code that calls NVML."""

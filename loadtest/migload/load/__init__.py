@@ -1,0 +1,1 @@
+"""Arrival schedules, payloads, transports and the engine process."""

@@ -1,0 +1,1 @@
+"""Answers that need no server: simulation, fleet plans and spot capacity."""

@@ -1,0 +1,1 @@
+"""Results as terminal text, HTML, Markdown, CSV and JUnit XML."""

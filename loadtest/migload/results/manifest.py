@@ -1,0 +1,79 @@
+"""`run.json`: what was run, on what, and how it ended. With the records, it gives every figure."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from migload.common.files import Document, Record
+
+
+class Origin(Record):
+    """Where figures come from. `device` is null for servers whose hardware we cannot see."""
+
+    kind: Literal["measured", "imported", "emulated", "simulated"] = "measured"
+    device: Literal["gpu", "cpu"] | None = None
+
+    def __str__(self) -> str:
+        if self.kind != "measured":
+            return self.kind
+        return f"measured on {self.device.upper()}" if self.device else "measured on a running server"
+
+
+class EndpointInfo(Record):
+    name: str
+    url: str = ""
+    models: list[str] = Field(default_factory=list)
+    weight: float = 1.0
+    slice: str | None = None
+    start: int | None = None
+    gpu: str | None = None
+    """The physical GPU: its UUID where known."""
+    gpu_type: str | None = None
+    sharing: str | None = None
+    launcher: str | None = None
+    """Null for a server that migload did not start."""
+    backend: str | None = None
+    """`native` or `embedded`: the two ONNX Runtime backends differ in speed."""
+    triton_version: str | None = None
+
+
+class ServerEvent(Record):
+    """A change to a server during the run, on the records' clock."""
+
+    at_s: float
+    endpoint: str
+    kind: Literal["notice", "lost", "back", "crashed"]
+
+
+class Manifest(Document):
+    scenario: dict[str, Any]
+    """As run: after flags, with absolute paths."""
+    layout: str | None = None
+    origin: Origin = Field(default_factory=Origin)
+    endpoints: list[EndpointInfo] = Field(default_factory=list)
+    started_at: str | None = None
+    """The wall-clock time, with its zone, at which the records' clock reads 0."""
+    clock_origin_ns: int | None = None
+    """The supervisor's monotonic clock at that moment."""
+    warmup_s: float = 0.0
+    duration_s: float | None = None
+    """The measured time. Null while a run with no set end goes on."""
+    complete: bool = False
+    """The schedule ran to its end, or to an end that migload or the web UI chose."""
+    interrupted: bool = False
+    scheduled: int | None = None
+    """The engines' own count, warm-up included, against which the records are checked."""
+    looks: int = 1
+    """How often the verdict was or could have been looked at to decide when to stop."""
+    workers: int = 1
+    transport: str | None = None
+    faults: list[str] = Field(default_factory=list)
+    """Failures of the tester that make the run invalid."""
+    warnings: list[str] = Field(default_factory=list)
+    events: list[ServerEvent] = Field(default_factory=list)
+    power_absent: str | None = None
+    """Why no power was read."""
+    idle_w: float | None = None
+    command: list[str] = Field(default_factory=list)
+    versions: dict[str, str] = Field(default_factory=dict)
+    hardware: dict[str, Any] = Field(default_factory=dict)

@@ -1,0 +1,96 @@
+"""Per-request records in memory, one array a column."""
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from migload.common.units import NS_PER_S
+from migload.load.outcomes import NEVER, Status
+from migload.scenario.slo import Bound, Metric, Slo
+
+Times = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Records:
+    """Rows in order of `scheduled_ns`. The columns are those of `migload.load.outcomes.ROW`.
+
+    `workload` and `endpoint` index the manifest's lists, and `error` indexes `errors`.
+    """
+
+    workload: NDArray[np.uint16]
+    endpoint: NDArray[np.uint16]
+    status: NDArray[np.uint8]
+    scheduled_ns: Times
+    sent_ns: Times
+    done_ns: Times
+    late_ns: Times
+    error: NDArray[np.uint16]
+    first_ns: Times | None = None
+    gap_ns: Times | None = None
+    errors: tuple[str, ...] = ("",)
+
+    @classmethod
+    def punctual(
+        cls,
+        scheduled_ns: Times,
+        done_ns: Times,
+        *,
+        workload: int | NDArray[Any] = 0,
+        endpoint: int | NDArray[Any] = 0,
+        status: int | NDArray[Any] = Status.OK,
+    ) -> Self:
+        """The records of a generator that is never late, such as a simulated one."""
+        size = len(scheduled_ns)
+        return cls(
+            workload=np.full(size, workload, np.uint16),
+            endpoint=np.full(size, endpoint, np.uint16),
+            status=np.full(size, status, np.uint8),
+            scheduled_ns=scheduled_ns,
+            sent_ns=scheduled_ns,
+            done_ns=done_ns,
+            late_ns=np.zeros(size, np.int64),
+            error=np.zeros(size, np.uint16),
+        )
+
+    @classmethod
+    def from_rows(cls, rows: NDArray[np.void], errors: tuple[str, ...] = ("",)) -> Self:
+        order = np.argsort(rows["scheduled_ns"], kind="stable")
+        return cls(**{name: rows[name][order] for name in rows.dtype.names or ()}, errors=errors)
+
+    def __len__(self) -> int:
+        return len(self.scheduled_ns)
+
+    def take(self, rows: Mask | NDArray[np.intp] | slice) -> Self:
+        if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():
+            return self
+        columns: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(self)}
+        return type(self)(**{n: c[rows] if isinstance(c, np.ndarray) else c for n, c in columns.items()})
+
+    def between(self, start_s: float, end_s: float) -> Self:
+        """The requests scheduled in a window, without a copy."""
+        start, end = np.searchsorted(self.scheduled_ns, [round(start_s * NS_PER_S), round(end_s * NS_PER_S)])
+        return self.take(slice(start, end))
+
+    @cached_property
+    def ok(self) -> Mask:
+        return np.equal(self.status, Status.OK)
+
+    def values_ns(self, metric: Metric = "latency") -> Times:
+        """What a bound on `metric` limits. It means something only where `ok`."""
+        if metric == "gap":
+            return np.zeros(len(self), np.int64) if self.gap_ns is None else np.maximum(self.gap_ns, 0)
+        if metric == "first_response" and self.first_ns is not None:
+            return np.where(self.first_ns == NEVER, self.done_ns, self.first_ns) - self.scheduled_ns
+        return self.done_ns - self.scheduled_ns
+
+    def within(self, bound: Bound) -> Mask:
+        return self.ok & (self.values_ns(bound.metric) <= round(bound.limit_s * NS_PER_S))
+
+    def good(self, slo: Slo | None) -> Mask:
+        """The requests that count towards goodput: `ok`, and within the highest percentile's bound."""
+        return self.within(slo.headline) if slo and slo.headline else self.ok

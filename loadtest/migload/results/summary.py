@@ -1,0 +1,182 @@
+"""`summary.json`: the figures of a run's measured window. What was not measured is None."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from migload.common.errors import Exit
+from migload.common.files import Document, Record
+from migload.results.manifest import EndpointInfo, Origin
+
+Verdict = Literal["met", "missed", "invalid", "none"]
+Interval = tuple[float, float]
+
+
+class Percentiles(Record):
+    p50: float | None = None
+    p90: float | None = None
+    p95: float | None = None
+    p99: float | None = None
+    max: float | None = None
+    mean: float | None = None
+
+
+class Figures(Record):
+    scheduled: int
+    ok: int
+    good: int
+    """Answered `ok` within the bound of the highest percentile; with no SLO, just `ok`."""
+    offered_rps: float
+    ok_rps: float
+    goodput_rps: float
+    attainment: float | None
+    latency_ms: Percentiles
+    statuses: dict[str, int]
+
+
+class MlperfRule(Record):
+    """MLPerf's early-stopping rule for its Server scenario, which takes requests as independent."""
+
+    passed: bool
+    requests_needed: int
+
+
+class BoundResult(Record):
+    label: str
+    metric: str
+    percentile: float
+    limit_ms: float
+    observed_ms: float | None
+    """This percentile of the `ok` requests."""
+    attainment: float | None
+    interval: Interval | None
+    met: bool
+    conclusive: bool
+    mlperf: MlperfRule | None = None
+
+
+class ModelStats(Record):
+    """Triton's own means for one model on one server. They include other clients' requests."""
+
+    requests: int
+    executions: int
+    mean_batch: float | None
+    server_ms: float | None
+    queue_ms: float | None
+    compute_ms: float | None
+    busy_s: float
+    """Time spent executing batches, added over the model's instances."""
+
+
+class TimeSplit(Record):
+    """The mean latency in parts. `network_ms` is the rest: the wire and gRPC on both sides."""
+
+    client_ms: float
+    network_ms: float | None = None
+    queue_ms: float | None = None
+    compute_ms: float | None = None
+
+
+class StageResult(Figures):
+    name: str
+    start_s: float
+    end_s: float
+    verdict: Verdict
+
+
+class WorkloadResult(Figures):
+    model: str
+    verdict: Verdict
+    conclusive: bool
+    reasons: list[str] = Field(default_factory=list)
+    """Why the verdict is not `met`."""
+    more_s: float | None = None
+    """About how much longer a run would need to be conclusive."""
+    closed_loop: bool = False
+    bounds: list[BoundResult] = Field(default_factory=list)
+    attainment_interval: Interval | None = None
+    latency_interval_ms: dict[str, tuple[float | None, float | None]] = Field(default_factory=dict)
+    first_response_ms: Percentiles | None = None
+    gap_ms: Percentiles | None = None
+    errors: dict[str, int] = Field(default_factory=dict)
+    queue_growing: bool = False
+    mean_batch: float | None = None
+    time_split: TimeSplit | None = None
+    stages: list[StageResult] = Field(default_factory=list)
+
+
+class EndpointResult(EndpointInfo):
+    workloads: dict[str, Figures] = Field(default_factory=dict)
+    triton: dict[str, ModelStats] = Field(default_factory=dict)
+    """By model, ensemble members included."""
+    foreign_requests: int = 0
+    """Requests that Triton counted beyond those we sent."""
+
+
+class GpuPower(Record):
+    energy_j: float
+    mean_w: float
+    max_w: float | None = None
+    method: Literal["counter", "integrated"]
+    metrics: dict[str, float] = Field(default_factory=dict)
+    """Means of what else was recorded, such as `sm_clock_mhz` and `temperature_c`."""
+    throttled_share: float | None = None
+
+
+class Power(Record):
+    source: str
+    energy_j: float
+    mean_w: float
+    j_per_good_request: float | None
+    idle_w: float | None = None
+    gpus: dict[str, GpuPower] = Field(default_factory=dict)
+    estimated_w_by_endpoint: dict[str, float] = Field(default_factory=dict)
+    """An estimate: only the whole GPU has a meter."""
+
+
+class Generator(Record):
+    send_lag_ms: Percentiles
+    workers: int = 1
+    transport: str | None = None
+
+
+class OutageResult(Record):
+    """The traffic from the loss of some servers until it was within its SLOs again."""
+
+    at_s: float
+    endpoints: list[str]
+    back_s: float | None
+    lost: int
+    attainment: float | None
+    recovery_s: float | None
+    """None if it had not recovered when the run ended."""
+
+
+class Summary(Document):
+    verdict: Verdict
+    conclusive: bool
+    complete: bool
+    interrupted: bool = False
+    origin: Origin
+    layout: str | None = None
+    started_at: str | None
+    warmup_s: float
+    duration_s: float
+    reasons: list[str] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
+    more_s: float | None = None
+    workloads: dict[str, WorkloadResult]
+    endpoints: dict[str, EndpointResult]
+    generator: Generator
+    power: Power | None = None
+    power_absent: str | None = None
+    outages: list[OutageResult] = Field(default_factory=list)
+
+    def exit_status(self, *, require_conclusive: bool = False) -> Exit:
+        if self.interrupted:
+            return Exit.INTERRUPTED
+        if self.verdict == "invalid":
+            return Exit.NOT_MEASURED
+        if require_conclusive and self.verdict != "none" and not self.conclusive:
+            return Exit.INCONCLUSIVE
+        return Exit.MISSED if self.verdict == "missed" else Exit.OK

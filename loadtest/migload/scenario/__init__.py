@@ -1,0 +1,1 @@
+"""The user's scenario file, as validated and frozen objects."""

@@ -1,0 +1,135 @@
+"""The value types that scenario keys share."""
+
+import re
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationInfo,
+    WithJsonSchema,
+    model_validator,
+)
+
+from migload.common.errors import BadInput, did_you_mean
+from migload.common.units import (
+    format_seconds,
+    parse_mhz,
+    parse_rate,
+    parse_seconds,
+    parse_share,
+    parse_watts,
+)
+
+MAX_RATE = 10_000_000
+MAX_SECONDS = 31 * 86400
+
+
+class UnknownKey(BadInput):
+    def __init__(self, key: str, known: list[str]) -> None:
+        super().__init__(f"unknown key '{key}'.{did_you_mean(key, known)}")
+        self.key = key
+
+
+class Section(BaseModel):
+    """A frozen part of a scenario. Keys are read in any letter case, and unknown ones are refused."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        """The full form of a value that the user abbreviated."""
+        return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_keys(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            value = lower_keys(value)
+        value = cls.expand(value)
+        if isinstance(value, dict):
+            for key in value:
+                if key not in cls.model_fields:
+                    raise UnknownKey(key, list(cls.model_fields))
+        return value
+
+
+def lower_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
+    lowered: dict[str, Any] = {}
+    for key, value in mapping.items():
+        if (name := str(key).strip().lower()) in lowered:
+            raise BadInput(f"'{key}' is given twice. Keep one.")
+        lowered[name] = value
+    return lowered
+
+
+def parse_address(value: object) -> str:
+    """`host:port` of a gRPC server, with Triton's port 8001 where none is given."""
+    text = str(value).strip()
+    scheme, _, rest = text.rpartition("://")
+    if scheme.lower() == "grpcs":
+        raise BadInput(f"For TLS, write '{rest}' and add `tls: true` to the scenario.")
+    match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|\w[\w.-]*)(?::(\d{1,5}))?/?", rest, flags=re.ASCII)
+    if not match or scheme.lower() not in ("", "grpc", "http") or not 0 < int(match[2] or 8001) < 65536:
+        raise BadInput(f"'{value}' is not a gRPC address. Write it like gpu-host:8001 or [::1]:8001.")
+    return f"{match[1]}:{int(match[2] or 8001)}"
+
+
+def _beside_scenario(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path())
+    return (folder / path.expanduser()).resolve()
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise BadInput(f"'{str(value).lower()}' is not a number. Give one.")
+    return value
+
+
+_TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number"]})
+_AS_DURATION = PlainSerializer(format_seconds, when_used="json")
+
+OneOrMany = BeforeValidator(_as_list)
+AnyCase = BeforeValidator(_lower)
+
+# Both kinds of duration are held as seconds. Only the length of a run may leave its unit out.
+Seconds = Annotated[
+    float, Field(le=MAX_SECONDS), BeforeValidator(parse_seconds), _AS_DURATION, _TEXT_OR_NUMBER
+]
+RunSeconds = Annotated[
+    float,
+    Field(le=MAX_SECONDS),
+    BeforeValidator(partial(parse_seconds, bare_is_seconds=True)),
+    _AS_DURATION,
+    _TEXT_OR_NUMBER,
+]
+Rate = Annotated[float, Field(le=MAX_RATE), BeforeValidator(parse_rate), _TEXT_OR_NUMBER]
+Share = Annotated[float, BeforeValidator(parse_share), _TEXT_OR_NUMBER]
+Watts = Annotated[float, Field(gt=0), BeforeValidator(parse_watts), _TEXT_OR_NUMBER]
+Megahertz = Annotated[int, Field(gt=0), BeforeValidator(parse_mhz), _TEXT_OR_NUMBER]
+Count = Annotated[int, Field(ge=1, le=1_000_000), BeforeValidator(_not_a_flag)]
+Name = Annotated[str, Field(min_length=1, max_length=200)]
+Names = Annotated[tuple[Name, ...], OneOrMany]
+Address = Annotated[str, BeforeValidator(parse_address)]
+FilePath = Annotated[Path, AfterValidator(_beside_scenario)]

@@ -1,0 +1,96 @@
+"""Reading and writing scenario files."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from migload.common.errors import BadInput, did_you_mean
+from migload.common.yaml_files import Place, dump_yaml, read_yaml
+from migload.scenario.fields import UnknownKey
+from migload.scenario.schema import Scenario
+
+_EXPECTED = {
+    "tuple_type": "a list",
+    "dict_type": "a mapping of names to values",
+    "model_type": "a mapping of keys to values",
+}
+
+
+def load_scenario(path: str | os.PathLike[str]) -> Scenario:
+    """Read and check a scenario file. Paths in it are relative to the file."""
+    path = Path(path)
+    document = read_yaml(path)
+    if not isinstance(document.content, dict):
+        raise BadInput(f"{path} is not a scenario: it needs `workloads:`. `migload init` writes one.")
+    return build_scenario(document.content, path.parent, source=str(path), lines=document.lines)
+
+
+def build_scenario(
+    content: Mapping[str, Any],
+    folder: Path = Path(),
+    *,
+    source: str = "scenario",
+    lines: Mapping[Place, int] | None = None,
+) -> Scenario:
+    """Check a scenario given as the plain values of its file."""
+    content = {
+        key: _with_onnx_paths(value, folder) if key == "models" else value for key, value in content.items()
+    }
+    try:
+        return Scenario.model_validate(content, context={"folder": folder})
+    except ValidationError as error:
+        raise BadInput(_explain(error.errors()[0], source, lines or {})) from None
+
+
+def scenario_content(scenario: Scenario) -> dict[str, Any]:
+    """The plain values from which `build_scenario` makes the same scenario, in any folder."""
+    content = scenario.model_dump(mode="json", exclude_defaults=True)
+    always = scenario.model_dump(mode="json", include={"format", "warmup", "timeout", "seed"})
+    return always | content
+
+
+def dump_scenario(scenario: Scenario) -> str:
+    return dump_yaml(scenario_content(scenario))
+
+
+def _with_onnx_paths(models: Any, folder: Path) -> Any:
+    """A model's `source` is a path only when it names an ONNX file."""
+
+    def located(spec: Any) -> Any:
+        if isinstance(spec, dict) and "source" in spec:
+            return spec | {"source": located(spec["source"])}
+        if isinstance(spec, str) and spec.lower().endswith(".onnx"):
+            return str((folder / Path(spec).expanduser()).resolve())
+        return spec
+
+    return {name: located(spec) for name, spec in models.items()} if isinstance(models, dict) else models
+
+
+def _explain(error: ErrorDetails, source: str, lines: Mapping[Place, int]) -> str:
+    cause = error.get("ctx", {}).get("error")
+    place = error["loc"]
+    if error["type"] == "missing" and isinstance(place[-1], str):
+        place, message = place[:-1], f"'{place[-1]}' is missing. Add it."
+    elif error["type"] == "literal_error":
+        options = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        message = f"'{error['input']}' is not an option.{did_you_mean(str(error['input']), options)}"
+    elif error["type"] in _EXPECTED:
+        message = f"this should be {_EXPECTED[error['type']]}. Check the dashes and the indentation."
+    else:
+        message = str(cause or f"{error['msg'].replace('Input should', 'this should')}.")
+
+    # Short forms add levels that the file does not have, so keep the steps that it does.
+    by_lower = {tuple(str(step).lower() for step in key): line for key, line in lines.items()}
+    written: list[str | int] = []
+    for step in place:
+        if not lines or tuple(str(s).lower() for s in (*written, step)) in by_lower:
+            written.append(step)
+    key = tuple(str(step).lower() for step in written)
+    line = by_lower.get((*key, cause.key)) if isinstance(cause, UnknownKey) else None
+    line = line or (by_lower.get(key) if key else None)
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in written).lstrip(".")
+    return ": ".join(filter(None, [source + (f", line {line}" if line else ""), path, message]))

@@ -1,0 +1,116 @@
+"""The whole scenario."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from migload.common.errors import BadInput, did_you_mean
+from migload.common.files import FORMAT, check_format
+from migload.scenario.fields import AnyCase, Count, FilePath, Name, RunSeconds, Seconds, Section
+from migload.scenario.layout import Layout
+from migload.scenario.servers import (
+    Devices,
+    Endpoint,
+    Header,
+    ModelSpec,
+    PowerSpec,
+    Preemption,
+    ServerSpec,
+    Tls,
+)
+from migload.scenario.workload import Routing, Workload
+
+_SECRET_HEADER = re.compile("auth|token|secret|key|password|cookie")
+
+
+class Scenario(Section):
+    """Traffic, its SLOs, and the servers that take it. Durations are held as seconds."""
+
+    format: int = FORMAT
+    duration: RunSeconds | None = Field(default=None, gt=0)
+    """Measured time. By default, as long as the stages or the trace, or else 60s."""
+    warmup: RunSeconds = 5.0
+    timeout: Seconds = Field(default=10.0, gt=0)
+    seed: int = Field(default=1, ge=0, lt=2**63)
+    model_repository: FilePath = Field(default=Path("model_repository"), validate_default=True)
+    models: dict[Name, ModelSpec] = Field(default_factory=dict)
+    workloads: tuple[Workload, ...] = Field(min_length=1, max_length=1000)
+    endpoints: tuple[Endpoint, ...] = ()
+    layouts: dict[Name, Layout] = Field(default_factory=dict)
+    devices: Devices = ()
+    server: ServerSpec = Field(default_factory=ServerSpec)
+    power: PowerSpec | None = None
+    preemption: Preemption | None = None
+    routing: Routing = "round-robin"
+    transport: Annotated[Literal["auto", "direct", "grpcio"], AnyCase] = "auto"
+    max_in_flight: Count = 20_000
+    """For each workload and Locust worker. Further requests are recorded as dropped."""
+    tls: Tls | None = None
+    metadata: dict[str, Header] = Field(default_factory=dict)
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        check_format(value.get("format", FORMAT), "This scenario")
+        return value | {"tls": None} if value.get("tls") is False else value
+
+    @field_validator("metadata")
+    @classmethod
+    def _no_secrets(cls, metadata: dict[str, Header]) -> dict[str, Header]:
+        for key, header in metadata.items():
+            if not re.fullmatch(r"(?!grpc-)[a-z0-9_.-]+(?<!-bin)", key.lower()):
+                raise BadInput(f"'{key}' cannot be a gRPC text header. Use letters, digits and dashes.")
+            if header.value is not None and _SECRET_HEADER.search(key.lower()):
+                raise BadInput(
+                    f"'{key}' looks like a secret, and the scenario is saved with the results. "
+                    f'Take it from the environment, like {key}: "Bearer ${{TOKEN}}".'
+                )
+        return {key.lower(): header for key, header in metadata.items()}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name, count in Counter(workload.name for workload in self.workloads).items():
+            if count > 1:
+                raise BadInput(f"Two workloads are called '{name}'. Give each a 'name'.")
+        for name, count in Counter(endpoint.name or endpoint.url for endpoint in self.endpoints).items():
+            if count > 1:
+                raise BadInput(f"The endpoint '{name}' is listed twice. Keep one, with all its models.")
+        if self.endpoints and self.layouts:
+            raise BadInput("'endpoints' already run, and 'layouts' are for migload to start. Keep one.")
+        if self.endpoints and self.preemption:
+            raise BadInput(
+                "migload only takes away servers that it started. Use 'layouts' with 'preemption'."
+            )
+        if self.endpoints:
+            self._check_served("the endpoints", [endpoint.models for endpoint in self.endpoints])
+        for name, layout in self.layouts.items():
+            if layout.gpus:
+                lists = [entry.models for gpu in layout.gpus for entry in gpu.slices]
+                self._check_served(f"layout '{name}'", lists)
+        return self
+
+    def _check_served(self, where: str, lists: list[tuple[str, ...] | None]) -> None:
+        listed = {model for models in lists for model in models or ()}
+        for model in self.model_names if None not in lists else ():
+            if model not in listed:
+                raise BadInput(f"Nothing in {where} serves '{model}'.{did_you_mean(model, listed)}")
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """The models that get traffic, each once."""
+        return tuple(dict.fromkeys(workload.model for workload in self.workloads))
+
+    def scaled(self, factor: float) -> Self:
+        """This scenario with every rate multiplied by `factor`."""
+        return self.model_copy(update={"workloads": tuple(w.scaled(factor) for w in self.workloads)})
+
+    def layout_name(self, chosen: str | None) -> str | None:
+        """The layout that a single run uses: `chosen`, or the first. None if the scenario has none."""
+        if chosen is None or chosen in self.layouts:
+            return chosen or next(iter(self.layouts), None)
+        hint = did_you_mean(chosen, self.layouts) or " Add it under 'layouts'."
+        raise BadInput(f"The scenario has no layout '{chosen}'.{hint}")

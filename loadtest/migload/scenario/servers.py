@@ -1,0 +1,153 @@
+"""The servers under test: what they serve, how they start, how to reach them, and their power."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from migload.common.errors import BadInput
+from migload.scenario.fields import (
+    Address,
+    AnyCase,
+    Count,
+    FilePath,
+    Name,
+    Names,
+    OneOrMany,
+    Seconds,
+    Section,
+)
+
+Devices = Annotated[tuple[int | str, ...], OneOrMany]
+
+
+class ModelSpec(Section):
+    source: Name
+    """A built-in name, a Hugging Face name, `module:factory`, or an .onnx file."""
+    weights: FilePath | None = None
+    inputs: dict[str, str] = Field(default_factory=dict)
+    """Each input's type and dimensions, like `int64:batch,seq`."""
+    fp16: bool = False
+    pretrained: bool = False
+    """Download a built-in model's trained weights in place of seeded random ones."""
+    max_batch: Count | None = None
+    queue_delay: Seconds | None = None
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {"source": value} if isinstance(value, str) else value
+
+
+class ServerSpec(Section):
+    launcher: Annotated[Literal["auto", "embedded", "local", "docker"], AnyCase] = "auto"
+    image: Name | None = None
+    args: Annotated[tuple[str, ...], OneOrMany] = ()
+    """More arguments for tritonserver."""
+
+
+class Endpoint(Section):
+    """A server that already runs."""
+
+    url: Address
+    name: Name | None = None
+    models: Names | None = None
+    """By default, whichever of the workloads' models it has."""
+    gpu: int | str | None = None
+    """The index or UUID of its GPU, to read power from."""
+    slice: Name | None = None
+    weight: float | None = Field(default=None, gt=0)
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {"url": value} if isinstance(value, str) else value
+
+
+class Tls(Section):
+    ca: FilePath | None = None
+    """By default, gRPC's own roots."""
+    cert: FilePath | None = None
+    key: FilePath | None = None
+    server_name: Name | None = None
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {} if value is True else value
+
+    @model_validator(mode="after")
+    def _pair(self) -> Self:
+        if bool(self.cert) != bool(self.key):
+            raise BadInput("Mutual TLS needs both 'cert' and 'key'. Add the other.")
+        return self
+
+
+class Header(Section):
+    """gRPC metadata. A value from `env` is a secret, and is never stored or shown."""
+
+    value: str | None = None
+    env: Name | None = None
+    prefix: str = ""
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if not isinstance(value, str | int):
+            return value
+        if match := re.fullmatch(r"(.*)\$\{(\w+)\}", str(value)):
+            return {"prefix": match[1], "env": match[2]}
+        return {"value": str(value)}
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.value is None) == (self.env is None):
+            raise BadInput("Give either 'value' or 'env'.")
+        return self
+
+
+class PowerSpec(Section):
+    source: Annotated[Literal["nvml", "dcgm", "nvidia-smi", "none"], AnyCase]
+    url: str | None = None
+    """dcgm-exporter's metrics page."""
+    file: FilePath | None = None
+    """An `nvidia-smi --format=csv` log, merged after the run."""
+    timezone: str | None = None
+    """The log's time zone, if it is not this machine's."""
+    gpus: Devices = ()
+    """Indexes or UUIDs, besides those that the endpoints name."""
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {"source": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _located(self) -> Self:
+        if self.source == "dcgm" and not re.match(r"https?://", self.url or ""):
+            raise BadInput('dcgm-exporter needs an address. Add url: "http://gpu-host:9400/metrics".')
+        if self.source == "nvidia-smi" and not self.file:
+            raise BadInput("An nvidia-smi log needs its path. Add 'file'.")
+        return self
+
+
+class Outage(Section):
+    at: Seconds
+    """When the servers vanish, from the start of the measured time."""
+    servers: Annotated[tuple[int | str, ...], OneOrMany]
+    """Their names, or their numbers from 0."""
+    back_after: Seconds | None = None
+
+
+class Preemption(Section):
+    """Take away servers that migload started, and bring them back."""
+
+    events: tuple[Outage, ...] = ()
+    trace: FilePath | None = None
+    """An availability trace, in place of `events`."""
+    speed: float = Field(default=1.0, gt=0)
+    notice: Seconds = 0.0
+    """How long before the loss routing stops using a server."""
+    cold_start: Seconds = 0.0
+    """Time to get a machine, before its server starts to load."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if bool(self.events) == bool(self.trace):
+            raise BadInput("Give either 'events' or 'trace'.")
+        return self

@@ -1,0 +1,104 @@
+"""Service level objectives."""
+
+import re
+from typing import Any, Literal, NamedTuple
+
+from pydantic import GetJsonSchemaHandler, model_serializer
+
+from migload.common.errors import BadInput, did_you_mean
+from migload.common.units import format_seconds, parse_seconds
+from migload.scenario.fields import Section, Share, lower_keys
+
+Metric = Literal["latency", "first_response", "gap"]
+
+_PERCENTILE = r"[pP](\d{1,3}(?:\.\d+)?)"
+
+
+class Bound(NamedTuple):
+    """`percentile` per cent of the scheduled requests must succeed with `metric` at most `limit_s`."""
+
+    metric: Metric
+    percentile: float
+    limit_s: float
+
+    @property
+    def target(self) -> float:
+        """The least attainment that meets this bound."""
+        return round(self.percentile / 100, 12)
+
+    def __str__(self) -> str:
+        prefix = "" if self.metric == "latency" else f"{self.metric} "
+        return f"{prefix}p{self.percentile:.10g} <= {format_seconds(self.limit_s)}"
+
+
+class Slo(Section):
+    bounds: tuple[Bound, ...] = ()
+    max_errors: Share = 0.01
+
+    @property
+    def headline(self) -> Bound | None:
+        """The bound of the highest percentile, whose attainment stands for the workload."""
+        return max(self.bounds, key=lambda b: (b.percentile, b.metric == "latency"), default=None)
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if isinstance(value, str | int | float):
+            value = _from_flag(str(value))
+        if not isinstance(value, dict) or "bounds" in value:
+            return value
+        full: dict[str, Any] = {"bounds": []}
+        for key, entry in value.items():
+            if key == "max_errors":
+                full[key] = entry
+            elif key in ("first_response", "gap"):
+                if not isinstance(entry, dict):
+                    raise BadInput(f"Give '{key}' a percentile, like {key}: {{p99: 50ms}}.")
+                full["bounds"] += [_bound(key, *item) for item in lower_keys(entry).items()]
+            else:
+                full["bounds"].append(_bound("latency", key, entry))
+        return full
+
+    @model_serializer
+    def _as_written(self) -> dict[str, Any]:
+        written: dict[str, Any] = {}
+        for bound in self.bounds:
+            group = written if bound.metric == "latency" else written.setdefault(bound.metric, {})
+            group[f"p{bound.percentile:.10g}"] = format_seconds(bound.limit_s)
+        return written | {"max_errors": self.max_errors}
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        bounds = {
+            "patternProperties": {f"^{_PERCENTILE}$": {"type": "string"}},
+            "additionalProperties": False,
+        }
+        nested = {"type": "object", **bounds}
+        others = {"max_errors": {"type": ["string", "number"]}, "first_response": nested, "gap": nested}
+        return {"type": ["object", "string"], "properties": others, **bounds}
+
+
+def _bound(metric: Metric, key: str, limit: object) -> Bound:
+    match = re.fullmatch(_PERCENTILE, key)
+    if not match:
+        known = ["p50", "p90", "p95", "p99", "p99.9", "max_errors", "first_response", "gap"]
+        raise BadInput(f"unknown SLO key '{key}'.{did_you_mean(key, known)}")
+    if not 0 < float(match[1]) < 100:
+        raise BadInput(f"'{key}' is not a percentile between 0 and 100. Write it like p99 or p99.9.")
+    limit_s = parse_seconds(limit)
+    if limit_s == 0:
+        raise BadInput(f"No request can meet {key}: 0. Give a bound like 50ms.")
+    return Bound(metric, float(match[1]), limit_s)
+
+
+def _from_flag(text: str) -> dict[str, Any]:
+    """Read `p50=20ms,p99=50ms,first_response.p99=10ms`."""
+    entries: dict[str, Any] = {}
+    for term in text.lower().split(","):
+        match = re.fullmatch(r"\s*(?:(first_response|gap)[. ])?([\w.]+)\s*(?:<=|[=:<])(.+)", term)
+        if not match:
+            raise BadInput(f"'{text}' is not an SLO. Give a percentile, a bound and its unit, like p99=50ms.")
+        group = entries.setdefault(match[1], {}) if match[1] else entries
+        if match[2] in group:
+            raise BadInput(f"'{match[2]}' is given twice. Keep one.")
+        group[match[2]] = match[3].strip()
+    return entries

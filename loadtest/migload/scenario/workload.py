@@ -1,0 +1,149 @@
+"""One stream of requests to one model."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from migload.common.errors import BadInput
+from migload.scenario.arrivals import Arrivals
+from migload.scenario.fields import AnyCase, Count, FilePath, Name, OneOrMany, Rate, Section
+from migload.scenario.slo import Slo
+
+Routing = Annotated[Literal["round-robin", "random", "least-outstanding"], AnyCase]
+
+
+class Lognormal(Section):
+    median: float = Field(gt=0)
+    sigma: float = Field(ge=0)
+    max: Count
+
+
+class Length(Section):
+    """A distribution for the dimensions that an input's shape leaves open."""
+
+    uniform: tuple[Count, Count] | None = None
+    """The least and the greatest length."""
+    choice: tuple[Count, ...] = ()
+    lognormal: Lognormal | None = None
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {"choice": [value]} if isinstance(value, int) else value
+
+    @model_validator(mode="after")
+    def _one_distribution(self) -> Self:
+        if bool(self.uniform) + bool(self.choice) + bool(self.lognormal) != 1:
+            raise BadInput("Give a number, or one of 'uniform', 'choice' and 'lognormal'.")
+        if self.uniform and self.uniform[0] > self.uniform[1]:
+            raise BadInput("Give 'uniform' the least length first.")
+        return self
+
+
+class InputSpec(Section):
+    shape: Annotated[tuple[Annotated[int, Field(ge=-1)], ...], OneOrMany] | None = None
+    """Without the batch dimension. -1 takes the workload's `length`."""
+    range: tuple[int | float, int | float] | None = None
+    """Values lie from the first up to, but not including, the second."""
+    value: bool | int | float | str | None = None
+    """One value for every element."""
+    file: FilePath | None = None
+    """A .npy file of samples, or a folder with one file a sample."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if sum(source is not None for source in (self.range, self.value, self.file)) > 1:
+            raise BadInput("Only one of 'range', 'value' and 'file' can fill an input. Keep one.")
+        if self.range and self.range[0] >= self.range[1]:
+            raise BadInput("A range leaves out its upper end, so that must be the greater: [0, 100].")
+        return self
+
+
+class Check(Section):
+    """Compare some responses with the outputs that `data` expects. A wrong one counts as an error."""
+
+    every: Count = 10
+    rtol: float = Field(default=1e-3, ge=0)
+    atol: float = Field(default=1e-5, ge=0)
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {} if value is True else value
+
+
+class Sequences(Section):
+    """For a stateful model: each arrival is the next step of one of the live sequences."""
+
+    length: Count = 20
+    """Steps in a sequence, unless `data` holds whole sequences."""
+    live: Count = 1
+    """Sequences under way at once, for each Locust worker."""
+
+
+class Workload(Section):
+    model: Name
+    name: Name = ""
+    """By default, the model's."""
+    version: str = ""
+    rate: Rate | None = Field(default=None, gt=0)
+    """Requests a second in total, however many users or workers there are."""
+    rate_per_user: Rate | None = Field(default=None, gt=0)
+    concurrency: Count | None = None
+    """A closed loop with this many requests in flight."""
+    arrivals: Arrivals = Field(default_factory=Arrivals)
+    slo: Slo | None = None
+    routing: Routing | None = None
+    batch: Count = 1
+    """Samples in each request."""
+    inputs: dict[str, InputSpec] = Field(default_factory=dict)
+    length: Length | None = None
+    data: Annotated[tuple[FilePath, ...], OneOrMany] = ()
+    """Real inputs: .npz, .npy, perf_analyzer's --input-data JSON, or a folder."""
+    check: Check | None = None
+    payloads: Count | None = None
+    """How many distinct requests to generate."""
+    stream: bool = False
+    """Use ModelStreamInfer. Decoupled and sequence models always do."""
+    sequences: Sequences | None = None
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if isinstance(value, dict) and "model" in value and not value.get("name"):
+            return value | {"name": value["model"]}
+        return value
+
+    @model_validator(mode="after")
+    def _one_source_of_load(self) -> Self:
+        given = [key for key in ("rate", "rate_per_user", "concurrency") if getattr(self, key)]
+        given += ["stages"] if self.arrivals.stages else []
+        trace = self.arrivals.trace
+        if len(given) > 1:
+            raise BadInput(f"'{given[0]}' and '{given[1]}' both set the load. Keep one.")
+        if not given and not trace:
+            raise BadInput("This workload has no load. Add `rate: 100`, in requests a second.")
+        if self.concurrency and self.arrivals != Arrivals():
+            raise BadInput("A closed loop sends when a response comes. Remove 'arrivals' or 'concurrency'.")
+        if trace and self.rate_per_user:
+            raise BadInput("A trace cannot follow the user count. Scale it with 'rate' or 'speed'.")
+        if trace and self.rate and trace.speed != 1:
+            raise BadInput("'rate' and the trace's 'speed' both set the load. Keep one.")
+        if self.check and not self.data:
+            raise BadInput("'check' needs expected outputs. Add 'data' that holds them.")
+        return self
+
+    def scaled(self, factor: float) -> Self:
+        """This workload with `factor` times the traffic."""
+        if self.concurrency:
+            return self.model_copy(update={"concurrency": max(1, round(self.concurrency * factor))})
+        if self.rate:
+            return self.model_copy(update={"rate": self.rate * factor})
+        if self.rate_per_user:
+            return self.model_copy(update={"rate_per_user": self.rate_per_user * factor})
+        change: dict[str, Any]
+        if trace := self.arrivals.trace:
+            change = {"trace": trace.model_copy(update={"speed": trace.speed * factor})}
+        else:
+            stages = (
+                stage.model_copy(update={"rate": stage.rate * factor}) for stage in self.arrivals.stages
+            )
+            change = {"stages": tuple(stages)}
+        return self.model_copy(update={"arrivals": self.arrivals.model_copy(update=change)})

@@ -1,0 +1,1 @@
+"""From a layout to running Triton servers, or to manifests that start them."""

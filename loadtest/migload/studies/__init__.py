@@ -1,0 +1,1 @@
+"""Questions that take many runs: capacity, comparison, profiles and power tuning."""

@@ -1,0 +1,1 @@
+"""Power sources and Triton's own statistics."""
