@@ -1,0 +1,132 @@
+"""How sure a verdict is, given that a queue misses its bound in bursts.
+
+Batch means give the design effect: how many requests tell as much as one independent request would.
+The interval is Jeffreys' on the sample so shrunk, widened to hold the exact binomial one.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import betainc, betaincinv
+
+from migload.results.records import Mask
+from migload.results.summary import Interval, MlperfRule
+
+RISK = 0.025
+"""The chance, at each end, that the truth lies outside an interval."""
+MAX_MORE_FACTOR = 1000.0
+
+_MLPERF_RISK = 0.01
+_BATCHES = 20
+# A request that took less than this share of the bound says nothing about how misses would cluster.
+_NEAR_MISS = 0.25
+
+
+@dataclass(frozen=True)
+class Assessment:
+    attainment: float | None
+    interval: Interval | None
+    met: bool
+    conclusive: bool
+    more_factor: float | None
+    """About how much more to run, as a multiple of this run. None when conclusive or empty."""
+
+
+def assess(
+    hits: Mask,
+    target: float,
+    *,
+    looks: int = 1,
+    backlog: NDArray[Any] | None = None,
+    limit_ns: float | None = None,
+) -> Assessment:
+    """Whether `target` of the requests hit, from their outcomes in schedule order.
+
+    A lucky run has no misses from which to learn how they cluster. Its slowest requests stand in
+    for them, given their latencies as `backlog` and the bound as `limit_ns`.
+    """
+    total = len(hits)
+    if total == 0:
+        return Assessment(None, None, met=False, conclusive=False, more_factor=None)
+    misses = total - int(np.count_nonzero(hits))
+    attainment = (total - misses) / total
+    met = attainment >= target
+    effect = design_effect(~hits)
+    if met and backlog is not None:
+        slow = max(float(np.quantile(backlog, target)), _NEAR_MISS * (limit_ns or 0))
+        effect = max(effect, design_effect(~hits | (backlog > slow)))
+
+    def interval(length: float) -> Interval:
+        low, high = _share_interval(misses * length, total * length, effect, RISK / looks)
+        return 1 - high, 1 - low
+
+    def decides(length: float) -> bool:
+        low, high = interval(length)
+        return low >= target or high < target
+
+    if decides(1):
+        return Assessment(attainment, interval(1), met, conclusive=True, more_factor=None)
+    extras = np.geomspace(0.1, MAX_MORE_FACTOR, 97)
+    enough = bisect_left(extras[:-1].tolist(), True, key=lambda extra: decides(1 + extra))
+    return Assessment(attainment, interval(1), met, conclusive=False, more_factor=float(extras[enough]))
+
+
+def percentile_intervals(
+    values: NDArray[Any], percentiles: Sequence[float]
+) -> list[tuple[float | None, float | None]]:
+    """An interval for each percentile of `values`, which are in schedule order.
+
+    It holds every value at which `assess` could not tell whether the percentile lies above or
+    below (Woodruff's method). An end is None where the run is too short to bound it.
+    """
+    if len(values) == 0:
+        return [(None, None) for _ in percentiles]
+    ordered = np.sort(values)
+    return [_percentile_interval(values, ordered, percentile / 100) for percentile in percentiles]
+
+
+def mlperf_rule(misses: int, total: int, target: float) -> MlperfRule:
+    """Pass once so few misses would have a chance of at most 1% were `target` only just met."""
+
+    def enough(count: int) -> bool:
+        return count > misses and bool(betainc(count - misses, misses + 1, target) <= _MLPERF_RISK)
+
+    ample = math.ceil(10 * (misses + 1) / max(1 - target, 1e-12))
+    needed = bisect_left(range(ample), True, key=enough)
+    return MlperfRule(passed=total >= needed, requests_needed=needed)
+
+
+def design_effect(flags: Mask) -> float:
+    """The variance of the share of `flags`, over what it would be were they independent. At least 1."""
+    total, flagged = len(flags), int(np.count_nonzero(flags))
+    if flagged in (0, total):
+        return 1.0
+    share = flagged / total
+    batches = np.array_split(flags, min(_BATCHES, total))
+    excess = np.array([np.count_nonzero(batch) - share * len(batch) for batch in batches])
+    variance = float(excess @ excess) * len(batches) / (len(batches) - 1)
+    return max(1.0, variance / (total * share * (1 - share)))
+
+
+def _share_interval(count: float, total: float, effect: float, risk: float) -> Interval:
+    rest = total - count
+    shrunk = (count / effect + 0.5, rest / effect + 0.5)
+    low = min(betaincinv(*shrunk, risk), betaincinv(count, rest + 1, risk)) if count else 0
+    high = max(betaincinv(*shrunk, 1 - risk), betaincinv(count + 1, rest, 1 - risk)) if rest else 1
+    return float(low), float(high)
+
+
+def _percentile_interval(
+    values: NDArray[Any], ordered: NDArray[Any], share: float
+) -> tuple[float | None, float | None]:
+    total = len(values)
+    effect = design_effect(values > ordered[int(share * (total - 1))])
+    counts = range(total + 1)
+    first = bisect_left(counts, True, key=lambda n: _share_interval(n, total, effect, RISK)[1] >= share)
+    past = bisect_left(counts, True, key=lambda n: _share_interval(n, total, effect, RISK)[0] > share)
+    return (float(ordered[first - 1]) if first else None, float(ordered[past - 1]) if past <= total else None)

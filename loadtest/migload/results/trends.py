@@ -1,0 +1,54 @@
+"""Signs that one workload's measured window was not a steady state."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from migload.common.units import NS_PER_MS, NS_PER_S
+from migload.load.outcomes import Status
+from migload.results.records import Records, Times
+
+_WINDOWS = 20
+_LEAST_PER_WINDOW = 5
+# A smaller change is within what a busy host adds, whatever its ratio.
+_NOTICEABLE_NS = NS_PER_MS
+
+
+def queue_growing(records: Records) -> bool:
+    """Whether latency climbs through the run by more than a queue wanders at full load.
+
+    A queue at full load is a random walk, and an overloaded one adds a drift to it. So this is a
+    t-test on the steps from each window's median to the next.
+    """
+    windows, _ = _windows(records)
+    if not windows:
+        return False
+    medians = np.array([np.median(window) for window in windows])
+    steps = np.diff(medians)
+    rise = steps.sum()
+    wander = steps.std(ddof=1) * math.sqrt(len(steps))
+    return bool(rise > max(2.5 * wander, 0.25 * medians[0], _NOTICEABLE_NS))
+
+
+def warmup_too_short(records: Records) -> float | None:
+    """Seconds to add to the warm-up, if the window starts far slower than any part of its second half."""
+    windows, ends_s = _windows(records)
+    if not windows:
+        return None
+    means = np.array([window.mean() for window in windows])
+    steady = means[_WINDOWS // 2 :].max()
+    if means[0] <= max(2 * steady, steady + _NOTICEABLE_NS):
+        return None
+    settled = int(np.argmax(means <= steady))
+    return float(math.ceil(ends_s[settled]))
+
+
+def _windows(records: Records) -> tuple[list[Times], NDArray[np.float64]]:
+    """The latencies in windows of equal count, and the time at which each window ends."""
+    # A timeout waited at least that long. Other failures say nothing of the queue.
+    waited = records.take(records.ok | (records.status == Status.TIMEOUT))
+    if len(waited) < _WINDOWS * _LEAST_PER_WINDOW:
+        return [], np.empty(0)
+    ends_ns = np.array([times[-1] for times in np.array_split(waited.scheduled_ns, _WINDOWS)])
+    return np.array_split(waited.values_ns(), _WINDOWS), (ends_ns - records.scheduled_ns[0]) / NS_PER_S
