@@ -1,7 +1,7 @@
 """How sure a verdict is, given that a queue misses its bound in bursts.
 
 Batch means give the design effect: how many requests tell as much as one independent request would.
-The interval is Jeffreys' on the sample so shrunk, widened to hold the exact binomial one.
+The interval is the beta posterior's on the sample so shrunk, widened to hold the exact binomial one.
 """
 
 import math
@@ -23,6 +23,7 @@ MAX_MORE_FACTOR = 1000.0
 
 _MLPERF_RISK = 0.01
 _BATCHES = 20
+_PRIOR = 1 / 3
 # A request that took less than this share of the bound says nothing about how misses would cluster.
 _NEAR_MISS = 0.25
 
@@ -58,8 +59,7 @@ def assess(
     met = attainment >= target
     effect = design_effect(~hits)
     if met and backlog is not None:
-        slow = max(float(np.quantile(backlog, target)), _NEAR_MISS * (limit_ns or 0))
-        effect = max(effect, design_effect(~hits | (backlog > slow)))
+        effect = max(effect, design_effect(near_misses(hits, target, backlog, limit_ns or 0)))
 
     def interval(length: float) -> Interval:
         low, high = _share_interval(misses * length, total * length, effect, RISK / looks)
@@ -101,6 +101,12 @@ def mlperf_rule(misses: int, total: int, target: float) -> MlperfRule:
     return MlperfRule(passed=total >= needed, requests_needed=needed)
 
 
+def near_misses(hits: Mask, target: float, values_ns: NDArray[Any], limit_ns: float) -> Mask:
+    """The misses and the slowest hits: five times as many as `target` allows, to show a pattern."""
+    share = max(1 - 5 * (1 - target), min(target, 0.5))
+    return ~hits | (values_ns > max(float(np.quantile(values_ns, share)), _NEAR_MISS * limit_ns))
+
+
 def design_effect(flags: Mask) -> float:
     """The variance of the share of `flags`, over what it would be were they independent. At least 1."""
     total, flagged = len(flags), int(np.count_nonzero(flags))
@@ -115,7 +121,7 @@ def design_effect(flags: Mask) -> float:
 
 def _share_interval(count: float, total: float, effect: float, risk: float) -> Interval:
     rest = total - count
-    shrunk = (count / effect + 0.5, rest / effect + 0.5)
+    shrunk = (count / effect + _PRIOR, rest / effect + _PRIOR)
     low = min(betaincinv(*shrunk, risk), betaincinv(count, rest + 1, risk)) if count else 0
     high = max(betaincinv(*shrunk, 1 - risk), betaincinv(count + 1, rest, 1 - risk)) if rest else 1
     return float(low), float(high)
