@@ -1,0 +1,100 @@
+"""`plan.json`: a fleet, what each of its slices serves, and what the simulator expects of it."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from migload.common.files import Document, Record, read_document
+from migload.results.manifest import Origin
+from migload.results.summary import Percentiles, Verdict
+
+PLAN_FILE = "plan.json"
+SCENARIO_FILE = "scenario.yaml"
+LAYOUT = "plan"
+
+Objective = Literal["gpus", "cost", "energy"]
+
+
+class PlannedSlice(Record):
+    slice: str
+    start: int | None
+    """None for a GPU without MIG."""
+    model: str
+    max_batch: int
+    instances: int
+    rate: float
+    """The requests a second that it is assigned."""
+    capacity_rps: float
+    """The most that it could be assigned, by the plan's rule."""
+    batch_ms: float
+    """How long a full batch takes."""
+
+
+class PlannedGpu(Record):
+    type: str
+    power_limit_w: float | None = None
+    clock_mhz: int | None = None
+    slices: list[PlannedSlice]
+    estimated_w: float | None = None
+
+
+class PlannedModel(Record):
+    rate: float
+    capacity_rps: float
+    slices: int
+
+
+class Prediction(Record):
+    """One workload in a simulation of the finished plan, on other seeds than those that sized it."""
+
+    model: str
+    slo: str
+    requests: int
+    attainment: float | None
+    verdict: Verdict
+    latency_ms: Percentiles
+
+
+class Rules(Record):
+    """What the plan was asked for."""
+
+    minimise: Objective = "gpus"
+    latency_share: float | None = None
+    max_instances: int | None = None
+    headroom: float = 0.0
+    survive_gpu_loss: bool = False
+    gpu_budget: int | None = None
+    prices: dict[str, float] = Field(default_factory=dict)
+    """For each GPU-hour, by type."""
+
+
+class Plan(Document):
+    gpu_count: int
+    lower_bound: int
+    """No fleet with one model a slice holds the traffic on fewer GPUs, at these capacities."""
+    origin: Origin = Field(default_factory=lambda: Origin(kind="simulated"))
+    profile: str = ""
+    profile_origins: list[str] = Field(default_factory=list)
+    """Where the rows that the plan rests on came from."""
+    backends: list[str] = Field(default_factory=list)
+    """The backends on which those rows were measured, where the profile tells."""
+    rules: Rules = Field(default_factory=Rules)
+    holds: float = 1.0
+    """The multiple of the traffic that the fleet has capacity for; with `survive_gpu_loss`, after the worst loss."""
+    fits: bool = True
+    """False if the GPU budget is too small, or if the finished plan misses an SLO that it was sized for."""
+    cost_per_hour: float | None = None
+    estimated_w: float | None = None
+    warnings: list[str] = Field(default_factory=list)
+    models: dict[str, PlannedModel] = Field(default_factory=dict)
+    predicted: dict[str, Prediction] = Field(default_factory=dict)
+    """By workload."""
+    gpus: list[PlannedGpu]
+
+
+def read_plan(path: str | os.PathLike[str]) -> Plan:
+    """Open a plan.json, or the folder that holds one."""
+    path = Path(path)
+    return read_document(path / PLAN_FILE if path.is_dir() else path, Plan)
