@@ -1,0 +1,31 @@
+// Draws plotly figures in the page's own colours. Locust's SLO tab uses it too.
+function drawChart(element, figure) {
+  const style = getComputedStyle(document.documentElement);
+  const [ink, rule, card] = ["--quiet", "--rule", "--card"].map((name) => style.getPropertyValue(name));
+  const axis = {
+    gridcolor: rule, linecolor: rule, zerolinecolor: rule, automargin: true, exponentformat: "none",
+    minorloglabels: "complete", ticklabelstandoff: 4, title: { standoff: 8 },
+  };
+  const layout = {
+    font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: ink },
+    colorway: ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8064c9", "#8a8f2a"],
+    paper_bgcolor: card,
+    plot_bgcolor: card,
+    margin: { l: 48, r: 16, t: 16, b: 40 },
+    legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", traceorder: "normal" },
+    hoverlabel: { namelength: 60 },
+    // On a touch screen, a drag must scroll the page.
+    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
+    xaxis: axis,
+    yaxis: axis,
+  };
+  const config = { responsive: true, displaylogo: false, modeBarButtons: [["resetScale2d", "toImage"]] };
+  return Plotly.react(element, figure.data, { ...figure.layout, template: { layout } }, config);
+}
+
+async function drawPage() {
+  for (const element of document.querySelectorAll(".chart")) {
+    await drawChart(element, JSON.parse(element.nextElementSibling.textContent));
+  }
+  document.body.dataset.drawn = "true";
+}

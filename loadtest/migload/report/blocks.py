@@ -1,0 +1,97 @@
+"""What a report is made of. Blocks hold plain text; HTML, Markdown and the terminal each escape it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Tone = Literal["good", "bad", "warn", "plain"]
+
+_VERDICT_TONES: dict[str, Tone] = {"met": "good", "missed": "bad", "invalid": "warn"}
+
+
+@dataclass(frozen=True)
+class Toned:
+    """Text in the colour of its meaning."""
+
+    text: str
+    tone: Tone
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Cell = str | Toned
+
+
+def verdict_tone(verdict: str) -> Tone:
+    return _VERDICT_TONES.get(verdict, "plain")
+
+
+def verdict_cell(verdict: str, conclusive: bool = True) -> Toned:
+    """A verdict, with a question mark where the run was too short to be sure of it."""
+    doubt = "?" if not conclusive and verdict in ("met", "missed") else ""
+    return Toned("no SLO" if verdict == "none" else verdict + doubt, verdict_tone(verdict))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A table. In the terminal, a newline in a heading breaks it there."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+
+    @property
+    def numeric(self) -> list[bool]:
+        """Which columns hold figures, and so align to the right."""
+        figure = re.compile(r"-$|[-+<>~$]?\d[\d,.]*(?![a-wyzA-Z\d.,:])(?!x\d)")
+        return [
+            at > 0 and all(figure.match(str(row[at])) for row in self.rows if str(row[at]))
+            for at in range(len(self.header))
+        ]
+
+    def without_empty_columns(self) -> "Grid":
+        kept = [
+            at for at in range(len(self.header)) if any(str(row[at]) not in ("", "-") for row in self.rows)
+        ]
+        return Grid([self.header[at] for at in kept], [[row[at] for at in kept] for row in self.rows])
+
+
+@dataclass(frozen=True)
+class Notices:
+    """Sentences that must not be missed, such as warnings."""
+
+    items: Sequence[str]
+    tone: Tone = "warn"
+
+
+@dataclass(frozen=True)
+class Code:
+    """A command or a file. With a `title`, HTML shows it folded."""
+
+    text: str
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Headline figures, as (label, value) tiles."""
+
+    items: Sequence[tuple[str, Cell]]
+
+
+@dataclass(frozen=True)
+class BarSlice:
+    name: str
+    start: int
+    size: int
+    models: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class GpuBar:
+    """A GPU cut into slices. `width`, `start` and `size` count memory slices, or cores."""
+
+    label: str
+    width: int
+    slices: Sequence[BarSlice]

@@ -1,0 +1,126 @@
+"""Plotly figures as plain JSON, which spares a run the second that plotly's Python objects take."""
+
+import html
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+# Okabe and Ito's colours, which stay apart under colour blindness, and two more.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8064c9", "#8a8f2a")
+LIMIT_COLOUR = "#d1383d"
+QUIET_COLOUR = "#8a94a3"
+
+Values = Iterable[float | str | None]
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+class Chart:
+    """One figure. Every string in it stays text, but for a `hovertemplate`, which must hold no names.
+
+    Keyword arguments that a method does not name go to plotly's trace, and `layout` is plotly's.
+    """
+
+    def __init__(
+        self,
+        title: str,
+        x: str = "",
+        y: str = "",
+        *,
+        log_x: bool = False,
+        log_y: bool = False,
+        wide: bool = False,
+        height: int = 300,
+    ) -> None:
+        self.title, self.wide = title, wide
+        self.traces: list[dict[str, Any]] = []
+        self.layout: dict[str, Any] = {
+            "xaxis": _axis(x, log_x),
+            "yaxis": _axis(y, log_y) | {"rangemode": "tozero"},
+            "height": height,
+            "shapes": [],
+        }
+
+    def line(
+        self, name: str, x: Values, y: Values, *, colour: str | None = None, dash: str = "solid", **more: Any
+    ) -> Self:
+        """A line with gaps where `y` is None. `mode="lines+markers"` also shows its points."""
+        line = {"color": colour, "dash": dash, "width": 2} | more.pop("line", {})
+        return self._add(name, x, y, {"type": "scatter", "mode": "lines", "line": line} | more)
+
+    def points(self, name: str, x: Values, y: Values, *, colour: str | None = None, **more: Any) -> Self:
+        """Markers. `text=[...]` labels them on hover, and `mode="markers+text"` on the chart too."""
+        marker = {"color": colour, "size": 10} | more.pop("marker", {})
+        trace = {"type": "scatter", "mode": "markers", "marker": marker, "textposition": "top center"}
+        return self._add(name, x, y, trace | {"cliponaxis": False} | more)
+
+    def bars(
+        self,
+        name: str,
+        labels: Sequence[str],
+        values: Values,
+        *,
+        colour: str | None = None,
+        horizontal: bool = False,
+        stacked: bool = False,
+        **more: Any,
+    ) -> Self:
+        trace = {"type": "bar", "marker": {"color": colour}, "orientation": "h" if horizontal else "v"}
+        self.layout["barmode"] = "stack" if stacked else "group"
+        if horizontal:
+            self.layout["yaxis"] |= {"type": "category", "autorange": "reversed"}
+            return self._add(name, values, labels, trace | more)
+        self.layout["xaxis"]["type"] = "category"
+        return self._add(name, labels, values, trace | more)
+
+    def limit(self, label: str, *, x: float | None = None, y: float | None = None, colour: str = "") -> Self:
+        """A dashed line across the chart, such as an SLO. The axis stretches to show it."""
+        ends = {"x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1}
+        if x is None:
+            ends = {"y0": y, "y1": y, "xref": "paper", "x0": 0, "x1": 1}
+        if (at := y if x is None else x) is not None:
+            options = self.layout["yaxis" if x is None else "xaxis"].setdefault("autorangeoptions", {})
+            options.setdefault("include", []).append(at * 1.04)
+        ink = colour or LIMIT_COLOUR
+        text = {"text": label, "font": {"color": ink, "size": 11}, "textposition": "start"}
+        text |= {"yanchor": "top", "xanchor": "left"} if x is None else {"textposition": "middle"}
+        line = {"color": ink, "dash": "dash", "width": 1.5}
+        self.layout["shapes"].append({"type": "line", "line": line, "label": text} | ends)
+        return self
+
+    def band(self, label: str, start: float, end: float, *, colour: str = QUIET_COLOUR) -> Self:
+        """Shade a stretch of the x axis."""
+        text = {"text": label, "textposition": "top left", "font": {"color": colour, "size": 11}}
+        area = {"x0": start, "x1": end, "yref": "paper", "y0": 0, "y1": 1, "layer": "below", "label": text}
+        self.layout["shapes"].append(
+            {"type": "rect", "fillcolor": f"{colour}22", "line": {"width": 0}} | area
+        )
+        return self
+
+    def figure(self) -> dict[str, Any]:
+        figure: dict[str, Any] = _as_text({"data": self.traces, "layout": self.layout})
+        return figure
+
+    def _add(self, name: str, x: Values, y: Values, trace: dict[str, Any]) -> Self:
+        self.traces.append({"name": name, "x": list(x), "y": list(y)} | trace)
+        return self
+
+
+def _axis(title: str, log: bool) -> dict[str, Any]:
+    return {"title": {"text": title}} | ({"type": "log"} if log else {})
+
+
+def _as_text(value: Any) -> Any:
+    """Plotly reads tags and entities in its labels, and JSON has no NaN."""
+    if isinstance(value, str):
+        return html.escape(value, quote=False)
+    if isinstance(value, dict):
+        given = ((key, item) for key, item in value.items() if item is not None)
+        return {key: item if key == "hovertemplate" else _as_text(item) for key, item in given}
+    if isinstance(value, list | tuple):
+        return [_as_text(item) for item in value]
+    if isinstance(value, float):
+        return float(f"{value:.7g}") if math.isfinite(value) else None
+    return _as_text(value.tolist()) if hasattr(value, "tolist") else value

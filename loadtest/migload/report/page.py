@@ -1,0 +1,107 @@
+"""A report: an answer in a sentence, then sections. It is written as one offline HTML file or as Markdown."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+from typing import Self
+
+from migload.common.files import write_atomically
+from migload.common.text import printable
+from migload.report.blocks import Code, Facts, GpuBar, Grid, Notices, Tone
+from migload.report.charts import Chart, colour
+
+Block = str | Grid | Chart | GpuBar | Notices | Code | Facts
+
+
+@dataclass
+class Page:
+    title: str
+    lead: str
+    """The answer, in a sentence."""
+    tone: Tone = "plain"
+    badges: Sequence[str] = ()
+    """The figures' origin first, then such things as `untuned` or `partial`."""
+    sections: list[tuple[str, list[Block]]] = field(default_factory=list)
+
+    def section(self, title: str, *blocks: Block | None) -> Self:
+        """Add the blocks that hold something, if any do. A string is a paragraph; `title` may be empty."""
+        if kept := [block for block in blocks if block is not None and not _is_empty(block)]:
+            self.sections.append((title, kept))
+        return self
+
+    def html(self) -> str:
+        import jinja2
+
+        loader = jinja2.PackageLoader("migload.report", "assets")
+        templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+        blocks = [block for _, blocks in self.sections for block in blocks]
+        parts = [part for block in blocks if isinstance(block, GpuBar) for part in block.slices]
+        models = dict.fromkeys(model for part in parts for model in part.models)
+        return templates.get_template("page.html").render(
+            page=self,
+            runs_of=lambda blocks: itertools.groupby(blocks, lambda block: type(block).__name__),
+            model_colours={model: colour(index) for index, model in enumerate(models)},
+            plotly=plotly_script() if any(isinstance(block, Chart) for block in blocks) else "",
+        )
+
+    def markdown(self) -> str:
+        """The page without its charts."""
+        parts = [f"# {_text(self.title)}", f"**{_text(self.lead)}**", _text(" | ".join(self.badges))]
+        for title, blocks in self.sections:
+            if any(not isinstance(block, Chart | str) for block in blocks) or all(
+                isinstance(block, str) for block in blocks
+            ):
+                parts += [f"## {_text(title)}"] if title else []
+                parts += ["\n".join(_markdown(block)) for block in blocks]
+        return "\n\n".join(filter(None, parts)) + "\n"
+
+    def write(self, html: Path, markdown: Path | None = None) -> None:
+        write_atomically(html, self.html())
+        if markdown:
+            write_atomically(markdown, self.markdown())
+
+
+def asset(name: str) -> str:
+    return resources.files("migload.report").joinpath("assets", name).read_text("utf-8")
+
+
+def plotly_script() -> str:
+    return resources.files("plotly").joinpath("package_data", "plotly.min.js").read_text("utf-8")
+
+
+def _is_empty(block: Block) -> bool:
+    match block:
+        case Grid(rows=content) | Notices(items=content) | Facts(items=content):
+            return not content
+        case Chart():
+            return not block.traces
+    return not block
+
+
+def _markdown(block: Block) -> Iterator[str]:
+    match block:
+        case str():
+            yield _text(block)
+        case Grid():
+            yield f"| {' | '.join(map(_text, block.header))} |"
+            yield f"|{'|'.join('--:' if numeric else '---' for numeric in block.numeric)}|"
+            yield from (f"| {' | '.join(_text(str(cell)) for cell in row)} |" for row in block.rows)
+        case Notices():
+            yield from (f"- {_text(item)}" for item in block.items)
+        case Facts():
+            yield from (f"- {_text(label)}: {_text(str(value))}" for label, value in block.items)
+        case GpuBar():
+            parts = (f"{part.name} ({', '.join(part.models) or 'idle'})" for part in block.slices)
+            yield f"- {_text(block.label)}: {_text(' + '.join(parts))}"
+        case Code():
+            fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", block.text)))
+            yield from [f"{_text(block.title)}:", ""] if block.title else []
+            yield f"{fence}\n{block.text.rstrip()}\n{fence}"
+
+
+def _text(text: str) -> str:
+    flat = " ".join(printable(text).split())
+    return re.sub(r"[\\`*\[\]|~&$]|<(?![= ])|(?<!\w)_|_(?![^\W_])|^[#>]|^[-+](?= )", r"\\\g<0>", flat)
