@@ -108,6 +108,12 @@ class Column:
         texts: list[str] = pc.replace_substring_regex(self.cells, f"^'({FORMULA})", r"\1").to_pylist()
         return texts
 
+    def categories(self) -> tuple[list[str], NDArray[np.intp]]:
+        """The distinct texts, and each row's index into them."""
+        distinct = pc.unique(self.cells)
+        labels = replace(self, cells=distinct).texts(missing=True)
+        return labels, np.asarray(pc.index_in(self.cells, distinct), dtype=np.intp)
+
     def numbers(
         self, *, missing: bool = False, minimum: float | None = None, unit: str | None = None
     ) -> NDArray[np.float64]:

@@ -1,7 +1,7 @@
 """A column of times: dates in the usual spellings, Unix times, or offsets with a unit."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta, tzinfo
 
 import numpy as np
@@ -12,7 +12,15 @@ from numpy.typing import NDArray
 from migload.common.columns import Column, first_match, same_unit
 from migload.common.dates import DateOrder, read_dates
 from migload.common.errors import BadInput
+from migload.common.tables import Table
 from migload.common.units import NS_PER_S, parse_seconds
+
+_STEMS = ("timestamp", "time", "datetime", "date", "arrival", "arrival_time", "offset", "elapsed", "ts", "t")
+_ENDINGS = ("", "utc", "s", "sec", "seconds", "ms", "us", "ns")
+TIME_NAMES = (
+    *(f"{stem}_{ending}".rstrip("_") for stem in _STEMS for ending in _ENDINGS),
+    *("start_time", "arrived_at", "created_at", "second", "seconds", "minute", "minutes", "hour"),
+)
 
 # From 2001 to 2039. The ranges of the four units lie far apart.
 _UNIX_S = (1e9, 2.2e9)
@@ -30,6 +38,14 @@ class Times:
     def offsets_s(self) -> NDArray[np.float64]:
         """Seconds since the earliest row."""
         return (self.ns - self.ns.min()) / NS_PER_S
+
+
+def find_time_column(table: Table) -> Column | None:
+    """The column whose name says that it holds times. `date` beside `time` counts as one column."""
+    day, clock = table.find("date", "day"), table.find("time")
+    if day and clock and len(clock) and re.match(r"\d\d?:\d\d", clock.cells[0].as_py()):
+        return replace(day, cells=pc.binary_join_element_wise(day.cells, clock.cells, " "))
+    return table.find(*TIME_NAMES)
 
 
 def read_times(
