@@ -25,7 +25,7 @@ _COUNT_NAMES = ("count", "available", "gpus", "instances", "nodes")
 
 @dataclass(frozen=True)
 class Availability:
-    """A step function: `counts[i]` GPUs are up from `times_s[i]` on. It starts at 0 and ends at `length_s`."""
+    """A step function from 0 to `length_s`: `counts[i]` GPUs are up from `times_s[i]` on."""
 
     times_s: NDArray[np.float64]
     counts: NDArray[np.int64]

@@ -1,0 +1,148 @@
+"""A run's charts. Their time axis counts from the start of the measured time."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from migload.report.charts import LIMIT_COLOUR, QUIET_COLOUR, Chart, colour
+from migload.results.folder import Run
+from migload.results.summary import WorkloadResult
+
+# Beyond this many workloads, those with the lowest attainment get charts and the rest stay in the tables.
+MAX_CHARTED = 12
+
+_SHARE_TICKS = (0.0, 0.5, 0.9, 0.99, 0.999, 0.9999, 0.99999)
+
+
+def charted(run: Run) -> dict[str, WorkloadResult]:
+    workloads = {name: w for name, w in run.summary.workloads.items() if name in run.timeline.workloads}
+    worst = sorted(workloads, key=lambda name: workloads[name].attainment or 0)[:MAX_CHARTED]
+    return {name: workload for name, workload in workloads.items() if name in worst}
+
+
+def latency(run: Run, name: str) -> Chart:
+    series = run.timeline.workloads[name]
+    chart = _over_time(run, f"{name}: latency over time", "Latency (ms)")
+    for index, (label, values) in enumerate(
+        {"P50": series.p50_ms, "P90": series.p90_ms, "P95": series.p95_ms, "P99": series.p99_ms}.items()
+    ):
+        shown = True if label in ("P50", "P99") else "legendonly"
+        _plot(chart, run, label, values, colour((0, 2, 3, 1)[index]), visible=shown)
+    for bound in run.summary.workloads[name].bounds:
+        if bound.metric == "latency":
+            chart.limit(f"SLO {bound.label}", y=bound.limit_ms)
+    return chart
+
+
+def distribution(run: Run, name: str) -> Chart:
+    """Latency by percentile. Each further nine gets the same width, so that the tail shows."""
+    chart = Chart(f"{name}: latency distribution", "Percentile of the successful requests", "Latency (ms)")
+    workload, spread = run.summary.workloads[name], run.timeline.distributions.get(name)
+    if not spread or not spread.shares:
+        return chart
+    # The slowest request stands at the last percentile that so many requests can show.
+    shares = [min(share, 1 - 1 / max(2, workload.ok)) for share in spread.shares]
+    hover = {
+        "customdata": spread.shares,
+        "hovertemplate": "%{customdata:.3~%} within %{y:.3~r} ms<extra></extra>",
+    }
+    chart.line("latency", map(_nines, shares), spread.latency_ms, colour=colour(0), showlegend=False, **hover)
+    for bound in workload.bounds:
+        if bound.metric == "latency":
+            chart.limit(f"SLO {bound.label}", y=bound.limit_ms)
+            corner = {"marker": {"symbol": "diamond"}, "showlegend": False, "hoverinfo": "skip"}
+            chart.points(
+                "SLO", [_nines(bound.percentile / 100)], [bound.limit_ms], colour=LIMIT_COLOUR, **corner
+            )
+    ticks = {"tickvals": [*map(_nines, _SHARE_TICKS)], "ticktext": [f"{100 * s:g}%" for s in _SHARE_TICKS]}
+    chart.layout["xaxis"] |= ticks
+    return chart
+
+
+def rates(run: Run) -> Chart:
+    chart = _over_time(run, "Offered load and goodput", "Requests/s")
+    for index, name in enumerate(charted(run)):
+        series = run.timeline.workloads[name]
+        _plot(chart, run, f"{name} offered", series.offered_rps, colour(index), dash="dot")
+        _plot(chart, run, f"{name} good", series.goodput_rps, colour(index))
+        if any(series.failed_rps):
+            _plot(chart, run, f"{name} failed", series.failed_rps, LIMIT_COLOUR)
+    return chart
+
+
+def attainment(run: Run) -> Chart:
+    chart = _over_time(run, "Requests within the SLO", "Share (%)")
+    targets = set()
+    for index, (name, workload) in enumerate(charted(run).items()):
+        if workload.bounds:
+            shares = run.timeline.workloads[name].attainment
+            _plot(chart, run, name, [share and 100 * share for share in shares], colour(index))
+            targets.add(max(bound.percentile for bound in workload.bounds))
+    for target in sorted(targets):
+        chart.limit(f"target {target:.10g}%", y=target)
+    chart.layout["yaxis"]["rangemode"] = "normal"
+    return chart
+
+
+def power(run: Run) -> Chart:
+    chart = _over_time(run, "Power of each physical GPU", "Power (W)", wide=True)
+    for index, (gpu, watts) in enumerate(run.timeline.power_w.items()):
+        _plot(chart, run, gpu, watts, colour(index))
+    return chart
+
+
+def servers(run: Run) -> list[Chart]:
+    tail = _over_time(run, "P99 latency by server", "Latency (ms)")
+    batch = _over_time(run, "Mean batch size", "Requests in a batch")
+    several = len(run.timeline.endpoints) > 1
+    for index, (name, series) in enumerate(run.timeline.endpoints.items() if several else ()):
+        _plot(tail, run, name, series.p99_ms, colour(index))
+    pairs = [(f"{m} on {e}", s) for e, models in run.timeline.triton.items() for m, s in models.items()]
+    for index, (name, stats) in enumerate(pairs):
+        _plot(batch, run, name, stats.mean_batch, colour(index))
+    return [tail, batch]
+
+
+def time_split(run: Run) -> Chart:
+    splits = {name: w.time_split for name, w in charted(run).items() if w.time_split}
+    chart = Chart("Mean latency in parts", "Time (ms)", wide=True, height=130 + 36 * len(splits))
+    if all(split.queue_ms is None for split in splits.values()):
+        return chart
+    for part, ink in (
+        ("client", QUIET_COLOUR),
+        ("network", colour(4)),
+        ("queue", colour(1)),
+        ("compute", colour(0)),
+    ):
+        values = [getattr(split, f"{part}_ms") for split in splits.values()]
+        chart.bars(part, list(splits), values, colour=ink, horizontal=True, stacked=True)
+    return chart
+
+
+def _nines(share: float) -> float:
+    return -math.log10(1 - share)
+
+
+def _over_time(run: Run, title: str, y: str, *, wide: bool = False) -> Chart:
+    chart = Chart(title, "Time (s)", y, wide=wide)
+    chart.layout |= {"showlegend": True, "hovermode": "x unified"}
+    chart.layout["yaxis"]["hoverformat"] = ",.4~r"
+    warmup_s, end_s = run.summary.warmup_s, run.summary.duration_s
+    chart.layout["xaxis"] |= {"range": [-warmup_s, end_s or 1], "zeroline": False}
+    if warmup_s:
+        chart.band("warm-up" if warmup_s > 0.12 * end_s else "", -warmup_s, 0)
+    for outage in run.summary.outages:
+        back_s = end_s if outage.back_s is None else outage.back_s - warmup_s
+        label = "outage" if len(run.summary.outages) < 4 else ""
+        chart.band(label, outage.at_s - warmup_s, back_s, colour=LIMIT_COLOUR)
+    return chart
+
+
+def _plot(chart: Chart, run: Run, name: str, values: Sequence[float | None], ink: str, **more: Any) -> None:
+    if all(value is None for value in values):
+        return
+    timeline = run.timeline
+    middles_s = [start + timeline.step_s / 2 - run.summary.warmup_s for start in timeline.time_s]
+    # A value with a gap on both sides has no line to show it.
+    mode = "lines+markers" if len(values) < 30 or None in values else "lines"
+    chart.line(name, middles_s, values, colour=ink, mode=mode, marker={"size": 4}, **more)

@@ -1,0 +1,115 @@
+"""A run's result in words."""
+
+from migload.report.blocks import Tone, verdict_tone
+from migload.report.wording import duration, listing, number, percent, plural
+from migload.results.summary import BoundResult, Summary, WorkloadResult
+
+# Past this much more time, a longer run is no useful advice.
+_TOO_CLOSE_S = 86400
+
+
+def lead(summary: Summary) -> str:
+    """The verdict and its main cause, in one sentence."""
+    workloads = summary.workloads
+    load = number(sum(workload.offered_rps for workload in workloads.values()), "requests/s")
+    if not any(workload.scheduled for workload in workloads.values()):
+        return "No verdict: no request fell in the measured time."
+    if summary.verdict == "invalid" and not summary.complete:
+        return f"No verdict: the run ended early, after {duration(summary.duration_s)} of measured time."
+    if summary.verdict == "invalid":
+        return "No verdict: the run is invalid, so its figures do not stand for the servers."
+    if summary.verdict == "none":
+        ok, scheduled = (sum(getattr(w, key) for w in workloads.values()) for key in ("ok", "scheduled"))
+        return f"No SLO was set: {percent(ok / scheduled)} of the requests succeeded at {load}."
+    judged = {name: w for name, w in workloads.items() if w.verdict == summary.verdict}
+    if summary.verdict == "met":
+        who = f"{listing(list(judged))} met {'its SLO' if len(judged) == 1 else 'their SLOs'}"
+        return f"SLO met at {load}: {who if len(judged) > 1 else _evidence(*next(iter(judged.items())))}."
+    if not judged:
+        return f"SLO missed at {load}."
+    worst = min(judged, key=lambda name: judged[name].attainment or 0)
+    others = [name for name in judged if name != worst]
+    also = f"; {listing(others)} missed too" if others else ""
+    return f"SLO missed at {load}: {_evidence(worst, judged[worst])}{also}."
+
+
+def tone(summary: Summary) -> Tone:
+    return verdict_tone(summary.verdict)
+
+
+def doubt(summary: Summary) -> str | None:
+    """What to do about a verdict that another run might overturn."""
+    if summary.conclusive or summary.verdict not in ("met", "missed"):
+        return None
+    if summary.more_s is None:
+        advice = "Run for longer"
+    elif summary.more_s > _TOO_CLOSE_S:
+        return "Not conclusive: the result is too close to the SLO to call. Treat this load as the limit."
+    else:
+        advice = f"Run about {duration(float(f'{summary.more_s:.2g}'))} longer"
+    return f"Not conclusive: another run could end the other way. {advice}, or add --until-conclusive."
+
+
+def reasons(summary: Summary) -> list[str]:
+    """Why the verdict is not `met`: the run's reasons, and any of a workload that they leave out."""
+    own = [
+        f"{name}: {reason}"
+        for name, workload in summary.workloads.items()
+        for reason in workload.reasons
+        if not any(reason in known for known in summary.reasons)
+    ]
+    return summary.reasons + own
+
+
+def badges(summary: Summary) -> list[str]:
+    warmup = f" after {duration(summary.warmup_s)} of warm-up" if summary.warmup_s else ""
+    labels = {
+        str(summary.origin): True,
+        f"layout {summary.layout}": bool(summary.layout),
+        plural(len(summary.endpoints), "server"): True,
+        f"{duration(summary.duration_s)}{warmup}": True,
+        "closed loop": any(workload.closed_loop for workload in summary.workloads.values()),
+        "interrupted" if summary.interrupted else "incomplete": not summary.complete,
+        "not conclusive": doubt(summary) is not None,
+    }
+    return [label for label, applies in labels.items() if applies]
+
+
+def power(summary: Summary) -> str:
+    if summary.power is None:
+        return f"not measured. {summary.power_absent or 'No source of power readings was available.'}"
+    figures = summary.power
+    each = figures.j_per_good_request
+    per_request = "no request was good" if each is None else f"{number(each, 'J')} per good request"
+    idle = "" if figures.idle_w is None else f", {number(figures.idle_w, 'W')} idle"
+    return (
+        f"{number(figures.mean_w, 'W')} mean{idle}, {number(figures.energy_j, 'J')} in all, "
+        f"{per_request} ({figures.source})."
+    )
+
+
+def _evidence(name: str, workload: WorkloadResult) -> str:
+    failed = workload.scheduled - workload.ok
+    broken = [bound for bound in workload.bounds if not bound.met]
+    if workload.scheduled and not workload.ok:
+        return f"every request to {name} failed"
+    if workload.verdict == "missed" and not broken:
+        if workload.queue_growing:
+            return f"the queue of {name} kept growing"
+        return f"{percent(failed / max(1, workload.scheduled))} of the requests to {name} failed"
+    if not workload.bounds:
+        return f"{percent(workload.ok / max(1, workload.scheduled))} of the requests to {name} succeeded"
+    return _against(name, max(broken or workload.bounds, key=lambda bound: bound.percentile))
+
+
+def _against(name: str, bound: BoundResult) -> str:
+    limit = duration(bound.limit_ms / 1000)
+    within = {
+        "first_response": f"with a first response within {limit}",
+        "gap": f"with no gap over {limit}",
+    }.get(bound.metric, f"within {limit}")
+    places = max(2, len(f"{bound.percentile:.10g}".partition(".")[2]) + 1)
+    return (
+        f"{name} answered {percent(bound.attainment, places)} of its requests {within}, "
+        f"and needs {bound.percentile:.10g}%"
+    )
