@@ -1,0 +1,45 @@
+"""What a Triton log says of why the server failed."""
+
+import re
+import signal
+
+_PREFIX = re.compile(r'^[IWEF]\d{4} [\d:.]+ +\d+ [\w.]+:\d+\] "?|"$')
+_LOAD_FAILURE = re.compile(
+    r"failed to load '(?P<model>.+?)' version \d+: (?P<cause>.*)"
+    r"|Poll failed for model directory '(?P<folder>.+?)': (?P<reason>.*)"
+)
+_NOISE = re.compile(
+    "CUDA driver version is insufficient|pinned system memory|CudaDriverHelper|CUDA memory pool"
+)
+
+
+def port_taken(log: str) -> bool:
+    return "already in use" in log or "port is already allocated" in log
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = ", as happens when memory runs out" if -status == signal.SIGKILL else ""
+    return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+
+
+def find_cause(log: str) -> str | None:
+    """The first model that failed to load, or else the last error."""
+    lines = [line for line in log.splitlines() if line.strip() and not _NOISE.search(line)]
+    for line in lines:
+        if failure := _LOAD_FAILURE.search(_message(line)):
+            cause = re.sub(
+                r"^(Internal|Invalid argument|Not found): ", "", failure["cause"] or failure["reason"]
+            )
+            return f"'{failure['model'] or failure['folder']}' did not load: {cause}"
+    errors = [line for line in lines if re.match(r"[EF]\d{4} ", line)]
+    unformatted = [line for line in lines if re.search(r"(?i)^signal \(|error|unrecognized|invalid", line)]
+    unformatted = [line for line in unformatted if not re.match(r"[IW]\d{4} |[|+ ]", line)]
+    return _message((errors or unformatted)[-1]) if errors or unformatted else None
+
+
+def _message(line: str) -> str:
+    """A log line without its time stamp, its JSON escapes and any Python stack."""
+    text = _PREFIX.sub("", line).split("\\n\\nAt:")[0]
+    return text.replace("\\n", " ").replace('\\"', '"').strip()[:1000]

@@ -1,0 +1,209 @@
+"""One running `tritonserver`."""
+
+import os
+import secrets
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import grpc
+import psutil
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from migload.common.errors import CannotMeasure
+from migload.common.processes import Child, free_port
+from migload.common.signals import shielded
+from migload.models.entries import Entry
+from migload.serving.launchers import Launch, Launcher
+from migload.serving.logs import describe_exit, find_cause, port_taken
+from migload.serving.staging import stage
+
+READY_TIMEOUT_S = 600.0
+
+_PORT_ATTEMPTS = 5
+_LOG_TAIL_BYTES = 1 << 20
+_SHARED_MEMORY = Path("/dev/shm")
+_CLEANUP = 'workspace=$1 token=$2; shift 2; [ $# -eq 0 ] || "$@"; rm -rf -- "$workspace" /dev/shm/"$token"-*'
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that it takes to start a server, again and again."""
+
+    launcher: Launcher
+    entries: Sequence[Entry]
+    log: Path
+    env: Mapping[str, str] = field(default_factory=dict)
+    args: Sequence[str] = ()
+    http: bool = False
+    port: int | None = None
+    """By default, a free one."""
+
+
+@dataclass(eq=False)
+class Server:
+    name: str
+    recipe: Recipe
+    models: list[str]
+    """Those that the slice names. Members of ensembles are loaded besides."""
+    weight: float = 1.0
+    slice: str | None = None
+    start: int | None = None
+    gpu: str | None = None
+    gpu_type: str | None = None
+    sharing: str | None = None
+    cpus: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        self.launcher = self.recipe.launcher.name
+        self.backend = self.recipe.launcher.backend
+        self._run: _Run | None = None
+        self._keep_port = self.recipe.port is not None
+        self._closed = False
+        # Held for each change of `_run`, never while waiting, so that a stop cuts a slow start short.
+        self._lock = threading.RLock()
+
+    @property
+    def url(self) -> str:
+        return f"127.0.0.1:{self._current().launch.port}"
+
+    @property
+    def http_url(self) -> str | None:
+        port = self._current().launch.http_port
+        return f"http://127.0.0.1:{port}" if port else None
+
+    @property
+    def pid(self) -> int:
+        return self._current().child.pid
+
+    def pids(self) -> set[int]:
+        """The server's process and its backends' stubs."""
+        if (pid := self._current().server_pid) and self._current().child.poll() is None:
+            with suppress(psutil.Error):
+                return {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
+        return set()
+
+    def launch(self) -> None:
+        """Start the process, and return at once."""
+        with self._lock:
+            if self._closed:
+                raise CannotMeasure(f"The server {self.name} has been shut down.")
+            before = self._run.launch if self._run and self._keep_port else None
+            port = before.port if before else self.recipe.port or free_port()
+            http_port = before.http_port if before else free_port() if self.recipe.http else None
+            self.kill()
+            with shielded():
+                self._run = _Run(self.recipe, self.cpus, port, http_port)
+
+    def wait_ready(self) -> None:
+        """Return once every model is loaded. Another port is tried if someone took the chosen one."""
+        attempts = 1 if self._keep_port else _PORT_ATTEMPTS
+        while not (run := self._current()).becomes_ready():
+            attempts -= 1
+            if run.stopped or not port_taken(run.log_tail()):
+                raise CannotMeasure(self.failure())
+            if not attempts:
+                raise CannotMeasure(
+                    f"Port {run.launch.port} is taken. End what listens there, or choose another."
+                )
+            self.launch()
+        self._keep_port = True
+
+    def failure(self) -> str | None:
+        """None while it runs. Otherwise how it ended, with the cause from its log."""
+        run = self._current()
+        if (status := run.child.poll()) is None:
+            return None
+        if run.stopped:
+            return f"Triton {self.name} was stopped by migload."
+        cause = find_cause(run.log_tail())
+        ending = f"Triton {self.name} {describe_exit(status)}"
+        return f"{ending}{f': {cause}' if cause else '.'}\nIts log is {self.recipe.log}"
+
+    def kill(self) -> None:
+        """End it at once, as the loss of its machine would."""
+        with self._lock:
+            if self._run:
+                self._run.kill()
+
+    def restart(self) -> None:
+        """Start it anew on the same port, and return once it is ready."""
+        self.launch()
+        self.wait_ready()
+
+    def close(self) -> None:
+        """End it for good."""
+        with self._lock:
+            self._closed = True
+            self.kill()
+
+    def _current(self) -> "_Run":
+        assert self._run is not None, "the server was never launched"
+        return self._run
+
+
+class _Run:
+    """One process of a server, from its start to its end."""
+
+    def __init__(self, recipe: Recipe, cpus: Sequence[int] | None, port: int, http_port: int | None) -> None:
+        token = f"migload-{os.getpid()}-{secrets.token_hex(4)}"
+        workspace = Path(tempfile.mkdtemp(prefix=f"{token}-"))
+        self.recipe = recipe
+        self.launch = Launch(token, workspace, recipe.entries, recipe.env, cpus, port, http_port, recipe.args)
+        self.server_pid: int | None = None
+        self.stopped = False
+        try:
+            self._log_start = recipe.log.stat().st_size if recipe.log.exists() else 0
+            stage(workspace / "models", recipe.entries)
+            command = recipe.launcher.command(self.launch)
+            cleanup = ["/bin/sh", "-c", _CLEANUP, "cleanup", str(workspace), token, *command.cleanup]
+            env = os.environ | dict(command.env)
+            self.child = Child(command.argv, env=env, log=recipe.log, cpus=cpus, cleanup=cleanup)
+        except BaseException:
+            shutil.rmtree(workspace, ignore_errors=True)
+            raise
+
+    def becomes_ready(self) -> bool:
+        """Wait until it serves (True) or has ended (False)."""
+        deadline = time.monotonic() + READY_TIMEOUT_S
+        while self.child.poll() is None:
+            if self._answers():
+                self.server_pid = self.recipe.launcher.server_pid(self.launch, self.child.pid)
+                # Both ends hold the regions open by now. Without names, not even kill -9 can leave them behind.
+                for region in _SHARED_MEMORY.glob(f"{self.launch.token}-*"):
+                    region.unlink(missing_ok=True)
+                return True
+            if time.monotonic() > deadline:
+                raise CannotMeasure(
+                    f"Triton was not ready after {READY_TIMEOUT_S:.0f} s. Its log is {self.recipe.log}"
+                )
+            time.sleep(0.03)
+        return False
+
+    def kill(self) -> None:
+        self.stopped = self.stopped or self.child.poll() is None
+        self.child.stop(grace_s=0)
+
+    def log_tail(self) -> str:
+        with suppress(OSError), self.recipe.log.open("rb") as log:
+            log.seek(max(self._log_start, self.recipe.log.stat().st_size - _LOG_TAIL_BYTES))
+            return log.read().decode(errors="replace")
+        return ""
+
+    def _answers(self) -> bool:
+        # A channel of its own each time, since a shared one backs off for a second after each refusal.
+        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        with grpc.insecure_channel(f"127.0.0.1:{self.launch.port}", options) as channel:
+            triton = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+            try:
+                # The name tells our server from another that took the port first.
+                name = triton.ServerMetadata(service_pb2.ServerMetadataRequest(), timeout=1).name
+                ready = triton.ServerReady(service_pb2.ServerReadyRequest(), timeout=1).ready
+            except grpc.RpcError:
+                return False
+        return bool(name == self.launch.token and ready)

@@ -1,0 +1,120 @@
+"""A server's own model repository: links to the user's files, beside configurations tuned for its slice."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tritonclient.grpc import model_config_pb2 as pb
+
+from migload.common.errors import BadInput
+from migload.models.config import CONFIG_FILE, ONNX_BACKEND, ModelConfig, format_config
+from migload.models.entries import Entry, has_versions
+from migload.scenario.layout import SliceSpec
+
+_KIND = pb.ModelInstanceGroup
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What a slice changes in a model's configuration. None keeps the model's own setting."""
+
+    max_batch: int | None = None
+    queue_delay_s: float | None = None
+    instances: int | None = None
+
+    @classmethod
+    def of(cls, spec: SliceSpec) -> "Tuning":
+        return cls(spec.max_batch, spec.queue_delay, spec.instances)
+
+
+def tuned(entry: Entry, tuning: Tuning, cores: int | None) -> Entry:
+    """`entry` as a server with `cores` should load it, or as a server on a GPU if `cores` is None."""
+    config = copy.deepcopy(entry.config)
+    config.name = entry.name
+    _tune_batching(config, entry, tuning)
+    if entry.backend != "ensemble":
+        _place_instances(config, entry.backend, tuning.instances, on_gpu=cores is None)
+    if entry.backend == ONNX_BACKEND:
+        config.backend = ONNX_BACKEND
+        if cores:
+            threads = max(1, cores // sum(group.count or 1 for group in config.instance_group))
+            _default_parameter(config, "intra_op_thread_count", str(threads))
+            _default_parameter(config, "session.intra_op.allow_spinning", "0")
+    return replace(entry, config=config)
+
+
+def stage(repository: Path, entries: Iterable[Entry]) -> None:
+    repository.mkdir()
+    for entry in entries:
+        folder = repository / entry.name
+        folder.mkdir()
+        (folder / CONFIG_FILE).write_text(format_config(entry.config), encoding="utf-8")
+        if entry.folder:
+            _link_files(entry.folder, folder, deep=entry.backend == "python")
+        # Triton wants a version folder even for an ensemble, and git drops empty folders.
+        if not has_versions(folder):
+            (folder / "1").mkdir()
+
+
+def _link_files(source: Path, folder: Path, *, deep: bool) -> None:
+    for path in source.iterdir():
+        if path.name in (CONFIG_FILE, "__pycache__"):
+            continue
+        if deep and path.name.isdigit() and path.is_dir():
+            # Python writes its bytecode beside model.py, which must not be in the user's folder.
+            (folder / path.name).mkdir()
+            _link_files(path, folder / path.name, deep=False)
+        else:
+            (folder / path.name).symlink_to(path)
+
+
+def _tune_batching(config: ModelConfig, entry: Entry, tuning: Tuning) -> None:
+    if tuning.max_batch is None and tuning.queue_delay_s is None:
+        return
+    if not config.max_batch_size and any(tensor.dims for tensor in config.input):
+        if (tuning.max_batch or 1) > 1:
+            raise BadInput(
+                f"'{entry.name}' has no batch dimension (its max_batch_size is 0), so its slice cannot set "
+                "'max_batch'. Remove that, or export the model with a batch dimension."
+            )
+        return
+    config.max_batch_size = tuning.max_batch or config.max_batch_size
+    if entry.backend == "ensemble":
+        return
+    if not config.HasField("sequence_batching"):
+        config.dynamic_batching.SetInParent()
+        batcher = config.dynamic_batching
+    elif config.sequence_batching.HasField("oldest"):
+        batcher = config.sequence_batching.oldest
+    else:
+        batcher = config.sequence_batching.direct
+    if tuning.queue_delay_s is not None:
+        batcher.max_queue_delay_microseconds = round(tuning.queue_delay_s * 1e6)
+    if tuning.max_batch:
+        if sizes := getattr(batcher, "preferred_batch_size", None):
+            sizes[:] = [size for size in sizes if size <= tuning.max_batch]
+        for sample in config.model_warmup:
+            sample.batch_size = min(sample.batch_size, tuning.max_batch)
+
+
+def _place_instances(config: ModelConfig, backend: str, instances: int | None, *, on_gpu: bool) -> None:
+    if not config.instance_group:
+        # Left to itself, the native backend would take two instances on a CPU and the embedded one would not.
+        config.instance_group.add(count=1)
+    if instances:
+        del config.instance_group[1:]
+        config.instance_group[0].count = instances
+    for group in config.instance_group:
+        # A server sees one device, whatever its number was on the machine that the model came from.
+        del group.gpus[:]
+        if not on_gpu and group.kind != _KIND.KIND_MODEL:
+            group.kind = _KIND.KIND_CPU
+        elif on_gpu and group.kind == _KIND.KIND_AUTO and backend != "python":
+            # KIND_AUTO falls back to the CPU in silence.
+            group.kind = _KIND.KIND_GPU
+
+
+def _default_parameter(config: ModelConfig, key: str, value: str) -> None:
+    if key not in config.parameters:
+        config.parameters[key].string_value = value

@@ -1,0 +1,78 @@
+"""The real embedded Triton, and small models for it to serve."""
+
+import tempfile
+import textwrap
+from contextlib import contextmanager
+from pathlib import Path
+
+from migload.models.entries import read_entries
+from migload.serving.embedded import ensure_installed, stub_environment
+from migload.serving.launchers import Embedded
+from migload.serving.server import Recipe, Server
+from migload.serving.staging import Tuning, tuned
+
+
+@contextmanager
+def triton(repository, models=None, args=(), http=False):
+    """A ready server with `.url`, `.pid`, `.http_url` (if asked), `.kill()` and `.restart()`."""
+    repository = Path(repository)
+    models = list(models or sorted(entry.name for entry in repository.glob("[!.]*/")))
+    entries = [tuned(entry, Tuning(), cores=1) for entry in read_entries(repository, models).values()]
+    with tempfile.TemporaryDirectory() as logs:
+        env = {"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
+        server = Server(
+            "test", Recipe(Embedded(), entries, Path(logs, "triton.log"), env, args, http), models
+        )
+        try:
+            server.launch()
+            server.wait_ready()
+            yield server
+        finally:
+            server.close()
+
+
+def embedded_command():
+    """The argv prefix and the environment that run the real binary, for stand-ins that pass on to it."""
+    server = ensure_installed()
+    argv = [str(server / "bin" / "tritonserver"), f"--backend-directory={server / 'backends'}"]
+    return argv, stub_environment()
+
+
+def python_model(repository, name, config_pbtxt, source):
+    """A Python-backend model. `config_pbtxt` may leave the backend out."""
+    folder = Path(repository, name)
+    (folder / "1").mkdir(parents=True)
+    (folder / "config.pbtxt").write_text(textwrap.dedent(config_pbtxt))
+    (folder / "1" / "model.py").write_text(textwrap.dedent(source))
+    return folder
+
+
+def onnx_model(repository, name, config=True):
+    """OUTPUT = INPUT, both FP32[64], with dynamic batching up to 8."""
+    from onnx import TensorProto, helper
+
+    source, result = (
+        helper.make_tensor_value_info(tensor, TensorProto.FLOAT, ["batch", 64])
+        for tensor in ("INPUT", "OUTPUT")
+    )
+    graph = helper.make_graph([helper.make_node("Identity", ["INPUT"], ["OUTPUT"])], name, [source], [result])
+    folder = Path(repository, name)
+    save_graph(graph, folder / "1" / "model.onnx")
+    if config:
+        (folder / "config.pbtxt").write_text(
+            'backend: "onnxruntime"\n'
+            "max_batch_size: 8\n"
+            'input { name: "INPUT" data_type: TYPE_FP32 dims: 64 }\n'
+            'output { name: "OUTPUT" data_type: TYPE_FP32 dims: 64 }\n'
+            "dynamic_batching {}\n"
+        )
+    return folder
+
+
+def save_graph(graph, path):
+    from onnx import helper
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)])
+    path.write_bytes(model.SerializeToString())
+    return path
