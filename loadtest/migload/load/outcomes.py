@@ -16,6 +16,11 @@ class Status(IntEnum):
 
 STATUS_NAMES = tuple(status.name.lower() for status in Status)
 
+# Why a request was dropped. Stored records hold these words, and the verdict reads them.
+SERVER_STALLED = "max_in_flight reached while the server stalled"
+LIMIT_TOO_LOW = "max_in_flight reached while the server kept up"
+TOO_LATE = "the generator was too late to send it"
+
 # In a time column: this never happened.
 NEVER = -1
 

@@ -60,7 +60,8 @@ class Records:
     @classmethod
     def from_rows(cls, rows: NDArray[np.void], errors: tuple[str, ...] = ("",)) -> Self:
         order = np.argsort(rows["scheduled_ns"], kind="stable")
-        return cls(**{name: rows[name][order] for name in rows.dtype.names or ()}, errors=errors)
+        columns: dict[str, Any] = {name: rows[name][order] for name in rows.dtype.names or ()}
+        return cls(**columns, errors=errors)
 
     def __len__(self) -> int:
         return len(self.scheduled_ns)
@@ -69,7 +70,8 @@ class Records:
         if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():
             return self
         columns: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(self)}
-        return type(self)(**{n: c[rows] if isinstance(c, np.ndarray) else c for n, c in columns.items()})
+        columns = {n: c[rows] if isinstance(c, np.ndarray) else c for n, c in columns.items()}
+        return type(self)(**columns)
 
     def between(self, start_s: float, end_s: float) -> Self:
         """The requests scheduled in a window, without a copy."""

@@ -175,7 +175,7 @@ class Summary(Document):
     def exit_status(self, *, require_conclusive: bool = False) -> Exit:
         if self.interrupted:
             return Exit.INTERRUPTED
-        if self.verdict == "invalid":
+        if self.verdict == "invalid" or not (self.complete or self.verdict == "missed"):
             return Exit.NOT_MEASURED
         if require_conclusive and self.verdict != "none" and not self.conclusive:
             return Exit.INCONCLUSIVE

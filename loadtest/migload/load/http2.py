@@ -1,0 +1,289 @@
+"""The client side of HTTP/2 (RFC 9113), cut down to unary gRPC calls. It does no I/O.
+
+General HTTP/2 libraries cost more CPU per request than the whole rest of the generator. This one is
+cheap because every request on a connection has the same headers, encoded once.
+"""
+
+import struct
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+import hpack
+
+DATA, HEADERS, RST_STREAM, SETTINGS, PUSH_PROMISE, PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = (
+    0,
+    1,
+    *range(3, 10),
+)
+END_STREAM = ACK = 0x1
+END_HEADERS, PADDED, PRIORITY = 0x4, 0x8, 0x20
+ENABLE_PUSH, MAX_CONCURRENT_STREAMS, INITIAL_WINDOW_SIZE, MAX_FRAME_SIZE = 2, 3, 4, 5
+REFUSED_STREAM, CANCEL = 7, 8
+
+PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+MAX_STREAM_ID = MAX_WINDOW = 2**31 - 1
+DEFAULT_WINDOW = 65_535
+DEFAULT_FRAME_SIZE = 16_384
+OUR_FRAME_SIZE = 1 << 20
+
+# The 24-bit length and the type share the first word.
+_FRAME = struct.Struct(">IBI")
+_WORD = struct.Struct(">I")
+_SETTING = struct.Struct(">HI")
+
+Headers = dict[bytes, bytes]
+T = TypeVar("T")
+
+
+class ProtocolError(Exception):
+    """The peer does not speak HTTP/2, or broke its rules. The connection is of no more use."""
+
+
+def frame(kind: int, flags: int, stream_id: int, payload: bytes = b"") -> bytes:
+    return _FRAME.pack(len(payload) << 8 | kind, flags, stream_id) + payload
+
+
+class Stream(Generic[T]):
+    """One call. At its end `headers` holds the last header block, or `reset` an error code."""
+
+    __slots__ = ("body", "headers", "id", "kept", "offset", "received", "reset", "token", "window")
+
+    def __init__(self, token: T, body: bytes, keep_response: bool = False) -> None:
+        self.token = token
+        self.body = body
+        self.kept: list[bytes] | None = [] if keep_response else None
+        self.id = self.offset = self.window = self.received = 0
+        self.headers: Headers | None = None
+        self.reset: int | None = None
+
+
+class Connection(Generic[T]):
+    """Give it streams and received bytes, and write what gathers in `outgoing`.
+
+    `on_end` hears of each stream once, unless it was cancelled. A stream that the server never
+    processed ends with `reset == REFUSED_STREAM`, and is safe to send again.
+    """
+
+    def __init__(self, headers: Sequence[tuple[str, str]], on_end: Callable[[Stream[T]], None]) -> None:
+        self._on_end = on_end
+        # Literals leave the server's table empty, so one block suits every request and table size.
+        self._block: bytes = hpack.Encoder().encode([(*header, True) for header in headers], huffman=False)
+        self._decoder = hpack.Decoder()
+        self._decoded: dict[bytes, Headers] = {}
+        self._partial_frame = bytearray()
+        self._partial_block: tuple[int, int, bytes] | None = None
+        self._open: dict[int, Stream[T]] = {}
+        self._unopened: dict[Stream[T], None] = {}
+        self._unfinished: deque[Stream[T]] = deque()
+        self._next_id = 1
+        self._max_streams = 0
+        self._initial_window = self._window = DEFAULT_WINDOW
+        self._frame_size = DEFAULT_FRAME_SIZE
+        self._unacknowledged = 0
+        self.greeted = False
+        self.retired = False
+        ours = {ENABLE_PUSH: 0, INITIAL_WINDOW_SIZE: MAX_WINDOW, MAX_FRAME_SIZE: OUR_FRAME_SIZE}
+        self.outgoing: list[bytes | memoryview] = [
+            PREFACE,
+            frame(SETTINGS, 0, 0, b"".join(_SETTING.pack(*setting) for setting in ours.items())),
+            frame(WINDOW_UPDATE, 0, 0, _WORD.pack(MAX_WINDOW - DEFAULT_WINDOW)),
+        ]
+
+    @property
+    def idle(self) -> bool:
+        return not self._open and not self._unopened
+
+    def submit(self, stream: Stream[T]) -> None:
+        self._unopened[stream] = None
+        self._advance()
+
+    def cancel(self, stream: Stream[T]) -> None:
+        self._unopened.pop(stream, None)
+        if self._open.get(stream.id) is stream:
+            self._close(stream, tell_server=True)
+            self._advance()
+
+    def abandon(self) -> list[Stream[T]]:
+        """The streams that had not ended when the connection was lost."""
+        streams = [*self._open.values(), *self._unopened]
+        self._open.clear()
+        self._unopened.clear()
+        self._unfinished.clear()
+        return streams
+
+    def receive(self, data: bytes) -> None:
+        partial = self._partial_frame
+        if partial:
+            partial += data
+            if len(partial) < 9 or len(partial) < 9 + min(int.from_bytes(partial[:3]), OUR_FRAME_SIZE):
+                return
+            data = bytes(partial)
+            partial.clear()
+        position, size = 0, len(data)
+        try:
+            while size - position >= 9:
+                word, flags, stream_id = _FRAME.unpack_from(data, position)
+                end = position + 9 + (word >> 8)
+                if word >> 8 > OUR_FRAME_SIZE or not (self.greeted or word & 0xFF == SETTINGS):
+                    raise ProtocolError("the reply is not HTTP/2")
+                if end > size:
+                    break
+                self._handle(word & 0xFF, flags, stream_id & MAX_STREAM_ID, data[position + 9 : end])
+                position = end
+        except (struct.error, hpack.HPACKError) as error:
+            raise ProtocolError(f"a malformed frame ({error})") from error
+        if position < size:
+            partial += data[position:]
+        if self._unopened or self._unfinished:
+            self._advance()
+
+    def _advance(self) -> None:
+        """Send what the windows and the stream limit allow, oldest first."""
+        for _ in range(len(self._unfinished)):
+            self._send_body(self._unfinished.popleft())
+        while self._unopened and self._window > 0 and len(self._open) < self._max_streams:
+            if self._next_id > MAX_STREAM_ID:
+                self._retire(MAX_STREAM_ID)
+                return
+            stream = next(iter(self._unopened))
+            del self._unopened[stream]
+            stream.id, stream.window = self._next_id, self._initial_window
+            self._open[stream.id] = stream
+            # An update of the table size to 0 opens the first block, and so answers any later limit.
+            self._send_headers(stream.id, self._block if stream.id > 1 else b"\x20" + self._block)
+            self._next_id += 2
+            self._send_body(stream)
+
+    def _send_headers(self, stream_id: int, block: bytes) -> None:
+        kind, size = HEADERS, self._frame_size
+        while len(block) > size:
+            self.outgoing.append(frame(kind, 0, stream_id, block[:size]))
+            kind, block = CONTINUATION, block[size:]
+        self.outgoing.append(_FRAME.pack(len(block) << 8 | kind, END_HEADERS, stream_id) + block)
+
+    def _send_body(self, stream: Stream[T]) -> None:
+        body = stream.body
+        while (size := min(len(body) - stream.offset, stream.window, self._window, self._frame_size)) > 0:
+            start, stream.offset = stream.offset, stream.offset + size
+            stream.window -= size
+            self._window -= size
+            last = stream.offset == len(body)
+            piece = body if size == len(body) else memoryview(body)[start : stream.offset]
+            self.outgoing += (_FRAME.pack(size << 8, END_STREAM if last else 0, stream.id), piece)
+            if last:
+                return
+        self._unfinished.append(stream)
+
+    def _handle(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
+        if self._partial_block or kind == CONTINUATION:
+            if not self._partial_block or (kind, stream_id) != (CONTINUATION, self._partial_block[0]):
+                raise ProtocolError("a header block was cut by another frame")
+            _, first_flags, start = self._partial_block
+            self._on_headers(first_flags | flags & END_HEADERS, stream_id, start + payload)
+        elif kind == HEADERS:
+            if flags & (PADDED | PRIORITY):
+                payload = _unpadded(flags, payload)[5 if flags & PRIORITY else 0 :]
+            self._on_headers(flags, stream_id, payload)
+        elif kind == DATA:
+            self._on_data(flags, stream_id, payload)
+        elif kind == WINDOW_UPDATE:
+            increment = _WORD.unpack(payload)[0] & MAX_WINDOW
+            if not stream_id:
+                self._window += increment
+            elif stream := self._open.get(stream_id):
+                stream.window += increment
+        elif kind == RST_STREAM and (stream := self._open.get(stream_id)):
+            stream.reset = _WORD.unpack(payload)[0]
+            self._end(stream)
+        elif kind == PING and not flags & ACK:
+            self.outgoing.append(frame(PING, ACK, 0, payload))
+        elif kind == SETTINGS and not flags & ACK:
+            self._on_settings(payload)
+        elif kind == GOAWAY:
+            self._retire(_WORD.unpack_from(payload)[0] & MAX_STREAM_ID)
+        elif kind == PUSH_PROMISE:
+            raise ProtocolError("a push, which we had turned off")
+
+    def _on_headers(self, flags: int, stream_id: int, block: bytes) -> None:
+        if not flags & END_HEADERS:
+            if len(block) > OUR_FRAME_SIZE:
+                raise ProtocolError("an endless header block")
+            self._partial_block = (stream_id, flags, block)
+            return
+        self._partial_block = None
+        headers = self._decoded.get(block) or self._decode(block)
+        if stream := self._open.get(stream_id):
+            stream.headers = headers
+            if flags & END_STREAM:
+                self._end(stream)
+
+    def _decode(self, block: bytes) -> Headers:
+        """A block means the same each time until the table changes, so most are decoded only once."""
+        table = self._decoder.header_table.dynamic_entries
+        before = list(table)
+        headers: Headers = dict(self._decoder.decode(block, raw=True))
+        if list(table) != before or len(self._decoded) > 64:
+            self._decoded.clear()
+        elif all(old is new for old, new in zip(before, table, strict=True)):
+            self._decoded[block] = headers
+        return headers
+
+    def _on_data(self, flags: int, stream_id: int, payload: bytes) -> None:
+        self._unacknowledged += len(payload)
+        if self._unacknowledged > MAX_WINDOW // 2:
+            self.outgoing.append(frame(WINDOW_UPDATE, 0, 0, _WORD.pack(self._unacknowledged)))
+            self._unacknowledged = 0
+        if stream := self._open.get(stream_id):
+            if flags & PADDED:
+                payload = _unpadded(flags, payload)
+            stream.received += len(payload)
+            if stream.kept is not None:
+                stream.kept.append(payload)
+            if flags & END_STREAM:
+                self._end(stream)
+
+    def _on_settings(self, payload: bytes) -> None:
+        if not self.greeted:
+            self.greeted, self._max_streams = True, MAX_STREAM_ID
+        for key, value in _SETTING.iter_unpack(payload):
+            if key == MAX_CONCURRENT_STREAMS:
+                self._max_streams = value
+            elif key == MAX_FRAME_SIZE:
+                if not DEFAULT_FRAME_SIZE <= value < 1 << 24:
+                    raise ProtocolError(f"an illegal frame size of {value}")
+                self._frame_size = value
+            elif key == INITIAL_WINDOW_SIZE:
+                for stream in self._open.values():
+                    stream.window += value - self._initial_window
+                self._initial_window = value
+        self.outgoing.append(frame(SETTINGS, ACK, 0))
+
+    def _retire(self, last_processed: int) -> None:
+        self.retired = True
+        refused = [*(stream for stream in self._open.values() if stream.id > last_processed), *self._unopened]
+        self._unopened.clear()
+        for stream in refused:
+            stream.reset = REFUSED_STREAM
+            self._end(stream)
+
+    def _end(self, stream: Stream[T]) -> None:
+        if stream.id:
+            # A server may answer before it has the whole request. Our half of the stream is then open.
+            self._close(stream, tell_server=stream.reset is None and stream.offset < len(stream.body))
+        self._on_end(stream)
+
+    def _close(self, stream: Stream[T], tell_server: bool) -> None:
+        del self._open[stream.id]
+        if stream.offset < len(stream.body):
+            self._unfinished.remove(stream)
+        if tell_server:
+            self.outgoing.append(frame(RST_STREAM, 0, stream.id, _WORD.pack(CANCEL)))
+
+
+def _unpadded(flags: int, payload: bytes) -> bytes:
+    if not flags & PADDED:
+        return payload
+    if not payload or payload[0] >= len(payload):
+        raise ProtocolError("more padding than payload")
+    return payload[1 : len(payload) - payload[0]]

@@ -1,0 +1,85 @@
+"""All that an engine needs to offer the load. It is plain data, so that it can travel to other hosts."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+
+class ArrivalPlan(BaseModel):
+    """A process of unit rate, and the curve that turns its count into time.
+
+    `counts[i]` requests are expected by `times_s[i]` of the measured time. Past its last point the
+    curve repeats if `cyclic`, and otherwise rises at `tail_rps`.
+    """
+
+    seed: list[int]
+    process: Literal["poisson", "constant", "gamma", "trace"] = "poisson"
+    cv: float = 1.0
+    warmup_rps: float
+    times_s: list[float] = [0.0]
+    counts: list[float] = [0.0]
+    cyclic: bool = False
+    tail_rps: float = 0.0
+    per_user: bool = False
+    trace: bytes = b""
+    """A trace's requests as float64 positions on the curve's count."""
+    trace_period: float | None = None
+    """The count after which the trace starts again. None plays it once."""
+
+
+class Access(BaseModel):
+    """How to be let in. It holds the names of secrets and never their values."""
+
+    tls: bool = False
+    ca: str | None = None
+    cert: str | None = None
+    key: str | None = None
+    server_name: str | None = None
+    headers: dict[str, tuple[str, str | None]] = {}
+    """For each header, its text and the environment variable whose value follows that."""
+
+
+class SequencePlan(BaseModel):
+    lengths: list[int]
+    """The payloads, in order, are sequences of these lengths. A single length applies to the whole pool."""
+    live: int
+    first_id: int
+    text_ids: bool = False
+
+
+class CheckPlan(BaseModel):
+    expected: list[bytes]
+    """A serialised ModelInferResponse for each payload."""
+    every: int
+    rtol: float
+    atol: float
+
+
+class FlowPlan(BaseModel):
+    """One workload. `arrivals` is None in a closed loop."""
+
+    name: str
+    payloads: list[bytes]
+    endpoints: list[int]
+    weights: list[float]
+    routing: str = "round-robin"
+    routing_seed: list[int] = [0]
+    arrivals: ArrivalPlan | None = None
+    concurrency: int = 0
+    patience_s: float | None = None
+    """The SLO's longest bound: a server that holds a request for longer is stalling."""
+    stream: bool = False
+    decoupled: bool = False
+    sequences: SequencePlan | None = None
+    check: CheckPlan | None = None
+
+
+class Job(BaseModel):
+    urls: list[str]
+    flows: list[FlowPlan]
+    access: Access = Access()
+    transport: Literal["direct", "grpcio"] = "direct"
+    warmup_s: float = 0.0
+    duration_s: float | None = None
+    timeout_s: float = 10.0
+    max_in_flight: int = 20_000

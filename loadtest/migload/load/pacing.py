@@ -1,0 +1,126 @@
+"""Arrival times from a plan. Nothing here reads a clock or hears of a response."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from migload.common.units import NS_PER_S
+from migload.load.job import ArrivalPlan
+
+Floats = NDArray[np.float64]
+
+# Later than any run ends: the time of a request that will not come.
+FAR_NS = 1 << 61
+
+
+class Curve:
+    """The expected count of requests by each time, from the start of the warm-up, and its inverse."""
+
+    def __init__(self, plan: ArrivalPlan, warmup_s: float) -> None:
+        self._plan = plan
+        self._warmup_s = warmup_s
+        self.warmup_count = plan.warmup_rps * warmup_s
+        self._times = np.array(plan.times_s)
+        self._counts = np.array(plan.counts)
+        self._rates = np.append(np.diff(self._counts) / np.diff(self._times), plan.tail_rps)
+
+    def count_at(self, time_s: float) -> float:
+        if time_s < self._warmup_s:
+            return time_s * self._plan.warmup_rps
+        cycles, rest = 0.0, time_s - self._warmup_s
+        if self._plan.cyclic:
+            cycles, rest = divmod(rest, self._times[-1])
+        piece = np.searchsorted(self._times, rest, side="right") - 1
+        within = self._counts[piece] + (rest - self._times[piece]) * self._rates[piece]
+        return float(self.warmup_count + cycles * self._counts[-1] + within)
+
+    def times_at(self, counts: Floats) -> Floats:
+        rest = np.maximum(counts - self.warmup_count, 0)
+        start: Floats | float = self._warmup_s
+        with np.errstate(divide="ignore", invalid="ignore"):
+            if self._plan.cyclic:
+                cycles, rest = np.divmod(rest, self._counts[-1])
+                start = start + cycles * self._times[-1]
+            piece = np.searchsorted(self._counts, rest, side="right") - 1
+            times = start + self._times[piece] + (rest - self._counts[piece]) / self._rates[piece]
+            return np.where(counts < self.warmup_count, counts / self._plan.warmup_rps, times)
+
+
+class Pacer:
+    """One worker's share of a workload's arrivals, in batches of nanoseconds. It can be retuned."""
+
+    def __init__(
+        self, plan: ArrivalPlan, warmup_s: float, worker: int = 0, workers: int = 1, batch: int = 256
+    ) -> None:
+        self._curve = Curve(plan, warmup_s)
+        self._source = _share(plan, self._curve.warmup_count, worker, workers, batch)
+        self._points: Floats = np.empty(0)
+        self._scale = 1.0
+        self._anchor_point = 0.0
+        self._anchor_count = 0.0
+
+    def take(self) -> NDArray[np.int64]:
+        """The next arrivals. The batch is never empty: an ended schedule gives `FAR_NS`."""
+        self._points = next(self._source, np.array([np.inf]))
+        return self._times()
+
+    def retune(self, at_ns: int, scale: float, unsent: int) -> NDArray[np.int64]:
+        """Run at `scale` times the plan from `at_ns`. Gives the last batch's `unsent` arrivals again."""
+        count = self._curve.count_at(at_ns / NS_PER_S)
+        self._anchor_point += (count - self._anchor_count) * self._scale
+        self._anchor_count, self._scale = count, scale
+        self._points = self._points[len(self._points) - unsent :]
+        return self._times()
+
+    def _times(self) -> NDArray[np.int64]:
+        if self._scale == 0:
+            return np.full(len(self._points), FAR_NS)
+        counts = self._anchor_count + np.maximum(self._points - self._anchor_point, 0) / self._scale
+        return np.rint(np.fmin(self._curve.times_at(counts) * NS_PER_S, FAR_NS)).astype(np.int64)
+
+
+def _share(plan: ArrivalPlan, warmup_count: float, worker: int, workers: int, batch: int) -> Iterator[Floats]:
+    """Poisson streams add up to one, so each worker draws its own. Other processes would change their
+    burstiness when added, so every worker draws the same one and keeps each nth request of it."""
+    if plan.per_user or plan.process == "poisson":
+        own = _renewals(plan, np.random.default_rng([*plan.seed, worker]), batch)
+        stretch, phase = (1, worker / workers) if plan.per_user else (workers, 0.0)
+        yield from (points * stretch + phase for points in own)
+        return
+    rng = np.random.default_rng(plan.seed)
+    size = batch * workers
+    dealt = 0
+    for points in _trace(plan, warmup_count, rng, size) if plan.trace else _renewals(plan, rng, size):
+        mine = points[(worker - dealt) % workers :: workers]
+        dealt += len(points)
+        if len(mine):
+            yield mine
+
+
+def _renewals(plan: ArrivalPlan, rng: np.random.Generator, size: int) -> Iterator[Floats]:
+    last = -1.0 if plan.process == "constant" else 0.0
+    while True:
+        if plan.process == "constant":
+            gaps = np.ones(size)
+        elif plan.process == "gamma":
+            gaps = rng.gamma(plan.cv**-2, plan.cv**2, size)
+        else:
+            gaps = rng.standard_exponential(size)
+        # Summing from `last` gives the same floats whatever the size of a batch.
+        gaps[0] += last
+        points = np.cumsum(gaps)
+        last = points[-1]
+        yield points
+
+
+def _trace(plan: ArrivalPlan, warmup_count: float, rng: np.random.Generator, size: int) -> Iterator[Floats]:
+    for points in _renewals(plan, rng, size):
+        yield points[points < warmup_count]
+        if points[-1] >= warmup_count:
+            break
+    rows = np.frombuffer(plan.trace, np.float64)
+    for start in itertools.count(warmup_count, plan.trace_period) if plan.trace_period else [warmup_count]:
+        for first in range(0, len(rows), size):
+            yield start + rows[first : first + size]

@@ -1,0 +1,34 @@
+"""Gathers the rows of ended requests into batches."""
+
+import re
+import struct
+from typing import Any
+
+from migload.load.access import redact
+from migload.load.job import Access
+
+# The fields of `outcomes.ROW`.
+pack_row = struct.Struct("<HHBHqqqqqq").pack
+
+_MAX_MESSAGES = 200
+
+
+class Recorder:
+    def __init__(self, access: Access) -> None:
+        self.rows = bytearray()
+        self._access = access
+        self._errors = {"": 0}
+
+    def error_index(self, message: str) -> int:
+        """The message's place in this batch's list, once free of ids, which would make each one distinct."""
+        if message not in self._errors:
+            message = re.sub(r"\[request id: [^\]]*\] ?", "", redact(message, self._access))[:300]
+            if message not in self._errors and len(self._errors) >= _MAX_MESSAGES:
+                message = "other errors"
+        return self._errors.setdefault(message, len(self._errors))
+
+    def take(self) -> dict[str, Any]:
+        batch = {"rows": bytes(self.rows), "errors": list(self._errors)}
+        self.rows.clear()
+        self._errors = {"": 0}
+        return batch

@@ -1,0 +1,202 @@
+"""The collector: records, Triton's counters and power samples in, summary and timeline out."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from migload.common.units import NS_PER_MS, NS_PER_S
+from migload.load.outcomes import NEVER
+from migload.results.figures import percentiles
+from migload.results.manifest import Manifest
+from migload.results.outages import outages
+from migload.results.power import collect_power
+from migload.results.records import Records
+from migload.results.series import distribution, series, step_edges, triton_series
+from migload.results.summary import EndpointResult, Generator, ModelStats, Summary, Verdict
+from migload.results.timeline import Timeline
+from migload.results.verdict import judge
+from migload.results.workloads import workload_figures, workload_result, workload_warnings
+from migload.scenario.files import build_scenario
+from migload.scenario.workload import Workload
+from migload.telemetry.triton_stats import History, read_histories
+
+
+def summarise(manifest: Manifest, records: Records, folder: Path | None = None) -> Summary:
+    """`records` include the warm-up. `folder` holds the power samples and Triton's counters, if any."""
+    return Collector(manifest, records, folder).summary
+
+
+class Collector:
+    def __init__(self, manifest: Manifest, records: Records, folder: Path | None = None) -> None:
+        self._manifest = manifest
+        self._records = records
+        self._workloads = build_scenario(manifest.scenario).workloads
+        self._histories = read_histories(folder)
+        self._start_s = manifest.warmup_s
+        self._duration_s = _measured_s(manifest, records)
+        self._end_s = self._start_s + self._duration_s
+        self._step_s, self._edges_s = step_edges(self._end_s if len(records) else 0)
+        self._good = np.zeros(len(records), bool)
+        self._watts: dict[str, list[float | None]] = {}
+        self._starved = False
+        measured = records.between(self._start_s, self._end_s)
+        self.summary = Summary(
+            verdict="none",
+            conclusive=False,
+            complete=manifest.complete,
+            interrupted=manifest.interrupted,
+            origin=manifest.origin,
+            layout=manifest.layout,
+            started_at=manifest.started_at,
+            warmup_s=self._start_s,
+            duration_s=self._duration_s,
+            warnings=list(manifest.warnings),
+            workloads={},
+            endpoints={info.name: EndpointResult(**dict(info)) for info in manifest.endpoints},
+            generator=Generator(
+                send_lag_ms=percentiles(
+                    (measured.sent_ns - measured.scheduled_ns)[measured.sent_ns != NEVER]
+                ),
+                workers=manifest.workers,
+                transport=manifest.transport,
+            ),
+            power_absent=manifest.power_absent or "No power was recorded.",
+        )
+        self._add_triton()
+        for index, workload in enumerate(self._workloads):
+            self._add_workload(index, workload)
+        if folder:
+            self._add_power(folder)
+        targets = [w.slo.headline.target for w in self._workloads if w.slo and w.slo.headline]
+        self.summary.outages = outages(
+            manifest.events, records, self._good, min(targets, default=0.99), self._end_s
+        )
+        self._add_verdict()
+
+    def timeline(self) -> Timeline:
+        records, edges_s = self._records, self._edges_s
+        timeline = Timeline(
+            step_s=self._step_s, time_s=edges_s[:-1].tolist(), workloads={}, power_w=self._watts
+        )
+        bounded = [bool(workload.slo and workload.slo.headline) for workload in self._workloads]
+        for index, workload in enumerate(self._workloads):
+            own = records.take(rows := records.workload == index)
+            timeline.workloads[workload.name] = series(
+                own, self._good[rows], edges_s, has_bound=bounded[index]
+            )
+            timeline.distributions[workload.name] = distribution(own.between(self._start_s, self._end_s))
+            del own
+        for index, name in enumerate(self.summary.endpoints):
+            rows = records.endpoint == index
+            timeline.endpoints[name] = series(
+                records.take(rows), self._good[rows], edges_s, has_bound=any(bounded)
+            )
+        for name, models in self._histories.items():
+            timeline.triton[name] = {
+                model: triton_series(history, edges_s) for model, history in models.items()
+            }
+        return timeline
+
+    def _add_workload(self, index: int, workload: Workload) -> None:
+        own = self._records.take(rows := self._records.workload == index)
+        self._good[rows] = own.good(workload.slo)
+        measured = own.between(self._start_s, self._end_s)
+        stats = []
+        for place, endpoint in enumerate(self.summary.endpoints.values()):
+            if workload.model in endpoint.models:
+                served = measured.take(measured.endpoint == place)
+                endpoint.workloads[workload.name] = workload_figures(workload, served, self._duration_s)
+                stats += [endpoint.triton[workload.model]] if workload.model in endpoint.triton else []
+                del served
+        judgement = judge(measured, workload.slo, self._duration_s, self._manifest.looks)
+        result = workload_result(workload, measured, judgement, self._manifest, self._duration_s, stats)
+        self._starved |= judgement.starved
+        self.summary.workloads[workload.name] = result
+        self.summary.warnings += workload_warnings(workload, measured, result)
+
+    def _add_triton(self) -> None:
+        records = self._records
+        for place, (name, endpoint) in enumerate(self.summary.endpoints.items()):
+            for model, history in self._histories.get(name, {}).items():
+                # To the last sample, so that the requests which were still in flight at the end count.
+                endpoint.triton[model] = _model_stats(history, self._start_s)
+                ours = np.array([workload.model == model for workload in self._workloads])[records.workload]
+                sent = np.count_nonzero(ours & (records.endpoint == place) & (records.sent_ns != NEVER))
+                extra = int(history.counters["succeeded"][-1] + history.counters["failed"][-1] - sent)
+                live = (
+                    sum(w.sequences.live if w.sequences else 1 for w in self._workloads)
+                    * self._manifest.workers
+                )
+                if self._manifest.complete and not history.member and extra > max(5 + live, sent / 100):
+                    endpoint.foreign_requests += extra
+            if endpoint.foreign_requests:
+                self.summary.warnings.append(
+                    f"{name} counted {endpoint.foreign_requests:,} more requests than we sent, so other clients "
+                    "share it. Its figures include their load. Test an idle server."
+                )
+
+    def _add_power(self, folder: Path) -> None:
+        summary = self.summary
+        good = sum(workload.good for workload in summary.workloads.values())
+        busy_s = {name: sum(s.busy_s for s in end.triton.values()) for name, end in summary.endpoints.items()}
+        power = collect_power(folder, self._manifest, self._start_s, self._end_s, good, busy_s, self._edges_s)
+        summary.power, summary.power_absent, self._watts = power.power, power.absent, power.watts
+        summary.warnings += power.warnings
+
+    def _add_verdict(self) -> None:
+        summary, manifest = self.summary, self._manifest
+        results = summary.workloads
+        faults = list(manifest.faults)
+        if manifest.scheduled not in (None, len(self._records)):
+            faults.append(
+                f"{manifest.scheduled:,} requests were scheduled, and there are {len(self._records):,} records."
+            )
+        # A workload that missed by itself settles the run, whatever our lateness did to another.
+        order: tuple[Verdict, ...] = ("missed", "invalid", "met", "none")
+        summary.verdict = min((result.verdict for result in results.values()), key=order.index)
+        summary.reasons = faults + [
+            f"{name}: {reason}" for name, r in results.items() for reason in r.reasons
+        ]
+        if not manifest.complete:
+            summary.reasons = [] if not len(self._records) and not faults else summary.reasons
+            summary.reasons.append(f"The run ended early, after {self._duration_s:.1f} s of measured time.")
+        if faults or self._starved:
+            summary.verdict = "invalid"
+            for result in results.values():
+                result.conclusive = False
+                result.verdict = "none" if result.verdict == "none" else "invalid"
+        deciding = [result for result in results.values() if result.verdict == summary.verdict]
+        missed = summary.verdict == "missed"
+        summary.conclusive = bool(deciding) and (any if missed else all)(
+            result.conclusive for result in deciding
+        )
+        waits_s = [result.more_s for result in deciding if result.more_s is not None]
+        if waits_s and not summary.conclusive and summary.verdict != "invalid":
+            summary.more_s = min(waits_s) if missed else max(waits_s)
+
+
+def _measured_s(manifest: Manifest, records: Records) -> float:
+    """A run that was killed never wrote its end, so its last record stands for that."""
+    if manifest.scheduled is not None or manifest.complete:
+        return manifest.duration_s or 0.0
+    last_s = (int(records.scheduled_ns[-1]) + 1) / NS_PER_S if len(records) else 0.0
+    return max(0.0, last_s - manifest.warmup_s)
+
+
+def _model_stats(history: History, start_s: float) -> ModelStats:
+    rise = {name: float(values[0]) for name, values in history.rise([start_s, math.inf]).items()}
+    requests, executions = rise["succeeded"], rise["executions"]
+
+    def mean_ms(counter: str) -> float | None:
+        return rise[counter] / requests / NS_PER_MS if requests >= 0.5 else None
+
+    return ModelStats(
+        requests=round(requests),
+        executions=round(executions),
+        mean_batch=rise["inferences"] / executions if executions >= 0.5 else None,
+        server_ms=mean_ms("server_ns"),
+        queue_ms=mean_ms("queue_ns"),
+        compute_ms=mean_ms("compute_ns"),
+        busy_s=rise["busy_ns"] / NS_PER_S,
+    )

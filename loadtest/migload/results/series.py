@@ -1,0 +1,70 @@
+"""Records, Triton's counters and power, step by step on one clock."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from migload.common.units import NS_PER_MS, NS_PER_S
+from migload.results.figures import nearest_rank_ms
+from migload.results.records import Mask, Records
+from migload.results.timeline import Distribution, Series, TritonSeries
+from migload.telemetry.triton_stats import History
+
+Edges = NDArray[np.float64]
+
+_MAX_STEPS = 3600
+
+
+def step_edges(end_s: float) -> tuple[float, Edges]:
+    """The length of a step and the steps' edges. A short last piece joins the step before it."""
+    step_s = float(max(1, math.ceil(end_s / _MAX_STEPS)))
+    return step_s, np.append(np.arange(max(1, round(end_s / step_s))) * step_s, max(end_s, 1e-9))
+
+
+def series(records: Records, good: Mask, edges_s: Edges, *, has_bound: bool = True) -> Series:
+    columns: dict[str, list[Any]] = {name: [] for name in Series.model_fields}
+    cuts = np.searchsorted(records.scheduled_ns, np.rint(edges_s * NS_PER_S).astype(np.int64))
+    for (first, last), width_s in zip(itertools.pairwise(cuts), np.diff(edges_s), strict=True):
+        step = records.take(slice(first, last))
+        latencies_ns = np.sort(step.values_ns()[step.ok])
+        hits = int(good[first:last].sum())
+        values: list[float | None] = [
+            len(step) / width_s,
+            hits / width_s,
+            (len(step) - len(latencies_ns)) / width_s,
+        ]
+        values.append(hits / len(step) if len(step) and has_bound else None)
+        values += nearest_rank_ms(latencies_ns, [0.5, 0.9, 0.95, 0.99]) if len(latencies_ns) else [None] * 4
+        for column, value in zip(columns.values(), values, strict=True):
+            column.append(value)
+    return Series(**columns)
+
+
+def triton_series(history: History, edges_s: Edges) -> TritonSeries:
+    rise = history.rise(edges_s)
+
+    def ratio(top: str, bottom: str, unit: int = 1) -> list[float | None]:
+        return [
+            a / b / unit if b >= 0.5 else None
+            for a, b in zip(rise[top].tolist(), rise[bottom].tolist(), strict=True)
+        ]
+
+    return TritonSeries(
+        mean_batch=ratio("inferences", "executions"),
+        queue_ms=ratio("queue_ns", "succeeded", NS_PER_MS),
+        compute_ms=ratio("compute_ns", "succeeded", NS_PER_MS),
+    )
+
+
+def distribution(records: Records) -> Distribution:
+    """Its points crowd into the tail, where SLOs lie."""
+    latencies_ns = np.sort(records.values_ns()[records.ok])
+    if not len(latencies_ns):
+        return Distribution(shares=[], latency_ms=[])
+    shares = np.union1d(
+        np.linspace(0.01, 1, 100), 1 - np.geomspace(0.1, min(0.1, 1 / len(latencies_ns)), 100)
+    )
+    return Distribution(shares=shares.tolist(), latency_ms=nearest_rank_ms(latencies_ns, shares))

@@ -1,0 +1,134 @@
+"""Whether one workload met its SLO, how sure that is, and whether the fault was the tester's."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from migload.common.units import NS_PER_MS, NS_PER_S
+from migload.load.outcomes import LIMIT_TOO_LOW, TOO_LATE, Status
+from migload.results.confidence import Assessment, assess, mlperf_rule
+from migload.results.figures import nearest_rank_ms
+from migload.results.records import Mask, Records
+from migload.results.summary import BoundResult, Verdict
+from migload.scenario.slo import Bound, Slo
+
+# The load was not offered if more than this share of it left more than this late.
+_STARVED_SHARE = 0.01
+_STARVED_NS = 250 * NS_PER_MS
+
+ADVICE = "Give the generator cores of its own, spread it with --processes, or lower the rate."
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    conclusive: bool = False
+    reasons: list[str] = field(default_factory=list)
+    more_s: float | None = None
+    bounds: list[BoundResult] = field(default_factory=list)
+    starved: bool = False
+    """The generator failed to offer the load, which spoils the whole run."""
+
+
+def judge(records: Records, slo: Slo | None, duration_s: float, looks: int = 1) -> Judgement:
+    """`records` are one workload's, in the measured window."""
+    if not len(records):
+        return Judgement(
+            "invalid", reasons=["No request fell in the measured time. Run longer, or at a higher rate."]
+        )
+    assessed = [(bound, _assess(records, bound, looks)) for bound in slo.bounds] if slo else []
+    bounds = [_bound_result(records, bound, assessment) for bound, assessment in assessed]
+    late = (records.sent_ns - records.scheduled_ns > _STARVED_NS) | _ended_with(records, TOO_LATE)
+    if late.mean() > _STARVED_SHARE:
+        reason = f"The generator fell behind: {late.mean():.1%} of the requests left over 250 ms late, or never. {ADVICE}"
+        return Judgement("invalid", reasons=[reason], bounds=bounds, starved=True)
+    if slo is None:
+        if records.ok.any():
+            return Judgement("none")
+        return Judgement("invalid", reasons=["No request succeeded, so there is no latency. See the errors."])
+
+    checks = [assessment for _, assessment in assessed]
+    reasons = [
+        f"{result.label}: {result.attainment:.2%} of the requests were within it, and it needs {result.percentile:g}%."
+        for result in bounds
+        if not result.met
+    ]
+    failures = _assess_failures(records, slo, looks)
+    checks += [failures] if failures else []
+    if failures and not failures.met:
+        reasons.append(
+            f"{1 - records.ok.mean():.2%} of the requests failed, and {slo.max_errors * 100:g}% may."
+        )
+    if reasons and (excuse := _our_fault(records, slo)):
+        return Judgement("invalid", reasons=[*reasons, excuse], bounds=bounds)
+
+    # One sure miss settles a verdict of missed, whereas met needs every check to be sure.
+    deciding = [check for check in checks if not check.met] or checks
+    conclusive = (any if reasons else all)(check.conclusive for check in deciding)
+    factors = [check.more_factor for check in deciding if check.more_factor is not None]
+    more_s = None if conclusive or not factors else (min if reasons else max)(factors) * duration_s
+    return Judgement("missed" if reasons else "met", conclusive, reasons, more_s, bounds)
+
+
+def _assess(records: Records, bound: Bound, looks: int) -> Assessment:
+    values_ns = records.values_ns(bound.metric)
+    return assess(
+        records.within(bound), bound.target, looks=looks, backlog=values_ns, limit_ns=bound.limit_s * NS_PER_S
+    )
+
+
+def _assess_failures(records: Records, slo: Slo, looks: int) -> Assessment | None:
+    """None where it adds nothing: failures are misses, so a strict enough bound already limits them."""
+    target = round(1 - slo.max_errors, 12)
+    met = bool(records.ok.mean() >= target)
+    if target == 0 or (met and slo.headline and slo.headline.target >= target):
+        return None
+    if target == 1:
+        return Assessment(float(records.ok.mean()), None, met, True, None)
+    return assess(records.ok, target, looks=looks)
+
+
+def _bound_result(records: Records, bound: Bound, assessment: Assessment) -> BoundResult:
+    values_ns = np.sort(records.values_ns(bound.metric)[records.ok])
+    misses = len(records) - int(records.within(bound).sum())
+    return BoundResult(
+        label=str(bound),
+        metric=bound.metric,
+        percentile=bound.percentile,
+        limit_ms=round(bound.limit_s * 1000, 9),
+        observed_ms=nearest_rank_ms(values_ns, [bound.target])[0] if len(values_ns) else None,
+        attainment=assessment.attainment,
+        interval=assessment.interval,
+        met=assessment.met,
+        conclusive=assessment.conclusive,
+        mlperf=mlperf_rule(misses, len(records), bound.target),
+    )
+
+
+def _our_fault(records: Records, slo: Slo) -> str | None:
+    """The excuse for a miss that goes away with the tester's own part in it."""
+
+    def met_without(excused: Mask) -> bool:
+        for bound in slo.bounds:
+            own_ns = records.late_ns
+            if bound.metric == "gap":
+                own_ns = own_ns - (records.sent_ns - records.scheduled_ns)
+            quick = records.values_ns(bound.metric) - own_ns <= round(bound.limit_s * NS_PER_S)
+            if (records.ok & quick | excused).mean() < bound.target:
+                return False
+        return bool((records.ok | excused).mean() >= round(1 - slo.max_errors, 12))
+
+    excused = _ended_with(records, TOO_LATE)
+    if met_without(excused):
+        return f"Without the generator's own lateness, the SLO would have been met. {ADVICE}"
+    if met_without(excused := excused | _ended_with(records, LIMIT_TOO_LOW)):
+        return "Requests were dropped at the in-flight limit while the server kept up. Raise max_in_flight."
+    if met_without(excused | (records.status == Status.CANCELLED)):
+        return "The misses are requests that the interruption cut off. Let a run finish."
+    return None
+
+
+def _ended_with(records: Records, message: str) -> Mask:
+    if message not in records.errors:
+        return np.zeros(len(records), bool)
+    return np.equal(records.error, records.errors.index(message))

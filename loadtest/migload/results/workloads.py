@@ -1,0 +1,137 @@
+"""One workload's part of a summary, and what to warn of in it."""
+
+import itertools
+
+import numpy as np
+
+from migload.common.units import NS_PER_MS
+from migload.load.outcomes import NEVER, Status
+from migload.results.confidence import percentile_intervals
+from migload.results.figures import figures, percentiles
+from migload.results.manifest import Manifest
+from migload.results.records import Records
+from migload.results.summary import Figures, ModelStats, StageResult, TimeSplit, WorkloadResult
+from migload.results.trends import queue_growing, warmup_too_short
+from migload.results.verdict import ADVICE, Judgement, judge
+from migload.scenario.workload import Workload
+
+_PERCENTILES = (50, 90, 95, 99)
+
+
+def workload_figures(workload: Workload, records: Records, duration_s: float) -> Figures:
+    has_bound = bool(workload.slo and workload.slo.headline)
+    return figures(records, records.good(workload.slo), duration_s, has_bound=has_bound)
+
+
+def workload_result(
+    workload: Workload,
+    records: Records,
+    judgement: Judgement,
+    manifest: Manifest,
+    duration_s: float,
+    stats: list[ModelStats],
+) -> WorkloadResult:
+    """`records` are its measured ones, and `stats` are its model's on each server that it used."""
+    headline = str(workload.slo.headline) if workload.slo else None
+    intervals = percentile_intervals(records.values_ns()[records.ok] / NS_PER_MS, _PERCENTILES)
+    # Stages raise the load on purpose, and a closed loop's queue cannot grow.
+    growing = not workload.concurrency and not workload.arrivals.stages and queue_growing(records)
+    partial = judgement.verdict == "met" and not manifest.complete
+    executions = sum(entry.executions for entry in stats)
+    result = WorkloadResult(
+        **dict(workload_figures(workload, records, duration_s)),
+        model=workload.model,
+        verdict="invalid" if partial else judgement.verdict,
+        conclusive=judgement.conclusive and not partial and not (growing and judgement.verdict == "met"),
+        reasons=judgement.reasons,
+        more_s=judgement.more_s,
+        closed_loop=bool(workload.concurrency),
+        bounds=judgement.bounds,
+        attainment_interval=next((b.interval for b in judgement.bounds if b.label == headline), None),
+        latency_interval_ms={f"p{p}": interval for p, interval in zip(_PERCENTILES, intervals, strict=True)},
+        errors=_errors(records),
+        queue_growing=growing,
+        mean_batch=sum((e.mean_batch or 0) * e.executions for e in stats) / executions
+        if executions
+        else None,
+        time_split=_time_split(records, stats),
+        stages=_stages(workload, records, manifest.warmup_s, manifest.warmup_s + duration_s),
+    )
+    if records.first_ns is not None and records.gap_ns is not None and (records.first_ns != NEVER).any():
+        result.first_response_ms = percentiles(records.values_ns("first_response")[records.ok])
+        result.gap_ms = percentiles(records.gap_ns[records.ok & (records.gap_ns != NEVER)])
+    return result
+
+
+def workload_warnings(workload: Workload, records: Records, result: WorkloadResult) -> list[str]:
+    name = f"'{workload.name}'"
+    warnings = []
+    if result.closed_loop:
+        warnings.append(
+            f"{name} is a closed loop: a slow server lowers its load, so its latency is kinder than real "
+            "traffic would find. Give it a 'rate' to test an SLO."
+        )
+    if result.queue_growing:
+        warnings.append(
+            f"The latency of {name} kept rising, so a longer run would look worse. Lower the rate, or run longer."
+        )
+    elif not workload.arrivals.stages and (more_s := warmup_too_short(records)):
+        warnings.append(
+            f"{name} was still slow at the start of the measured time. Warm up {more_s:.0f} s longer."
+        )
+    if result.verdict == "none" and result.ok < result.scheduled:
+        warnings.append(
+            f"{result.scheduled - result.ok:,} requests of {name} failed. Add an 'slo' to make that count."
+        )
+    bounds = workload.slo.bounds if workload.slo else ()
+    noticeable_ms = max(2.0, min((bound.limit_s * 100 for bound in bounds), default=0))
+    own_ms = percentiles(records.late_ns[records.ok]).p99 or 0
+    if result.verdict != "invalid" and own_ms > max(noticeable_ms, (result.latency_ms.p99 or 0) / 10):
+        warnings.append(
+            f"The generator's own lateness adds up to {own_ms:.1f} ms to the P99 of {name}. {ADVICE}"
+        )
+    return warnings
+
+
+def _errors(records: Records) -> dict[str, int]:
+    counts = np.bincount(records.error[records.status != Status.OK])
+    return {
+        records.errors[index]: int(counts[index])
+        for index in np.argsort(-counts)[:20]
+        if index and counts[index]
+    }
+
+
+def _time_split(records: Records, stats: list[ModelStats]) -> TimeSplit | None:
+    if not records.ok.any():
+        return None
+    split = TimeSplit(client_ms=float(records.late_ns.mean(where=records.ok)) / NS_PER_MS)
+    if requests := sum(entry.requests for entry in stats):
+        split.queue_ms = sum((entry.queue_ms or 0) * entry.requests for entry in stats) / requests
+        split.compute_ms = sum((entry.compute_ms or 0) * entry.requests for entry in stats) / requests
+        mean_ms = float(records.values_ns().mean(where=records.ok)) / NS_PER_MS
+        split.network_ms = max(0.0, mean_ms - split.client_ms - split.queue_ms - split.compute_ms)
+    return split
+
+
+def _stages(workload: Workload, records: Records, first_s: float, last_s: float) -> list[StageResult]:
+    stages = workload.arrivals.stages
+    edges_s = itertools.accumulate((stage.duration for stage in stages), initial=first_s)
+    results = []
+    for number, (stage, (start_s, end_s)) in enumerate(
+        zip(stages, itertools.pairwise(edges_s), strict=True), 1
+    ):
+        if start_s >= last_s:
+            break
+        end_s = last_s if number == len(stages) else min(end_s, last_s)
+        part = records.between(start_s, end_s)
+        results.append(
+            StageResult(
+                **dict(workload_figures(workload, part, end_s - start_s)),
+                name=stage.name or f"stage {number}",
+                start_s=start_s,
+                end_s=end_s,
+                verdict=judge(part, workload.slo, end_s - start_s).verdict if len(part) else "none",
+            )
+        )
+    return results

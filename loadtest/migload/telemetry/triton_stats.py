@@ -1,0 +1,141 @@
+"""Triton's own counters over a run, in `triton.jsonl`."""
+
+import json
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from migload.common.files import FORMAT, check_format
+from migload.common.units import NS_PER_S
+
+LOG_NAME = "triton.jsonl"
+COUNTERS = (
+    "succeeded",
+    "failed",
+    "inferences",
+    "executions",
+    "server_ns",
+    "queue_ns",
+    "compute_ns",
+    "busy_ns",
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    fetch: Callable[[], Any]
+    """Gives the `model_stats` of a ModelStatistics call, or None."""
+    models: frozenset[str]
+    members: frozenset[str]
+    """Models that also get requests from an ensemble."""
+
+
+@dataclass(frozen=True)
+class History:
+    """One model on one server. The counters start at 0 and carry on across a restart."""
+
+    times_s: NDArray[np.float64]
+    counters: dict[str, NDArray[np.float64]]
+    member: bool
+
+    def rise(self, edges_s: NDArray[np.float64] | list[float]) -> dict[str, NDArray[np.float64]]:
+        """How much each counter rose between the edges."""
+        return {
+            name: np.diff(np.interp(edges_s, self.times_s, values)) for name, values in self.counters.items()
+        }
+
+
+@contextmanager
+def recording(folder: Path, sources: Mapping[str, Source], origin_ns: int, warmup_s: float) -> Iterator[None]:
+    """Sample on entry, on exit, and every second between, in step with the measured window."""
+    ended = threading.Event()
+
+    def sample(endpoint: str) -> str:
+        source = sources[endpoint]
+        totals: dict[str, NDArray[np.int64]] = defaultdict(lambda: np.zeros(len(COUNTERS), np.int64))
+        for version in source.fetch() or ():
+            if version.name in source.models | source.members:
+                totals[version.name] += _counters(version)
+        common = {"format": FORMAT, "t_ns": time.monotonic_ns() - origin_ns, "endpoint": endpoint}
+        rows = (
+            common
+            | {"model": model, "member": model in source.members}
+            | dict(zip(COUNTERS, values.tolist(), strict=True))
+            for model, values in totals.items()
+        )
+        return "".join(json.dumps(row) + "\n" for row in rows)
+
+    def sample_all() -> None:
+        # The record log meets the same full disk, and ends the run with the reason.
+        with suppress(OSError), (folder / LOG_NAME).open("a") as log:
+            log.writelines(pool.map(sample, sources))
+
+    def keep_sampling() -> None:
+        while not ended.wait(1 - ((time.monotonic_ns() - origin_ns) / NS_PER_S - warmup_s) % 1):
+            sample_all()
+
+    with ThreadPoolExecutor(min(32, len(sources))) as pool:
+        sample_all()
+        sampler = threading.Thread(target=keep_sampling, daemon=True)
+        sampler.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            sampler.join()
+            sample_all()
+
+
+def read_histories(folder: Path | None) -> dict[str, dict[str, History]]:
+    """By endpoint, then by model."""
+    if folder is None or not (folder / LOG_NAME).exists():
+        return {}
+    rows: dict[tuple[str, str, bool], list[list[int]]] = defaultdict(list)
+    with (folder / LOG_NAME).open() as log:
+        for line in log:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            check_format(row.get("format"), folder / LOG_NAME)
+            rows[row["endpoint"], row["model"], row["member"]].append(
+                [row[key] for key in ("t_ns", *COUNTERS)]
+            )
+    histories: dict[str, dict[str, History]] = defaultdict(dict)
+    for (endpoint, model, member), samples in rows.items():
+        table = np.array(samples, np.float64)
+        rises = np.diff(table[:, 1:], axis=0, prepend=table[:1, 1:])
+        restarted = (rises < 0).any(axis=1, keepdims=True)
+        totals = np.cumsum(np.where(restarted, table[:, 1:], rises), axis=0)
+        histories[endpoint][model] = History(
+            table[:, 0] / NS_PER_S, dict(zip(COUNTERS, totals.T, strict=True)), member
+        )
+    return dict(histories)
+
+
+def _counters(stats: Any) -> list[int]:
+    """`inference_stats` counts a batch's time once for each request in it, and `batch_stats` once."""
+
+    def compute_ns(part: Any) -> int:
+        return int(part.compute_input.ns + part.compute_infer.ns + part.compute_output.ns)
+
+    requests = stats.inference_stats
+    return [
+        requests.success.count,
+        requests.fail.count,
+        stats.inference_count,
+        stats.execution_count,
+        requests.success.ns,
+        requests.queue.ns,
+        compute_ns(requests),
+        sum(map(compute_ns, stats.batch_stats)),
+    ]
