@@ -1,4 +1,4 @@
-"""The GPUs that can be partitioned, for work away from the hardware. On a real GPU, NVML has the last word."""
+"""The GPUs that can be partitioned, for work away from the hardware. On a real GPU, NVML overrides this."""
 
 import re
 from collections.abc import Sequence
@@ -77,7 +77,7 @@ def _gpu(
     shapes: Sequence[tuple[int, int, tuple[int, ...]]] = _SEVEN,
     variants: Sequence[Sequence[str]] = (("+me",),),
 ) -> GpuType:
-    """`gb`, `gib`, `sms` and `variants` run along `shapes`. None is a figure that NVIDIA has not published."""
+    """`gb`, `gib`, `sms` and `variants` run along `shapes`. None is a figure that we have no source for."""
     plain = [
         Profile(f"{compute}g.{named_gb}gb", compute, memory, starts, len(starts), sm_count, usable_gib)
         for (compute, memory, starts), named_gb, usable_gib, sm_count in zip(

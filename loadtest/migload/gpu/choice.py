@@ -1,0 +1,99 @@
+"""Which GPUs the user chose. On a host with several, migload never chooses for them."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from migload.common.errors import BadInput, CannotMeasure
+from migload.gpu.catalogue import find_gpu_type, gpu_type
+from migload.gpu.devices import mig_devices
+from migload.gpu.nvml import Gpu, gpus
+from migload.gpu.wishes import GpuWish
+
+
+@dataclass(frozen=True)
+class Choice:
+    gpu: Gpu
+    only: frozenset[str] | None = None
+    """The MIG devices that the user named, where they did not give the whole GPU."""
+
+
+def choose(devices: Sequence[int | str]) -> list[Choice]:
+    """The GPUs in `devices`, or else in CUDA_VISIBLE_DEVICES, or else the host's only one."""
+    present = gpus()
+    if not present:
+        raise CannotMeasure("The NVIDIA driver reports no GPU. Run `migload doctor`.")
+    names = [str(device).strip() for device in devices] or _visible_devices(present)
+    if not names and len(present) > 1:
+        raise BadInput(
+            f"This host has {len(present)} GPUs, and some may be other people's. Choose yours with "
+            f"--devices, `devices:` or CUDA_VISIBLE_DEVICES: {_listing(present)}."
+        )
+    chosen: dict[Gpu, frozenset[str] | None] = {}
+    for name in names or [present[0].uuid]:
+        gpu, part = _find(name, present)
+        earlier = chosen.get(gpu, frozenset())
+        chosen[gpu] = None if part is None or earlier is None else earlier | {part}
+    return [Choice(gpu, only) for gpu, only in chosen.items()]
+
+
+def assign(wishes: Sequence[GpuWish], choices: Sequence[Choice]) -> list[Choice]:
+    """A GPU for each wish: the first of its type that is left."""
+    if len(wishes) > len(choices):
+        raise BadInput(
+            f"The layout needs {len(wishes)} GPUs, and only {len(choices)} can be used: "
+            f"{_listing([choice.gpu for choice in choices])}. Name more with --devices."
+        )
+    left = list(choices)
+    assigned: dict[int, Choice] = {}
+    for index, wish in sorted(enumerate(wishes), key=lambda entry: entry[1].type is None):
+        wanted = gpu_type(wish.type) if wish.type else None
+        suitable = [c for c in left if wanted is None or wanted == find_gpu_type(c.gpu.name, c.gpu.pci_id)]
+        if not suitable:
+            raise BadInput(
+                f"The layout is for the type {wish.type}, but what is left is "
+                f"{_listing([choice.gpu for choice in left])}. Change or remove its 'type'."
+            )
+        assigned[index] = suitable[0]
+        left.remove(suitable[0])
+    return [assigned[index] for index in range(len(wishes))]
+
+
+def _visible_devices(present: Sequence[Gpu]) -> list[str]:
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return []
+    names = [name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if name.strip()]
+    if not names or names[0] in ("-1", "NoDevFiles"):
+        raise CannotMeasure("CUDA_VISIBLE_DEVICES hides every GPU. Unset it, or name a GPU with --devices.")
+    # CUDA numbers GPUs fastest first, and NVML by their place on the bus.
+    numbered_alike = len({gpu.name for gpu in present}) == 1 or os.getenv("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    if not numbered_alike and any(name.isdecimal() for name in names):
+        raise BadInput(
+            "This host has GPUs of several types, so a number in CUDA_VISIBLE_DEVICES may not mean the GPU "
+            f"that nvidia-smi shows under it. Use a UUID, or --devices: {_listing(present)}."
+        )
+    return names
+
+
+def _find(name: str, present: Sequence[Gpu]) -> tuple[Gpu, str | None]:
+    """The GPU, and the MIG device if `name` is one. As in CUDA, the start of a UUID is enough."""
+    lowered = name.lower()
+    matches: list[tuple[Gpu, str | None]]
+    if lowered.startswith("mig-"):
+        parts = [(gpu, device.uuid) for gpu in present for device in mig_devices(gpu)]
+        matches = [(gpu, uuid) for gpu, uuid in parts if uuid.lower().startswith(lowered)]
+    elif lowered.isdecimal():
+        matches = [(gpu, None) for gpu in present if gpu.index == int(lowered)]
+    else:
+        prefix = "gpu-" + lowered.removeprefix("gpu-")
+        matches = [(gpu, None) for gpu in present if gpu.uuid.lower().startswith(prefix)]
+    if len(matches) != 1:
+        problem = "fits several devices" if matches else "is not a GPU or MIG device of this host"
+        raise BadInput(
+            f"'{name}' {problem}. Give an index or a UUID from nvidia-smi -L: {_listing(present)}."
+        )
+    return matches[0]
+
+
+def _listing(some: Sequence[Gpu]) -> str:
+    return ", ".join(map(str, some))

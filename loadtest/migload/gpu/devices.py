@@ -1,0 +1,118 @@
+"""What a GPU holds and who uses it. Everything here works without privileges."""
+
+import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import pynvml
+
+from migload.gpu.catalogue import find_gpu_type
+from migload.gpu.nvml import Code, Gpu, NvmlFailure, call, optional
+
+# A container may hide other people's processes, but not their memory. An idle GPU uses far less.
+_HIDDEN_TENANT_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class MigDevice:
+    """One compute instance. Its name is like `3g.40gb`, or `1c.3g.40gb` for a part of its GPU instance."""
+
+    uuid: str
+    name: str
+    index: int
+    instance_id: int
+    compute_slices: int
+    handle: Any = field(compare=False, repr=False)
+
+
+def mig_mode(gpu: Gpu) -> tuple[bool, bool] | None:
+    """The mode now and after the next reset, or None for a GPU without MIG."""
+    mode = optional("DeviceGetMigMode", gpu.handle)
+    return None if mode is None else (bool(mode[0]), bool(mode[1]))
+
+
+def mig_enabled(gpu: Gpu) -> bool:
+    mode = mig_mode(gpu)
+    return mode is not None and mode[0]
+
+
+def mig_devices(gpu: Gpu) -> list[MigDevice]:
+    if not mig_enabled(gpu):
+        return []
+    parent, devices = gpu.handle, []
+    for index in range(call("DeviceGetMaxMigDeviceCount", parent)):
+        try:
+            handle = call("DeviceGetMigDeviceHandleByIndex", parent, index)
+        except NvmlFailure as failure:
+            if failure.code in (Code.NOT_FOUND, Code.NO_PERMISSION):
+                continue
+            raise
+        attributes = call("DeviceGetAttributes", handle)
+        devices.append(
+            MigDevice(
+                uuid=call("DeviceGetUUID", handle),
+                name=_device_name(gpu, handle, attributes),
+                index=index,
+                instance_id=call("DeviceGetGpuInstanceId", handle),
+                compute_slices=attributes.computeInstanceSliceCount,
+                handle=handle,
+            )
+        )
+    return devices
+
+
+def _device_name(gpu: Gpu, handle: Any, attributes: Any) -> str:
+    if match := re.search(r"MIG (\S+)$", optional("DeviceGetName", handle) or ""):
+        return match[1].lower()
+    size, gib = attributes.gpuInstanceSliceCount, attributes.memorySizeMB / 1024
+    known = find_gpu_type(gpu.name, gpu.pci_id)
+    alike = [p for p in known.plain_profiles if p.compute_slices == size] if known else []
+    closest = min(alike, key=lambda profile: abs((profile.memory_gib or 0) - gib), default=None)
+    part = attributes.computeInstanceSliceCount
+    return ("" if part == size else f"{part}c.") + (closest.name if closest else f"{size}g.{round(gib)}gb")
+
+
+def process_ids(handle: Any) -> set[int]:
+    """The compute processes of a GPU or MIG device."""
+    lists = ("DeviceGetComputeRunningProcesses", "DeviceGetMPSComputeRunningProcesses")
+    return {process.pid for function in lists for process in optional(function, handle) or ()}
+
+
+def all_handles(gpu: Gpu) -> list[Any]:
+    """The GPU and its MIG devices: with MIG on, the GPU answers for processes and memory to root alone."""
+    return [gpu.handle, *(device.handle for device in mig_devices(gpu))]
+
+
+def memory_used_bytes(handle: Any) -> int | None:
+    memory = optional("DeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2)
+    return None if memory is None else int(memory.used)
+
+
+def occupant(gpu: Gpu, device: MigDevice | None = None, own_pids: Collection[int] = ()) -> str | None:
+    """Who else uses the MIG device, or any part of the GPU. None if it is idle."""
+    handles = [device.handle] if device else all_handles(gpu)
+    pids = {pid for handle in handles for pid in process_ids(handle)}
+    if pids:
+        return name_processes(pids - {os.getpid(), *own_pids}) or None
+    # Grace Hopper counts the host's page cache as used memory.
+    if "GH200" in gpu.name or optional("DeviceGetGraphicsRunningProcesses", handles[0]):
+        return None
+    used = max(memory_used_bytes(handle) or 0 for handle in handles)
+    return (
+        f"a process that is hidden from here and holds {used >> 20} MiB"
+        if used > _HIDDEN_TENANT_BYTES
+        else None
+    )
+
+
+def name_processes(pids: Collection[int]) -> str:
+    def named(pid: int) -> str:
+        with suppress(psutil.Error):
+            return f"{psutil.Process(pid).name()} (pid {pid})"
+        return f"pid {pid}"
+
+    return ", ".join(map(named, sorted(pids)))

@@ -1,0 +1,57 @@
+"""Locks on GPUs and MIG devices that hold across users, and that the kernel drops when their owner dies."""
+
+import fcntl
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from migload.common.errors import CannotMeasure
+
+# Every command probes the locks for an instant, so one failed attempt does not prove an owner.
+_ATTEMPTS = 5
+
+
+def state_path(name: str) -> Path:
+    """Every user can write /var/tmp, it is the same place under sudo, and it survives a reboot."""
+    return Path(os.getenv("MIGLOAD_STATE_DIR") or "/var/tmp", f"migload-{name.replace('/', '_')}")
+
+
+class Lock:
+    def __init__(self, uuid: str) -> None:
+        path = state_path(f"{uuid}.lock")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # Linux refuses O_CREAT on another user's file in a sticky folder, even where it exists.
+            with suppress(FileExistsError):
+                os.close(os.open(path, os.O_CREAT | os.O_EXCL))
+                path.chmod(0o644)
+            self._file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        except OSError as error:
+            raise CannotMeasure(
+                f"Cannot open the GPU lock {path}: {error.strerror}. "
+                "Set MIGLOAD_STATE_DIR to a folder that all users of this GPU can write."
+            ) from error
+
+    def acquire(self, *, shared: bool = False, attempts: int = _ATTEMPTS) -> bool:
+        for attempt in range(attempts):
+            time.sleep(0.02 if attempt else 0)
+            with suppress(BlockingIOError):
+                fcntl.flock(self._file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+                return True
+        return False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        os.close(self._file)
+
+
+def held_alone(uuid: str) -> bool:
+    """Whether a running migload has this device to itself."""
+    if not state_path(f"{uuid}.lock").exists():
+        return False
+    with Lock(uuid) as lock:
+        return not lock.acquire(shared=True, attempts=1)

@@ -1,0 +1,99 @@
+"""A Multi-Process Service daemon of our own for one GPU or MIG device."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from migload.common.errors import CannotMeasure
+from migload.common.files import safe_name
+from migload.common.processes import Child
+
+CONTROL = "nvidia-cuda-mps-control"
+_START_S = 10.0
+_ANSWER_S = 3.0
+
+
+@dataclass(frozen=True)
+class Mps:
+    uuid: str
+    pipe_folder: Path
+    log_folder: Path
+
+    def client_env(self, threads: int | None = None) -> dict[str, str]:
+        """The daemon renumbers devices, so its clients too must name theirs by UUID."""
+        env = {"CUDA_VISIBLE_DEVICES": self.uuid, "CUDA_MPS_PIPE_DIRECTORY": str(self.pipe_folder)}
+        return env | ({"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": str(threads)} if threads else {})
+
+    def check_clients(self, pids: Mapping[str, Collection[int]]) -> None:
+        """Stop unless a process of each server is a client: one that misses the daemon says nothing."""
+        clients = {
+            pid for server in self._pids("get_server_list") for pid in self._pids(f"get_client_list {server}")
+        }
+        if outside := [name for name, own in pids.items() if clients.isdisjoint(own)]:
+            raise CannotMeasure(
+                f"{', '.join(outside)} should use MPS but does not, so the run would measure time-slicing. "
+                f"Its models must run on the GPU, as the user who runs migload. See {self.log_folder}."
+            )
+
+    def ask(self, command: str) -> str | None:
+        """The daemon's answer, or None if there is none."""
+        try:
+            done = subprocess.run(
+                [CONTROL],
+                input=f"{command}\n",
+                env=os.environ | self.client_env(),
+                capture_output=True,
+                text=True,
+                timeout=_ANSWER_S,
+                start_new_session=True,
+            )
+        except subprocess.TimeoutExpired:
+            return None
+        return done.stdout if done.returncode == 0 else None
+
+    def _pids(self, command: str) -> list[int]:
+        return [int(pid) for pid in re.findall(r"^\s*(\d+)\s*$", self.ask(command) or "", re.MULTILINE)]
+
+
+def check_installed() -> None:
+    if not shutil.which(CONTROL):
+        raise CannotMeasure(
+            f"MPS needs {CONTROL}, which is not on the PATH. Install the driver's compute utilities "
+            "(nvidia-compute-utils on Ubuntu), or use `sharing: time-slicing`."
+        )
+
+
+@contextmanager
+def mps_daemon(uuid: str, log_folder: Path) -> Iterator[Mps]:
+    check_installed()
+    logs = (log_folder / f"mps-{safe_name(uuid)}").absolute()
+    logs.mkdir(parents=True, exist_ok=True)
+    # The folder holds sockets, whose paths must be short.
+    with tempfile.TemporaryDirectory(prefix="migload-mps-", dir="/tmp", ignore_cleanup_errors=True) as pipes:
+        mps = Mps(uuid, Path(pipes), logs)
+        # The daemon's own percentage would cap every client's.
+        env = {key: value for key, value in os.environ.items() if not key.startswith("CUDA_MPS_")}
+        env |= mps.client_env() | {"CUDA_MPS_LOG_DIRECTORY": str(logs)}
+        # In the foreground it stays our child, and so ends with us even after kill -9.
+        with Child([CONTROL, "-f"], env=env, log=logs / "daemon.log", cleanup=["rm", "-rf", pipes]) as daemon:
+            _wait_until_ready(mps, daemon)
+            try:
+                yield mps
+            finally:
+                mps.ask("quit")
+
+
+def _wait_until_ready(mps: Mps, daemon: Child) -> None:
+    deadline = time.monotonic() + _START_S
+    while mps.ask("get_server_list") is None:
+        if daemon.poll() is not None or time.monotonic() > deadline:
+            said = (mps.log_folder / "daemon.log").read_text(errors="replace").strip()[-500:]
+            raise CannotMeasure(f"The MPS daemon for {mps.uuid} did not start. See {mps.log_folder}. {said}")
+        time.sleep(0.05)

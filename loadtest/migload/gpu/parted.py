@@ -1,0 +1,140 @@
+"""Named configs in nvidia-mig-parted files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from migload.common.errors import BadInput, did_you_mean
+from migload.common.yaml_files import read_yaml
+from migload.gpu import catalogue
+from migload.gpu.choice import choose
+from migload.gpu.notation import WHOLE_GPU, parse_slices
+from migload.gpu.nvml import session, why_no_gpu
+from migload.gpu.wishes import GpuWish, check_offline
+
+_KEYS = ("devices", "device-filter", "mig-enabled", "mig-devices")
+_MAX_COUNT = 64
+# mig-parted reads YAML 1.1, in which all of these are booleans.
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class _Entry:
+    where: str
+    indexes: tuple[int, ...] | None
+    pci_ids: frozenset[int] | None
+    slices: tuple[str, ...]
+
+    def covers(self, index: int, pci_ids: Sequence[int | None]) -> bool:
+        filtered_out = self.pci_ids is not None and self.pci_ids.isdisjoint(pci_ids)
+        return not filtered_out and (self.indexes is None or index in self.indexes)
+
+
+def read_parted(
+    path: Path, config: str, gpu_type: str | None = None, devices: Sequence[int | str] = ()
+) -> tuple[list[GpuWish], list[int | str]]:
+    """What the config asks of each chosen GPU that it covers, and those GPUs.
+
+    With `gpu_type` no hardware is needed: the GPUs are `devices`, or those that the config numbers, or one.
+    """
+    entries = _read_config(path, config)
+    targets: list[tuple[int | str, int, Sequence[int | None]]]
+    if gpu_type:
+        numbered = sorted({index for entry in entries for index in entry.indexes or ()})
+        indexes = [int(device) for device in devices if str(device).isdecimal()] or numbered or [0]
+        targets = [(index, index, catalogue.gpu_type(gpu_type).pci_ids) for index in indexes]
+    else:
+        if reason := why_no_gpu():
+            raise BadInput(f"What '{config}' in {path} means depends on the GPU. {reason} Give --gpu-type.")
+        with session():
+            targets = [(c.gpu.uuid, c.gpu.index, [c.gpu.pci_id]) for c in choose(devices)]
+    wishes: dict[int | str, GpuWish] = {}
+    for device, index, pci_ids in targets:
+        # mig-parted applies the entries in order, so the last one stands.
+        if covering := [entry for entry in entries if entry.covers(index, pci_ids)]:
+            wishes[device] = _wish(covering[-1], gpu_type)
+    if not wishes:
+        raise BadInput(
+            f"No entry of '{config}' in {path} covers {gpu_type or 'the chosen GPUs'}. "
+            "Check its 'devices' and 'device-filter', or choose another config."
+        )
+    return list(wishes.values()), list(wishes)
+
+
+def _wish(entry: _Entry, gpu_type: str | None) -> GpuWish:
+    if not entry.slices:
+        raise BadInput(f"{entry.where}: this turns MIG on and makes no instance to serve on. Choose another.")
+    wish = GpuWish(entry.slices, type=gpu_type)
+    try:
+        check_offline(wish)
+    except BadInput as error:
+        raise BadInput(f"{entry.where}: {error}") from None
+    return wish
+
+
+def _read_config(path: Path, config: str) -> list[_Entry]:
+    file = read_yaml(path)
+    top = _lowered(file.content)
+    configs = top.get("mig-configs")
+    if not isinstance(configs, dict):
+        inside = " Save the text under its 'config.yaml' as a file." if top.get("kind") == "ConfigMap" else ""
+        raise BadInput(f"{path} is not a mig-parted config: it has no 'mig-configs'.{inside}")
+    if str(top.get("version", "v1")).lower() != "v1":
+        raise BadInput(f"{path} has the version '{top['version']}', and migload reads v1. Export it as v1.")
+    name = config if config in configs else next((n for n in configs if n.lower() == config.lower()), None)
+    if name is None:
+        raise BadInput(f"{path} has no config '{config}'.{did_you_mean(config, configs)}")
+    listed = configs[name]
+    lines = {place[1:]: line for place, line in file.lines.items()}
+    entries = []
+    for number, content in enumerate(listed if isinstance(listed, list) else [listed]):
+        where = f"{path}, line {lines.get((name, number)) or lines.get((name,))}"
+        try:
+            entries.append(_entry(where, _lowered(content)))
+        except BadInput as error:
+            raise BadInput(f"{where}: {error}") from None
+    return entries
+
+
+def _lowered(content: Any) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
+
+
+def _entry(where: str, content: dict[str, Any]) -> _Entry:
+    for key in content:
+        if key not in _KEYS:
+            raise BadInput(f"unknown key '{key}'.{did_you_mean(key, _KEYS)}")
+    enabled = _FLAGS.get(str(content.get("mig-enabled")).lower())
+    if enabled is None or "devices" not in content:
+        raise BadInput("an entry needs 'devices', and 'mig-enabled' as true or false. Add them.")
+    slices = _slices(content.get("mig-devices") or {})
+    if slices and not enabled:
+        raise BadInput("'mig-devices' needs `mig-enabled: true`. Change one of them.")
+    everywhere = str(content["devices"]).lower() == "all"
+    indexes = None if everywhere else _numbers(content["devices"], 10, "'devices' as all, or like [0, 1]")
+    wanted = content.get("device-filter")
+    pci_ids = frozenset(_numbers(wanted, 16, "'device-filter' like \"0x233010DE\"")) if wanted else None
+    return _Entry(where, indexes, pci_ids, slices if enabled else (WHOLE_GPU,))
+
+
+def _numbers(value: Any, base: int, form: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(str(item), base) for item in (value if isinstance(value, list) else [value]))
+    except ValueError:
+        raise BadInput(f"cannot read '{value}'. Write {form}.") from None
+
+
+def _slices(counts: Any) -> tuple[str, ...]:
+    if not isinstance(counts, dict):
+        raise BadInput("'mig-devices' maps each profile to a count. Write it like {1g.10gb: 7}.")
+    names: list[str] = []
+    for profile, count in counts.items():
+        if not str(count).isdecimal() or int(count) > _MAX_COUNT:
+            raise BadInput(f"'{count}' is not a count of {profile} instances. Give a small whole number.")
+        if "c." in profile.lower():
+            raise BadInput(
+                f"'{profile}' splits a GPU instance further, which migload does not do. Use whole ones."
+            )
+        names += [name for each, name in parse_slices(profile) for _ in range(each * int(count))]
+    return tuple(names)

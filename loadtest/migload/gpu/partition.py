@@ -1,0 +1,240 @@
+"""From the slices that a layout wants to devices that servers can use, and back."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from migload.common.errors import BadInput, CannotMeasure
+from migload.common.progress import step
+from migload.gpu.choice import Choice, assign, choose
+from migload.gpu.claims import Claim, claim, taken_by_another
+from migload.gpu.consent import ask, show_dry_run
+from migload.gpu.devices import MigDevice, mig_devices, mig_enabled, mig_mode, occupant
+from migload.gpu.geometry import place, placement_name
+from migload.gpu.limits import check_setting, power_range
+from migload.gpu.locks import Lock, held_alone
+from migload.gpu.mig import detect_type, instance_start, type_name
+from migload.gpu.notation import WHOLE_GPU
+from migload.gpu.nvml import Gpu, driver_versions, session
+from migload.gpu.wishes import GpuWish
+
+
+@dataclass(frozen=True)
+class GpuSlice:
+    """A MIG device, or a GPU without MIG. `uuid` is what CUDA_VISIBLE_DEVICES takes."""
+
+    uuid: str
+    name: str
+    start: int | None
+    gpu: str
+    gpu_type: str
+    compute_slices: int
+    gpu_index: int
+    mig_index: int | None
+
+
+@dataclass(frozen=True)
+class Partition:
+    slices: list[list[GpuSlice]]
+    """For each GPU, in the order of its wish."""
+    gpus: list[str]
+    hardware: dict[str, Any]
+    warnings: list[str]
+
+
+@dataclass
+class _Job:
+    """What must be done to one GPU."""
+
+    choice: Choice
+    held: Claim
+    wish: GpuWish
+    recut: bool = False
+    repower: bool = False
+    changes: list[str] = field(default_factory=list)
+
+
+@contextmanager
+def partition(
+    wishes: Sequence[GpuWish] | None,
+    devices: Sequence[int | str] = (),
+    *,
+    yes: bool = False,
+    dry_run: bool = False,
+) -> Iterator[Partition]:
+    """Give each wish one of `devices`, and restore them afterwards. No wishes takes them as they are."""
+    with session(), ExitStack() as stack:
+        choices = choose(devices) if wishes is None else assign(wishes, choose(devices))
+        claims = [stack.enter_context(claim(choice.gpu)) for choice in choices]
+        wishes = wishes or [_as_it_is(choice) for choice in choices]
+        jobs = [_plan(*entry) for entry in zip(choices, claims, wishes, strict=True)]
+        if dry_run:
+            show_dry_run([line for job in jobs for line in _describe(job)])
+            raise SystemExit(0)
+        if changing := [job for job in jobs if job.changes]:
+            lines = [line for job in changing for line in _describe(job)]
+            ask([*lines, "migload puts all of this back when it ends."], yes=yes)
+        for job in changing:
+            _carry_out(job)
+        slices = [_occupy(job, stack) for job in jobs]
+        yield Partition(
+            slices=slices,
+            gpus=[choice.gpu.uuid for choice in choices],
+            hardware=driver_versions() | {"gpus": [_facts(job) for job in jobs]},
+            warnings=[
+                f"Without root, migload cannot check where the slices of {job.choice.gpu} start."
+                for job, found in zip(jobs, slices, strict=True)
+                if any(start is not None for start in job.wish.starts) and found[0].start is None
+            ],
+        )
+
+
+def _as_it_is(choice: Choice) -> GpuWish:
+    gpu = choice.gpu
+    if not mig_enabled(gpu):
+        return GpuWish((WHOLE_GPU,))
+    if idle := _idle_devices(choice):
+        return GpuWish(tuple(device.name for device in idle))
+    if mig_devices(gpu):
+        other = occupant(gpu) or "another migload"
+        raise CannotMeasure(f"{gpu} has no idle MIG instance: it is in use by {other}. Wait for one.")
+    raise CannotMeasure(
+        f"{gpu} has MIG on and no instances, so nothing can run on it. Name a layout, "
+        f"or turn MIG off: sudo nvidia-smi -i {gpu.index} -mig 0"
+    )
+
+
+def _idle_devices(choice: Choice) -> list[MigDevice]:
+    return [
+        device
+        for device in mig_devices(choice.gpu)
+        if (choice.only is None or device.uuid in choice.only)
+        and not held_alone(device.uuid)
+        and not occupant(choice.gpu, device)
+    ]
+
+
+def _match(choice: Choice, wish: GpuWish) -> list[MigDevice] | None:
+    """An idle MIG device for each wanted slice, if there is one for all."""
+    known = detect_type(choice.gpu)
+    free = {device: instance_start(choice.gpu, device.instance_id) for device in _idle_devices(choice)}
+    starts = wish.starts or (None,) * len(wish.slices)
+    matched: dict[int, MigDevice] = {}
+    for index in sorted(range(len(starts)), key=lambda index: starts[index] is None):
+        name = wish.slices[index]
+        if "gb" not in name and known:
+            name = known.profile(name).name
+        suitable = [
+            device
+            for device, start in free.items()
+            if (device.name == name or ("gb" not in name and device.name.startswith(f"{name}.")))
+            and (starts[index] is None or start in (None, starts[index]))
+        ]
+        if not suitable:
+            return None
+        matched[index] = suitable[0]
+        del free[suitable[0]]
+    return [matched[index] for index in range(len(starts))]
+
+
+def _plan(choice: Choice, held: Claim, wish: GpuWish) -> _Job:
+    gpu, job = choice.gpu, _Job(choice, held, wish)
+    job.recut = mig_enabled(gpu) if wish.whole else _match(choice, wish) is None
+    if job.recut:
+        job.changes += _layout_changes(gpu, wish)
+    if any(wish.power):
+        allowed = power_range(gpu)
+        check_setting(gpu, allowed, wish.power)
+        if wish.power_limit_w not in (None, allowed.current_w):
+            job.changes.append(
+                f"set the power limit from {allowed.current_w:g} W to {wish.power_limit_w:g} W"
+            )
+            job.repower = True
+        if wish.clock_mhz:
+            job.changes.append(f"lock the clock at {wish.clock_mhz} MHz (afterwards it is unlocked)")
+            job.repower = True
+    if job.changes and choice.only is not None:
+        raise CannotMeasure(
+            f"You chose only some MIG devices of {gpu}. They are busy or do not match the layout, which "
+            f"would change the whole GPU. Choose a layout that matches them, or use --devices {gpu.index}."
+        )
+    if job.changes or wish.whole:
+        held.take_whole()
+    return job
+
+
+def _layout_changes(gpu: Gpu, wish: GpuWish) -> list[str]:
+    if mig_mode(gpu) is None:
+        raise BadInput(f"{gpu} has no MIG. Use the slice '{WHOLE_GPU}', and share it with `servers: N`.")
+    existing = ", ".join(device.name for device in mig_devices(gpu))
+    changes = [f"destroy its MIG instances: {existing}"] if existing else []
+    if wish.whole:
+        return [*changes, "turn MIG off"]
+    if not mig_enabled(gpu):
+        changes.append("turn MIG on")
+    known = detect_type(gpu)
+    wanted = placement_name(place(known, wish.slices, wish.starts)) if known else ", ".join(wish.slices)
+    return [*changes, f"create {wanted}"]
+
+
+def _describe(job: _Job) -> list[str]:
+    if not job.changes:
+        return [f"{job.choice.gpu} needs no change for {', '.join(job.wish.slices)}."]
+    return [f"On {job.choice.gpu}, migload will:", *(f"  - {change}" for change in job.changes)]
+
+
+def _carry_out(job: _Job) -> None:
+    # Someone may have started a process while we waited for consent.
+    job.held.take_whole()
+    with step(f"Setting up {job.choice.gpu}"):
+        if job.recut:
+            job.held.set_layout(job.wish)
+        if job.repower:
+            job.held.set_power(job.wish.power)
+
+
+def _occupy(job: _Job, stack: ExitStack) -> list[GpuSlice]:
+    """Read the devices back and lock them. UUIDs hold only until the next change."""
+    gpu, kind = job.choice.gpu, type_name(job.choice.gpu)
+    if job.wish.whole:
+        known = detect_type(gpu)
+        size = known.compute_slices if known else 1
+        return [GpuSlice(gpu.uuid, WHOLE_GPU, None, gpu.uuid, kind, size, gpu.index, None)]
+    devices = _match(job.choice, job.wish)
+    if devices is None:
+        raise CannotMeasure(
+            f"{gpu} does not show {', '.join(job.wish.slices)} as idle devices. Someone else has taken them, "
+            "or this container cannot see new MIG devices: start it with NVIDIA_MIG_CONFIG_DEVICES=all."
+        )
+    if not all(stack.enter_context(Lock(device.uuid)).acquire() for device in devices):
+        raise taken_by_another(gpu)
+    return [
+        GpuSlice(
+            uuid=device.uuid,
+            name=device.name,
+            start=instance_start(gpu, device.instance_id),
+            gpu=gpu.uuid,
+            gpu_type=kind,
+            compute_slices=device.compute_slices,
+            gpu_index=gpu.index,
+            mig_index=device.index,
+        )
+        for device in devices
+    ]
+
+
+def _facts(job: _Job) -> dict[str, Any]:
+    gpu = job.choice.gpu
+    return {
+        "index": gpu.index,
+        "uuid": gpu.uuid,
+        "name": gpu.name,
+        "type": type_name(gpu),
+        "power_limit_w": power_range(gpu).current_w,
+        "clock_mhz": job.wish.clock_mhz,
+        "mig_devices": [
+            {"uuid": device.uuid, "slice": device.name, "instance_id": device.instance_id}
+            for device in mig_devices(gpu)
+        ],
+    }

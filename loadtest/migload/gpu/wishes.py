@@ -1,0 +1,70 @@
+"""What a layout asks of one physical GPU."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from migload.common.errors import BadInput
+from migload.gpu.catalogue import GPU_TYPES, gpu_type
+from migload.gpu.geometry import place
+from migload.gpu.notation import WHOLE_GPU
+
+
+class PowerSetting(NamedTuple):
+    """None leaves that setting as migload found it."""
+
+    limit_w: float | None = None
+    clock_mhz: int | None = None
+
+    def __str__(self) -> str:
+        parts = [self.limit_w and f"{self.limit_w:g} W", self.clock_mhz and f"{self.clock_mhz} MHz"]
+        return ", ".join(part for part in parts if part) or "default"
+
+
+@dataclass(frozen=True)
+class GpuWish:
+    slices: tuple[str, ...]
+    starts: tuple[int | None, ...] = ()
+    type: str | None = None
+    power_limit_w: float | None = None
+    clock_mhz: int | None = None
+
+    def __post_init__(self) -> None:
+        if WHOLE_GPU in self.slices and len(self.slices) > 1:
+            raise BadInput(
+                f"'{WHOLE_GPU}' is a whole GPU, so no other slice fits beside it. "
+                "Share it with `servers: N`, or list several GPUs under `gpus`."
+            )
+
+    @property
+    def whole(self) -> bool:
+        """The GPU without MIG."""
+        return self.slices == (WHOLE_GPU,)
+
+    @property
+    def power(self) -> PowerSetting:
+        return PowerSetting(self.power_limit_w, self.clock_mhz)
+
+
+def check_offline(wish: GpuWish) -> None:
+    """Refuse slices that are illegal on the wish's type, or on every type that has them.
+
+    Names that the catalogue does not know are left for the hardware to judge.
+    """
+    candidates = [gpu_type(wish.type)] if wish.type else list(GPU_TYPES.values())
+    refusals = []
+    for gpu in () if wish.whole else candidates:
+        try:
+            for name in wish.slices:
+                gpu.profile(name)
+        except BadInput:
+            if wish.type:
+                raise
+            continue
+        try:
+            place(gpu, wish.slices, wish.starts)
+        except BadInput as refusal:
+            refusals.append((gpu.compute_slices, refusal))
+        else:
+            return
+    if refusals:
+        raise max(refusals, key=lambda entry: entry[0])[1]
