@@ -1,7 +1,7 @@
 """The entries of a Triton model repository."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,12 +31,12 @@ def check_model_name(name: str) -> str:
     return name
 
 
-def read_entries(repository: Path, names: Iterable[str]) -> dict[str, Entry]:
-    """The named entries, and the members of any ensemble among them."""
+def read_entries(repository: Path, names: Iterable[str], skip: Container[str] = ()) -> dict[str, Entry]:
+    """The named entries and the members of any ensemble among them, but for those in `skip`."""
     entries: dict[str, Entry] = {}
     waiting = [(name, "") for name in names]
     for name, role in waiting:
-        if name not in entries:
+        if name not in entries and name not in skip:
             entries[name] = entry = _read_entry(repository, name, role)
             steps = entry.config.ensemble_scheduling.step
             waiting += [(step.model_name, f" (a step of the ensemble '{name}')") for step in steps]

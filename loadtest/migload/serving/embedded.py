@@ -7,17 +7,15 @@ import shutil
 import sys
 import sysconfig
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-import filelock
 import platformdirs
 
 from migload.common.errors import CannotMeasure
 from migload.common.processes import Child
-from migload.common.progress import note, step
+from migload.common.progress import step
+from migload.models.locks import exclusive
 
 REQUIREMENT = "nvidia-pytriton==0.7.0"
 WHEEL_SHA256 = {
@@ -66,7 +64,8 @@ def ensure_installed() -> Path:
         raise CannotMeasure(reason)
     folder = install_folder()
     if not _is_whole(folder):
-        with _only_installer(folder):
+        lock = folder.with_name(f"{folder.name}.lock")
+        with exclusive(lock, "fetching Triton", "Set XDG_CACHE_HOME to another folder."):
             if not _is_whole(folder):
                 _install(folder)
     return folder / _SERVER
@@ -97,25 +96,6 @@ def _is_whole(folder: Path) -> bool:
     return all(
         (folder / _SERVER / part).exists() for part in ("bin/tritonserver", f"backends/python/{_STUB}")
     )
-
-
-@contextmanager
-def _only_installer(folder: Path) -> Iterator[None]:
-    lock = filelock.FileLock(folder.with_name(f"{folder.name}.lock"))
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        note("Another migload is fetching Triton. Waiting for it ...")
-        lock.acquire()
-    except OSError as error:
-        raise CannotMeasure(
-            f"Cannot write to the cache {folder.parent}: {error.strerror}. Set XDG_CACHE_HOME to another folder."
-        ) from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _install(folder: Path) -> None:

@@ -25,6 +25,7 @@ DEFAULT_IMAGE = "nvcr.io/nvidia/tritonserver:25.08-py3"
 
 _OUR_BACKENDS = {ONNX_BACKEND: "onnx_runtime.py", EMULATED_BACKEND: "emulated.py"}
 _LOOPBACK = "127.0.0.1"
+_OWN_FLAGS = ("--id", "--grpc-port", "--allow-grpc", "--grpc-use-ssl", "--model-repository", "--model-store")
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,16 @@ class Launch:
     args: Sequence[str]
 
     def triton_args(self, address: str = _LOOPBACK) -> list[str]:
-        http = [f"--http-address={address}", f"--http-port={self.http_port}"]
         return [
             f"--id={self.token}",
             f"--model-repository={self.workspace / 'models'}",
             f"--grpc-address={address}",
             f"--grpc-port={self.port}",
-            *(http if self.http_port else ["--allow-http=false"]),
+            f"--http-address={address}",
+            f"--http-port={self.http_port}" if self.http_port else "--allow-http=false",
             # Statistics come over gRPC and power from NVML, and Triton's GPU metrics fail under MIG.
             "--allow-metrics=false",
+            f"--metrics-address={address}",
             "--exit-timeout-secs=1",
             f"--backend-config=shm-region-prefix-name={self.token}-",
             *self.args,
@@ -204,6 +206,12 @@ class Docker(Launcher):
     def server_pid(self, launch: Launch, child_pid: int) -> int | None:
         answer = _docker("inspect", "--format", "{{.State.Pid}}", launch.token).stdout.strip()
         return int(answer) or None if answer.isdigit() else None
+
+
+def check_args(args: Sequence[str]) -> None:
+    for arg in args:
+        if (flag := arg.partition("=")[0]) in _OWN_FLAGS:
+            raise BadInput(f"server.args: migload must set {flag} itself to reach its servers. Remove it.")
 
 
 def check_image(image: str) -> str:

@@ -1,7 +1,7 @@
 """A server's own model repository: links to the user's files, beside configurations tuned for its slice."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -28,8 +28,20 @@ class Tuning:
         return cls(spec.max_batch, spec.queue_delay, spec.instances)
 
 
-def tuned(entry: Entry, tuning: Tuning, cores: int | None) -> Entry:
-    """`entry` as a server with `cores` should load it, or as a server on a GPU if `cores` is None."""
+def tuned_entries(entries: Mapping[str, Entry], tuning: Tuning, cores: int | None) -> list[Entry]:
+    """`entries` as a server with `cores` should load them, or as a server on a GPU if `cores` is None."""
+    members = {
+        step.model_name for entry in entries.values() for step in entry.config.ensemble_scheduling.step
+    }
+    # An ensemble may well have a step that cannot batch, which is no reason to refuse a limit for the rest.
+    unbatched = Tuning(instances=tuning.instances)
+    return [
+        _tuned(entry, unbatched if name in members and _cannot_batch(entry.config) else tuning, cores)
+        for name, entry in entries.items()
+    ]
+
+
+def _tuned(entry: Entry, tuning: Tuning, cores: int | None) -> Entry:
     config = copy.deepcopy(entry.config)
     config.name = entry.name
     _tune_batching(config, entry, tuning)
@@ -44,35 +56,15 @@ def tuned(entry: Entry, tuning: Tuning, cores: int | None) -> Entry:
     return replace(entry, config=config)
 
 
-def stage(repository: Path, entries: Iterable[Entry]) -> None:
-    repository.mkdir()
-    for entry in entries:
-        folder = repository / entry.name
-        folder.mkdir()
-        (folder / CONFIG_FILE).write_text(format_config(entry.config), encoding="utf-8")
-        if entry.folder:
-            _link_files(entry.folder, folder, deep=entry.backend == "python")
-        # Triton wants a version folder even for an ensemble, and git drops empty folders.
-        if not has_versions(folder):
-            (folder / "1").mkdir()
-
-
-def _link_files(source: Path, folder: Path, *, deep: bool) -> None:
-    for path in source.iterdir():
-        if path.name in (CONFIG_FILE, "__pycache__"):
-            continue
-        if deep and path.name.isdigit() and path.is_dir():
-            # Python writes its bytecode beside model.py, which must not be in the user's folder.
-            (folder / path.name).mkdir()
-            _link_files(path, folder / path.name, deep=False)
-        else:
-            (folder / path.name).symlink_to(path)
+def _cannot_batch(config: ModelConfig) -> bool:
+    """A configuration with no dimensions leaves the question to the backend."""
+    return not config.max_batch_size and any(tensor.dims for tensor in config.input)
 
 
 def _tune_batching(config: ModelConfig, entry: Entry, tuning: Tuning) -> None:
     if tuning.max_batch is None and tuning.queue_delay_s is None:
         return
-    if not config.max_batch_size and any(tensor.dims for tensor in config.input):
+    if _cannot_batch(config):
         if (tuning.max_batch or 1) > 1:
             raise BadInput(
                 f"'{entry.name}' has no batch dimension (its max_batch_size is 0), so its slice cannot set "
@@ -118,3 +110,28 @@ def _place_instances(config: ModelConfig, backend: str, instances: int | None, *
 def _default_parameter(config: ModelConfig, key: str, value: str) -> None:
     if key not in config.parameters:
         config.parameters[key].string_value = value
+
+
+def stage(repository: Path, entries: Iterable[Entry]) -> None:
+    repository.mkdir()
+    for entry in entries:
+        folder = repository / entry.name
+        folder.mkdir()
+        (folder / CONFIG_FILE).write_text(format_config(entry.config), encoding="utf-8")
+        if entry.folder:
+            _link_files(entry.folder, folder, deep=entry.backend == "python")
+        # Triton wants a version folder even for an ensemble, and git drops empty folders.
+        if not has_versions(folder):
+            (folder / "1").mkdir()
+
+
+def _link_files(source: Path, folder: Path, *, deep: bool) -> None:
+    for path in source.iterdir():
+        if path.name in (CONFIG_FILE, "__pycache__"):
+            continue
+        if deep and path.name.isdigit() and path.is_dir():
+            # Python writes its bytecode beside model.py, which must not be in the user's folder.
+            (folder / path.name).mkdir()
+            _link_files(path, folder / path.name, deep=False)
+        else:
+            (folder / path.name).symlink_to(path)

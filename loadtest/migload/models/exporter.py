@@ -1,0 +1,74 @@
+"""The export process: `python -m migload.models.exporter FOLDER`.
+
+It converts each job in `FOLDER/jobs.json` into a numbered folder, and ends each with a stamp or a failure.
+torch and users' model code load here, so the process that supervises a run stays small.
+"""
+
+import sys
+import traceback
+from pathlib import Path
+
+from migload.common.errors import BadInput, MigloadError
+from migload.common.files import Document, read_document, write_document
+from migload.models.signature import parse_inputs
+from migload.models.sources import Kind, source_kind
+from migload.models.stamp import STAMP_FILE, Stamp, recipe_of
+from migload.scenario.servers import ModelSpec
+
+JOBS_FILE = "jobs.json"
+FAILURE_FILE = "failure.json"
+
+
+class Jobs(Document):
+    specs: list[ModelSpec]
+
+
+class Failure(Document):
+    message: str
+    is_bad_input: bool
+
+
+def convert(spec: ModelSpec, folder: Path) -> Stamp:
+    if source_kind(spec.source) is Kind.ONNX:
+        from migload.models.graphs import import_graph
+
+        return import_graph(Path(spec.source), parse_inputs(spec.inputs), folder, fp16=spec.fp16)
+    from migload.models.torch_export import export_module
+
+    return export_module(spec, folder)
+
+
+def explain(error: Exception, spec: ModelSpec) -> Failure:
+    if isinstance(error, MigloadError):
+        return Failure(message=str(error), is_bad_input=isinstance(error, BadInput))
+    if isinstance(error, OSError):
+        return Failure(message=f"{error}. Mend that and try again.", is_bad_input=False)
+    # torch wraps the real cause in pages of advice.
+    cause: BaseException = error
+    while cause.__cause__:
+        cause = cause.__cause__
+    own = [
+        f" (at {frame.filename}, line {frame.lineno})"
+        for frame in traceback.extract_tb(cause.__traceback__)
+        if Path(frame.filename).is_relative_to(spec.folder) and "site-packages" not in frame.filename
+    ]
+    summary = next(iter(str(cause).strip().splitlines()), "")[:600]
+    place = own[-1] if own and source_kind(spec.source) is Kind.FACTORY else ""
+    message = f"{type(cause).__name__}: {summary}{place}\nMend that, or give an .onnx file that loads as its source."
+    return Failure(message=message, is_bad_input=True)
+
+
+def main(workspace: Path) -> None:
+    for index, spec in enumerate(read_document(workspace / JOBS_FILE, Jobs).specs):
+        folder = workspace / str(index)
+        folder.mkdir()
+        try:
+            stamp = convert(spec, folder)
+        except Exception as error:
+            write_document(folder / FAILURE_FILE, explain(error, spec))
+            return
+        write_document(folder / STAMP_FILE, stamp.model_copy(update={"recipe": recipe_of(spec)}))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,162 @@
+"""Keeping a model repository in step with the models that a scenario asks for."""
+
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from migload.common.errors import BadInput, CannotMeasure
+from migload.common.extras import require
+from migload.common.files import read_document, write_atomically, write_document
+from migload.common.processes import Child
+from migload.common.progress import step, warn
+from migload.common.signals import shielded
+from migload.models.config import CONFIG_FILE, ONNX_BACKEND, backend_of, format_config, read_config
+from migload.models.entries import check_model_name, read_entries
+from migload.models.exported_config import DEFAULT_MAX_BATCH, exported_config
+from migload.models.exporter import FAILURE_FILE, JOBS_FILE, Failure, Jobs
+from migload.models.locks import exclusive
+from migload.models.sources import Kind, check_spec, source_kind
+from migload.models.stamp import GRAPH_FILE, STAMP_FILE, VERSION_FOLDER, Stamp
+from migload.scenario.schema import Scenario
+from migload.scenario.servers import ModelSpec
+
+_LOCK_FILE = ".export.lock"
+_NEEDS = {
+    Kind.ONNX: ("onnx", "onnxruntime"),
+    Kind.FACTORY: ("torch", "onnx", "onnxscript", "onnxruntime"),
+    Kind.BUILTIN: ("torch", "transformers", "onnx", "onnxscript", "onnxruntime"),
+    Kind.PRETRAINED: ("torch", "transformers", "onnx", "onnxscript", "onnxruntime"),
+}
+
+
+def check_models(scenario: Scenario, names: Iterable[str]) -> dict[str, str]:
+    """The backend of each model and ensemble member, once all are known to be present or exportable."""
+    names = list(names)
+    entries = read_entries(scenario.model_repository, names, skip=scenario.models)
+    names += [step.model_name for entry in entries.values() for step in entry.config.ensemble_scheduling.step]
+    specs = {name: scenario.models[name] for name in names if name in scenario.models}
+    _stale(scenario.model_repository, specs)
+    return dict.fromkeys(specs, ONNX_BACKEND) | {name: entry.backend for name, entry in entries.items()}
+
+
+def ensure_models(scenario: Scenario, names: Iterable[str]) -> None:
+    """Export those of `names` that the scenario's `models` describes, where they are missing or stale."""
+    needed = check_models(scenario, names)
+    export_models(
+        scenario.model_repository, {name: s for name, s in scenario.models.items() if name in needed}
+    )
+
+
+def export_models(repository: Path, specs: Mapping[str, ModelSpec]) -> list[str]:
+    """Bring each entry up to date, and return the names whose graph was made anew."""
+    if not _stale(repository, specs) and all(_is_configured(repository / n, s) for n, s in specs.items()):
+        return []
+    with exclusive(repository / _LOCK_FILE, f"exporting into {repository}", "Choose another repository."):
+        stale = _stale(repository, specs)
+        if stale:
+            _export(repository, stale)
+        for name, spec in specs.items():
+            if not _is_configured(folder := repository / name, spec) and (stamp := read_stamp(folder)):
+                _configure(folder, spec, stamp, stamp, folder / VERSION_FOLDER)
+    return list(stale)
+
+
+def read_stamp(folder: Path) -> Stamp | None:
+    """None unless migload exported this entry."""
+    path = folder / VERSION_FOLDER / STAMP_FILE
+    return read_document(path, Stamp) if path.exists() else None
+
+
+def _stale(repository: Path, specs: Mapping[str, ModelSpec]) -> dict[str, ModelSpec]:
+    stale = {}
+    for name, spec in specs.items():
+        folder = repository / check_model_name(name)
+        stamp = read_stamp(folder)
+        if not (stamp and stamp.is_current(spec) and (folder / VERSION_FOLDER / GRAPH_FILE).exists()):
+            check_spec(name, spec)
+            _check_replaceable(folder, is_ours=stamp is not None)
+            require(f"Exporting '{name}'", *_NEEDS[source_kind(spec.source)])
+            stale[name] = spec
+    return stale
+
+
+def _check_replaceable(folder: Path, *, is_ours: bool) -> None:
+    foreign = [
+        path for path in folder.glob("[0-9]*/*") if not (is_ours and path.parent.name == VERSION_FOLDER)
+    ]
+    config = folder / CONFIG_FILE
+    if config.exists() and backend_of(read_config(config), folder) not in ("", ONNX_BACKEND):
+        foreign.append(config)
+    if foreign:
+        raise BadInput(
+            f"{foreign[0]} was not exported by migload, which will not replace it. "
+            "Export under another name, or serve it as it is by leaving it out of `models`."
+        )
+
+
+def _is_configured(folder: Path, spec: ModelSpec) -> bool:
+    stamp = read_stamp(folder)
+    asked = stamp and (stamp.max_batch, stamp.queue_delay_s)
+    return (folder / CONFIG_FILE).exists() and asked == (spec.max_batch, spec.queue_delay)
+
+
+def _export(repository: Path, specs: Mapping[str, ModelSpec]) -> None:
+    """One process converts them all, since importing torch takes as long as an export."""
+    # Inside the repository, so that a finished graph moves into place in one step.
+    workspace = Path(tempfile.mkdtemp(prefix=".export-", dir=repository))
+    try:
+        write_document(workspace / JOBS_FILE, Jobs(specs=list(specs.values())))
+        argv = [sys.executable, "-B", "-P", "-m", "migload.models.exporter", str(workspace)]
+        with Child(argv, log=workspace / "log", cleanup=["rm", "-rf", "--", str(workspace)]) as child:
+            for index, (name, spec) in enumerate(specs.items()):
+                with step(f"Exporting {name}" + ("" if name == spec.source else f" from {spec.source}")):
+                    stamp = _await_stamp(child, workspace / str(index), name)
+                    _install(repository / name, spec, stamp, workspace / str(index))
+                for warning in stamp.warnings:
+                    warn(f"Model '{name}': {warning}")
+    finally:
+        shutil.rmtree(workspace, ignore_errors=True)
+
+
+def _await_stamp(child: Child, draft: Path, name: str) -> Stamp:
+    while True:
+        status = child.poll()
+        if (draft / STAMP_FILE).exists():
+            return read_document(draft / STAMP_FILE, Stamp)
+        if (draft / FAILURE_FILE).exists():
+            failure = read_document(draft / FAILURE_FILE, Failure)
+            kind = BadInput if failure.is_bad_input else CannotMeasure
+            raise kind(f"Cannot export '{name}': {failure.message}")
+        if status is not None:
+            last = " ".join((draft.parent / "log").read_text(errors="replace").strip().splitlines()[-1:])
+            raise CannotMeasure(
+                f"The export of '{name}' ended early with status {status}. Check the free memory and disk. {last}"
+            )
+        time.sleep(0.05)
+
+
+def _install(folder: Path, spec: ModelSpec, stamp: Stamp, draft: Path) -> None:
+    with shielded():
+        _configure(folder, spec, stamp, read_stamp(folder), draft)
+        if (version := folder / VERSION_FOLDER).exists():
+            version.rename(draft.with_suffix(".old"))
+        draft.rename(version)
+
+
+def _configure(folder: Path, spec: ModelSpec, stamp: Stamp, before: Stamp | None, version: Path) -> None:
+    """Write config.pbtxt, and the stamp into `version`. A setting that is no longer asked for goes back."""
+    max_batch, delay_s = spec.max_batch, spec.queue_delay
+    if before and stamp.signature.is_batched:
+        max_batch = max_batch or (DEFAULT_MAX_BATCH if before.max_batch else None)
+        delay_s = 0.0 if delay_s is None and before.queue_delay_s else delay_s
+    path = folder / CONFIG_FILE
+    existing = read_config(path) if path.exists() else None
+    config = exported_config(folder.name, stamp.signature, max_batch, delay_s, existing)
+    if config != existing:
+        folder.mkdir(exist_ok=True)
+        write_atomically(path, format_config(config))
+    asked = {"max_batch": spec.max_batch, "queue_delay_s": spec.queue_delay}
+    write_document(version / STAMP_FILE, stamp.model_copy(update=asked))

@@ -1,0 +1,86 @@
+"""What a model's `source` stands for, and all that can be checked of it without loading torch."""
+
+import re
+from enum import Enum, auto
+from pathlib import Path
+
+from migload.common.errors import BadInput, did_you_mean
+from migload.models.builtin import BUILTINS
+from migload.models.signature import parse_inputs
+from migload.scenario.servers import ModelSpec
+
+
+class Kind(Enum):
+    BUILTIN = auto()
+    PRETRAINED = auto()
+    """A Hugging Face name, or a folder that `save_pretrained` wrote."""
+    FACTORY = auto()
+    ONNX = auto()
+
+
+def source_kind(source: str) -> Kind:
+    if source.lower() in BUILTINS:
+        return Kind.BUILTIN
+    if source.lower().endswith(".onnx"):
+        return Kind.ONNX
+    return Kind.FACTORY if ":" in source else Kind.PRETRAINED
+
+
+def default_name(source: str) -> str:
+    """`google-bert/bert-base-uncased` gives `bert-base-uncased`, and `pkg.nets:build` gives `nets`."""
+    kind = source_kind(source)
+    if kind is Kind.FACTORY:
+        return re.split(r"[./]", source.rpartition(":")[0].removesuffix(".py"))[-1]
+    if kind is Kind.BUILTIN:
+        return source.lower()
+    return Path(source).stem if kind is Kind.ONNX else Path(source).name
+
+
+def local_folder(spec: ModelSpec) -> Path | None:
+    """The folder of a model that `save_pretrained` wrote, if the source names one."""
+    folder = spec.folder / Path(spec.source).expanduser()
+    return folder if (folder / "config.json").is_file() else None
+
+
+def check_spec(name: str, spec: ModelSpec) -> None:
+    try:
+        _check(spec)
+    except BadInput as error:
+        raise BadInput(f"Model '{name}': {error}") from None
+
+
+def _check(spec: ModelSpec) -> None:
+    kind = source_kind(spec.source)
+    parse_inputs(spec.inputs)
+    if spec.pretrained and kind is not Kind.BUILTIN:
+        raise BadInput("'pretrained' chooses the weights of a built-in model. Remove it.")
+    if spec.weights and kind is Kind.ONNX:
+        raise BadInput("an ONNX file holds its own weights. Remove 'weights'.")
+    for file in (spec.weights, Path(spec.source) if kind is Kind.ONNX else None):
+        if file and not file.is_file():
+            raise BadInput(f"there is no file {file}. Check the path.")
+    if kind is Kind.FACTORY:
+        if not re.fullmatch(r"(\w+(\.\w+)*|.+\.py):\w+(\.\w+)*", spec.source):
+            raise BadInput(
+                f"'{spec.source}' is not a factory. Write it like my_pkg.nets:build or nets.py:build."
+            )
+        if not spec.inputs:
+            raise BadInput(
+                "a factory's inputs must be named: --input ids:int64:batch,seq on the command line, "
+                'or `inputs: {ids: "int64:batch,seq"}` in a scenario.'
+            )
+    if kind is Kind.PRETRAINED and not local_folder(spec):
+        _check_hub_name(spec.source)
+
+
+def _check_hub_name(source: str) -> None:
+    if source.lower().endswith((".pt", ".pth", ".ckpt", ".safetensors", ".bin")):
+        raise BadInput(
+            f"{source} holds weights alone. Give the module:factory as source, and this as weights."
+        )
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+        raise BadInput(
+            f"'{source}' is not a built-in model.{did_you_mean(source, BUILTINS)} Other sources are a Hugging "
+            "Face name with its owner (google-bert/bert-base-uncased), a saved model's folder, "
+            "module:factory, and an .onnx file."
+        )

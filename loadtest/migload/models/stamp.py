@@ -1,0 +1,41 @@
+"""`export.json`: what an exported graph was made from, so that a stale one is noticed without torch."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from migload.common.files import Document
+from migload.models.signature import Signature
+from migload.scenario.servers import ModelSpec
+
+STAMP_FILE = "export.json"
+GRAPH_FILE = "model.onnx"
+VERSION_FOLDER = "1"
+
+
+class Stamp(Document):
+    recipe: dict[str, Any]
+    files: dict[str, tuple[int, int] | None] = Field(default_factory=dict)
+    """The size and the time of change of each local file that went into it."""
+    signature: Signature
+    difference: float | None = None
+    """ONNX Runtime's largest error against the source, as a share of the largest output. Null if unchecked."""
+    warnings: list[str] = Field(default_factory=list)
+    max_batch: int | None = None
+    queue_delay_s: float | None = None
+    """With `max_batch`, what was last asked of config.pbtxt."""
+
+    def is_current(self, spec: ModelSpec) -> bool:
+        return self.recipe == recipe_of(spec) and self.files == file_marks(map(Path, self.files))
+
+
+def recipe_of(spec: ModelSpec) -> dict[str, Any]:
+    """The settings that shape the graph."""
+    recipe = spec.model_dump(mode="json", include={"source", "weights", "fp16", "pretrained"})
+    return recipe | {"inputs": [list(pair) for pair in spec.inputs.items()]}
+
+
+def file_marks(files: Iterable[Path]) -> dict[str, tuple[int, int] | None]:
+    return {str(f): (f.stat().st_size, f.stat().st_mtime_ns) if f.exists() else None for f in files}

@@ -1,0 +1,167 @@
+"""A layout brought up: one ready Triton for each server of each slice."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from tritonclient.grpc import model_config_pb2 as pb
+
+from migload.common.errors import BadInput
+from migload.common.files import safe_name
+from migload.common.progress import step
+from migload.common.signals import shielded
+from migload.models.entries import Entry, read_entries
+from migload.models.repository import check_models, ensure_models
+from migload.scenario.layout import SliceSpec
+from migload.scenario.schema import Scenario
+from migload.serving.boards import Slice, models_on
+from migload.serving.emulation import EMULATED_BACKEND, Emulation, emulated_entry
+from migload.serving.launchers import Embedded, Launcher, check_args, choose_launcher
+from migload.serving.server import Recipe, Server
+from migload.serving.slices import FleetOptions, GpuRequest, Reservation, hold, plan_slices, reserve_slices
+from migload.serving.staging import Tuning, tuned_entries
+
+__all__ = ["Fleet", "FleetOptions", "Server", "reserve_slices", "start_fleet"]
+
+MAX_LOCAL_SERVERS = 256
+
+
+@dataclass(frozen=True)
+class Fleet:
+    servers: list[Server]
+    slices: list[Slice]
+    device: Literal["gpu", "cpu"]
+    gpus: list[str]
+    """The UUIDs of the real GPUs that hold the slices."""
+    hardware: dict[str, Any]
+    warnings: list[str]
+
+    def pids(self) -> set[int]:
+        """Every process of every running server."""
+        return {pid for server in self.servers for pid in server.pids()}
+
+
+@contextmanager
+def start_fleet(
+    scenario: Scenario, layout_name: str | None, log_folder: Path, options: FleetOptions
+) -> Iterator[Fleet]:
+    """Check, export, partition and start, in that order, and undo all but the export on exit."""
+    plan = plan_slices(scenario, layout_name, options)
+    specs = plan.specs if isinstance(plan, GpuRequest) else [entry.spec for entry in plan.slices]
+    launcher = _prepare(scenario, specs, options, on_gpu=isinstance(plan, GpuRequest))
+    with hold(plan, log_folder, options) as held, ExitStack() as stack:
+        log_folder.mkdir(parents=True, exist_ok=True)
+        placed = _servers(scenario, held.slices, launcher, log_folder, options)
+        servers = list(placed)
+        stack.callback(_close, servers)
+        with step(f"Starting {len(servers)} Triton server{'s' * (len(servers) != 1)} ({launcher.name})"):
+            for server in servers:
+                server.launch()
+            for server in servers:
+                server.wait_ready()
+        _check_mps(held, placed)
+        warnings = held.warnings + (_off_gpu_warnings(servers) if held.gpus else [])
+        yield Fleet(servers, held.slices, held.device, held.gpus, held.hardware, warnings)
+
+
+def _prepare(
+    scenario: Scenario, specs: Sequence[SliceSpec], options: FleetOptions, *, on_gpu: bool
+) -> Launcher:
+    """All that can be refused is refused before the export and the download, and those before any GPU changes."""
+    if (count := sum(spec.servers for spec in specs)) > MAX_LOCAL_SERVERS:
+        raise BadInput(
+            f"The layout has {count} servers, and migload starts at most {MAX_LOCAL_SERVERS} on one machine. "
+            "Use `migload simulate` or `migload deploy` for a fleet of that size."
+        )
+    if options.first_port and options.first_port + count > 65536:
+        raise BadInput(f"{count} ports from {options.first_port} on do not exist. Choose a lower --port.")
+    check_args(scenario.server.args)
+    names = list(dict.fromkeys(name for spec in specs for name in models_on(spec, scenario)))
+    if options.emulation:
+        launcher: Launcher = Embedded()
+        launcher.check(dict.fromkeys(names, EMULATED_BACKEND))
+    else:
+        backends = check_models(scenario, names)
+        launcher = choose_launcher(scenario.server, backends.values(), on_gpu=on_gpu)
+        launcher.check(backends)
+    if options.dry_run:
+        return launcher
+    if not options.emulation:
+        ensure_models(scenario, names)
+        for spec in specs:
+            _entries(scenario, spec, cores=None)
+    launcher.fetch()
+    return launcher
+
+
+def _entries(scenario: Scenario, spec: SliceSpec, cores: int | None) -> list[Entry]:
+    entries = read_entries(scenario.model_repository, models_on(spec, scenario))
+    return tuned_entries(entries, Tuning.of(spec), cores and max(1, cores // spec.servers))
+
+
+def _emulated_entries(scenario: Scenario, where: Slice, emulation: Emulation) -> list[Entry]:
+    return [
+        emulated_entry(emulation, model, where.name, where.spec, scenario.models.get(model))
+        for model in models_on(where.spec, scenario)
+    ]
+
+
+def _servers(
+    scenario: Scenario, slices: Sequence[Slice], launcher: Launcher, log_folder: Path, options: FleetOptions
+) -> dict[Server, Slice]:
+    placed: dict[Server, Slice] = {}
+    for where in slices:
+        if options.emulation:
+            entries = _emulated_entries(scenario, where, options.emulation)
+        else:
+            entries = _entries(scenario, where.spec, len(where.cpus) if where.cpus else None)
+        for _ in range(where.spec.servers if entries else 0):
+            name = f"{where.name}-{len(placed)}"
+            log = (log_folder / f"triton-{safe_name(name)}.log").absolute()
+            port = options.first_port and options.first_port + len(placed)
+            server = Server(
+                name=name,
+                recipe=Recipe(launcher, entries, log, where.env, scenario.server.args, options.http, port),
+                models=models_on(where.spec, scenario),
+                weight=where.server_weight,
+                slice=where.name,
+                start=where.start,
+                gpu=where.gpu,
+                gpu_type=where.gpu_type,
+                sharing=where.sharing,
+                cpus=where.cpus,
+            )
+            placed[server] = where
+    return placed
+
+
+def _close(servers: Sequence[Server]) -> None:
+    with shielded(), ExitStack() as stack:
+        for server in servers:
+            stack.callback(server.close)
+
+
+def _check_mps(held: Reservation, placed: dict[Server, Slice]) -> None:
+    for uuid, mps in held.mps.items():
+        mps.check_clients(
+            {server.name: server.pids() for server, where in placed.items() if where.uuid == uuid}
+        )
+
+
+def _off_gpu_warnings(servers: Sequence[Server]) -> list[str]:
+    """A model that is to run on the GPU fails if it cannot. One that asks for the CPU gets it, with a warning."""
+    on_cpu = {
+        entry.name: None
+        for server in servers
+        for entry in server.recipe.entries
+        if entry.name in server.models
+        and entry.config.instance_group
+        and all(group.kind == pb.ModelInstanceGroup.KIND_CPU for group in entry.config.instance_group)
+    }
+    return [
+        f"'{name}' is on a GPU slice, but its config.pbtxt says KIND_CPU, so its figures are the CPU's. "
+        "Remove that to run it on the GPU."
+        for name in on_cpu
+    ]
