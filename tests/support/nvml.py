@@ -50,7 +50,9 @@ class Process(ctypes.Structure):
 class Gpu(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char * 64),
-        *_fields("pci_id has_mig has_gpm has_counter has_power has_instant mode pending activation resets_limit"),
+        *_fields(
+            "pci_id has_mig has_gpm has_counter has_power has_instant mode pending activation resets_limit"
+        ),
         *_fields("limit_mw default_mw min_mw max_mw locked_mhz clock_events hidden_mib read_error"),
         *_fields("base_w swing_w period_s zero_j work_j latched_j latched_work_j work_w", ctypes.c_double),
         *_fields("tick"),
@@ -75,7 +77,11 @@ class Gpu(ctypes.Structure):
     def layout(self):
         """Each instance's start and name, and its compute instances' profiles and starts."""
         return [
-            (start, self.profiles[i.profile].name.decode(), [(p.profile_id, p.start) for p in i.parts if p.live])
+            (
+                start,
+                self.profiles[i.profile].name.decode(),
+                [(p.profile_id, p.start) for p in i.parts if p.live],
+            )
             for start, i in enumerate(self.instances)
             if i.live
         ]

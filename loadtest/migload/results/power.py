@@ -156,7 +156,7 @@ def collect_power(
         (mean_w,) = curve.mean_w([start_s, end_s])
         if mean_w is None:
             share = curve.coverage(start_s, end_s)
-            absent = f"The readings of {gpu} cover only {share:.0%} of the measured time, so its energy is unknown."
+            absent = f"The readings of {gpu} cover only {share:.0%} of the measured time."
             return PowerResult(absent=absent, warnings=[absent], watts=watts)
         gpus[gpu] = _gpu_power(samples[gpu], curve, mean_w, start_s, end_s)
         warnings += _doubts(gpu, source, samples[gpu], curve, start_s, end_s)

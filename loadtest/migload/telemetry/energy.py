@@ -18,6 +18,7 @@ MIN_COVERAGE = 0.9
 
 _MAX_PLAUSIBLE_W = 10_000
 _DENSE_STEP_S = 0.25
+_HELD_S = 2.0
 _SMOOTHED_SAMPLES = 5
 _NOT_METRICS = ("time_ns", "gpu", "gpu_index", "source", "reading", "power_w", "energy_j", "clock_events")
 
@@ -37,9 +38,14 @@ class Samples:
         return inside[~np.isnan(inside)]
 
     def means(self, start_s: float, end_s: float) -> dict[str, float]:
-        """Of everything that was recorded besides power."""
-        names = [name for name in self.columns if name not in _NOT_METRICS]
-        return {n: float(v.mean()) for n in names if len(v := self.values(n, start_s, end_s))}
+        """Of everything that was recorded besides power. A window between two readings takes the first."""
+        means = {}
+        for name in self.columns:
+            inside = self.values(name, start_s, end_s)
+            values = inside if len(inside) else self.values(name, start_s - _HELD_S, start_s)[-1:]
+            if len(values) and name not in _NOT_METRICS:
+                means[name] = float(values.mean())
+        return means
 
     def refresh_s(self) -> float | None:
         """How often the source has news, which may be far less often than we ask. None if it never had."""
@@ -115,7 +121,8 @@ def _spread(time_s: Floats, known: NDArray[np.intp], watts: Floats) -> Floats:
     steps_w = np.full(len(time_s) - 1, np.nan)
     if len(known) > 1:
         steps_w[known[0] : known[-1]] = np.repeat(watts, np.diff(known))
-    return steps_w * np.diff(time_s)
+    steps_w *= np.diff(time_s)
+    return steps_w
 
 
 def _integrated_steps(time_s: Floats, power_w: Floats) -> Floats:
