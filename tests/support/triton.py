@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from migload.models.entries import read_entries
+from migload.scenario.layout import SliceSpec
 from migload.serving.embedded import ensure_installed, stub_environment
 from migload.serving.launchers import Embedded
 from migload.serving.server import Recipe, Server
-from migload.serving.staging import Tuning, tuned_entries
+from migload.serving.staging import tuned_entries
 
 
 @contextmanager
@@ -17,7 +18,7 @@ def triton(repository, models=None, args=(), http=False):
     """A ready server with `.url`, `.pid`, `.http_url` (if asked), `.kill()` and `.restart()`."""
     repository = Path(repository)
     models = list(models or sorted(entry.name for entry in repository.glob("[!.]*/")))
-    entries = tuned_entries(read_entries(repository, models), Tuning(), cores=1)
+    entries = tuned_entries(read_entries(repository, models), SliceSpec(slice="1cpu"), cores=1)
     with tempfile.TemporaryDirectory() as logs:
         env = {"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
         server = Server(

@@ -1,3 +1,156 @@
+"""`export`, `serve` and `deploy`."""
+
+import shlex
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from migload.cli import options
+from migload.common.errors import BadInput
+
 app = typer.Typer()
+
+
+class Target(StrEnum):
+    COMPOSE = "compose"
+    KUBERNETES = "kubernetes"
+    MIG_PARTED = "mig-parted"
+
+
+class Strategy(StrEnum):
+    MIXED = "mixed"
+    SINGLE = "single"
+
+
+@app.command()
+def export(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE",
+            help="resnet18, resnet50, distilbert, bert-base, minilm or vit; a Hugging Face name; "
+            "module:factory; an .onnx file; or a scenario, for all its `models`.",
+            show_default=False,
+        ),
+    ],
+    name: Annotated[str | None, typer.Option(help="The model's name. Default: from SOURCE.")] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="NAME:TYPE:DIMS", help="Once for each input: ids:int64:batch,seq."),
+    ] = None,
+    weights: Annotated[Path | None, typer.Option(metavar="FILE", help="A checkpoint to load.")] = None,
+    fp16: Annotated[bool, typer.Option("--fp16", help="Compute in half precision.")] = False,
+    pretrained: Annotated[
+        bool, typer.Option("--pretrained", help="Download a built-in model's trained weights.")
+    ] = False,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="REPOSITORY", help="Default: model_repository, or the scenario's."),
+    ] = None,
+) -> None:
+    """Export a model to ONNX, as an entry of a Triton model repository."""
+    from migload.models.repository import describe_export, export_models
+    from migload.models.sources import default_name, spec_from_flags
+    from migload.report.terminal import say, say_path
+    from migload.scenario.files import load_scenario
+
+    if source.lower().endswith((".yaml", ".yml")):
+        if name or inputs or weights or fp16 or pretrained:
+            raise BadInput(f"{source} describes its models itself. Put the options under its 'models'.")
+        scenario = load_scenario(source)
+        repository, specs = out or scenario.model_repository, scenario.models
+        if not specs:
+            raise BadInput(f"{source} has nothing to export. Add, say, `models: {{resnet50: resnet50}}`.")
+    else:
+        spec = spec_from_flags(source, inputs or [], weights, fp16=fp16, pretrained=pretrained)
+        repository, specs = out or Path("model_repository"), {name or default_name(source): spec}
+    made = export_models(repository, specs)
+    for model in specs:
+        say_path("Exported" if model in made else "Already up to date", repository / model)
+        for line in describe_export(repository / model):
+            say(f"  {line}")
+
+
+@app.command()
+def serve(
+    file: options.ScenarioFile,
+    layout: options.LayoutName = None,
+    port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, help="The first server's gRPC port. Default: free ones."),
+    ] = None,
+    out: options.Out = None,
+    devices: options.Devices = None,
+    yes: options.Yes = False,
+    dry_run: options.DryRun = False,
+) -> None:
+    """Keep a layout's servers up for tests by hand, until Ctrl-C."""
+    from migload.report.blocks import Grid
+    from migload.report.terminal import print_grid, say, say_path
+    from migload.scenario.files import load_scenario
+    from migload.scenario.overrides import override
+    from migload.serving.fleet import FleetOptions
+    from migload.serving.standing import SCENARIO_FILE, standing_fleet, wait_for_failure
+
+    scenario = override(load_scenario(file), devices=devices)
+    if scenario.endpoints:
+        raise BadInput(f"{file} names servers that already run. Give it 'layouts' in place of 'endpoints'.")
+    fleet_options = FleetOptions(yes=yes, dry_run=dry_run, http=True, first_port=port)
+    with standing_fleet(scenario, scenario.layout_name(layout), out, fleet_options) as (fleet, folder):
+        rows = [(s.name, s.url, s.http_url or "", ", ".join(s.models)) for s in fleet.servers]
+        print_grid(Grid(("Server", "gRPC", "HTTP", "Models"), rows))
+        for warning in fleet.warnings:
+            say(warning, "warn", label="Warning: ")
+        say_path("Logs", folder)
+        say_path("To load them", f"migload run {shlex.quote(str(folder / SCENARIO_FILE))}")
+        say("Ready. Ctrl-C stops the servers.", "good")
+        wait_for_failure(fleet)
+
+
+@app.command()
+def deploy(
+    file: options.ScenarioFile,
+    target: Annotated[Target, typer.Option(case_sensitive=False, help="What to write.", show_default=False)],
+    layout: options.LayoutName = None,
+    gpu_type: options.GpuType = None,
+    out: options.Out = None,
+    devices: options.Devices = None,
+    image: Annotated[str | None, typer.Option(help="The image of migload. Default: migload:VERSION.")] = None,
+    workers: Annotated[
+        int, typer.Option(min=1, max=256, help="Locust workers.", rich_help_panel="Kubernetes")
+    ] = 2,
+    namespace: Annotated[str, typer.Option(help="The namespace.", rich_help_panel="Kubernetes")] = "migload",
+    node_selector: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="A label of the GPU nodes.", rich_help_panel="Kubernetes"),
+    ] = None,
+    mig_strategy: Annotated[
+        Strategy,
+        typer.Option(case_sensitive=False, help="The device plugin's.", rich_help_panel="Kubernetes"),
+    ] = Strategy.MIXED,
+    models_claim: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="A volume claim that holds the model repository. Default: a new one.",
+            rich_help_panel="Kubernetes",
+        ),
+    ] = None,
+) -> None:
+    """Write a layout for Docker Compose, Kubernetes or nvidia-mig-parted, with a scenario that tests it."""
+    from migload.report.terminal import say, say_path
+    from migload.scenario.files import load_scenario
+    from migload.scenario.overrides import override
+    from migload.serving.deploy.settings import Settings
+    from migload.serving.deploy.topology import build_topology
+    from migload.serving.deploy.writer import README_FILE, write_deployment
+
+    settings = Settings(image, workers, namespace, node_selector or (), mig_strategy.value, models_claim)
+    topology = build_topology(override(load_scenario(file), devices=devices), layout, gpu_type)
+    bundle = write_deployment(topology, target.value, settings, file, out)
+    say(f"Wrote {', '.join(bundle.files)}", "good")
+    for warning in bundle.warnings:
+        say(warning, "warn", label="Warning: ")
+    say_path("Next steps", bundle.folder / README_FILE)

@@ -4,6 +4,7 @@ It converts each job in `FOLDER/jobs.json` into a numbered folder, and ends each
 torch and users' model code load here, so the process that supervises a run stays small.
 """
 
+import gc
 import sys
 import traceback
 from pathlib import Path
@@ -59,6 +60,8 @@ def explain(error: Exception, spec: ModelSpec) -> Failure:
 
 
 def main(workspace: Path) -> None:
+    # Importing torch and tracing make millions of objects, which the collector would keep walking.
+    gc.set_threshold(200_000, 20, 20)
     for index, spec in enumerate(read_document(workspace / JOBS_FILE, Jobs).specs):
         folder = workspace / str(index)
         folder.mkdir()
@@ -68,6 +71,7 @@ def main(workspace: Path) -> None:
             write_document(folder / FAILURE_FILE, explain(error, spec))
             return
         write_document(folder / STAMP_FILE, stamp.model_copy(update={"recipe": recipe_of(spec)}))
+        gc.collect()
 
 
 if __name__ == "__main__":

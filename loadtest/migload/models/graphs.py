@@ -116,8 +116,7 @@ def _apply_given(inputs: list[Tensor], given: list[Tensor]) -> None:
         pairs = list(zip(actual.dims, tensor.shape(1), strict=False))
         fits = all(isinstance(dim, str) or dim == size for dim, size in pairs)
         if not fits or (actual.dtype, len(actual.dims)) != (tensor.dtype, len(tensor.dims)):
-            dims = ",".join(map(str, actual.dims))
-            raise BadInput(f"its input '{tensor.name}' is {actual.dtype}:{dims}. Give it in that form.")
+            raise BadInput(f"its input is {actual}, not {tensor}. Give it in that form.")
         lengths |= {dim: size for dim, size in pairs if isinstance(dim, str)}
     for tensor in inputs:
         tensor.lengths = lengths

@@ -70,6 +70,23 @@ def read_stamp(folder: Path) -> Stamp | None:
     return read_document(path, Stamp) if path.exists() else None
 
 
+def describe_export(folder: Path) -> list[str]:
+    """An exported entry in a few lines."""
+    stamp, config = read_stamp(folder), read_config(folder / CONFIG_FILE)
+    assert stamp is not None
+    lines = [f"input  {tensor}" for tensor in stamp.signature.inputs]
+    lines += [f"output {tensor}" for tensor in stamp.signature.outputs]
+    if config.max_batch_size:
+        lines.append(f"Dynamic batching, up to {config.max_batch_size}.")
+    else:
+        lines.append("No batching: not every input and output starts with a batch dimension.")
+    if stamp.difference is not None:
+        lines.append(
+            f"At two batch sizes, ONNX Runtime is within {stamp.difference:.1e} of the source's output."
+        )
+    return lines
+
+
 def _stale(repository: Path, specs: Mapping[str, ModelSpec]) -> dict[str, ModelSpec]:
     stale = {}
     for name, spec in specs.items():
@@ -109,7 +126,7 @@ def _export(repository: Path, specs: Mapping[str, ModelSpec]) -> None:
     workspace = Path(tempfile.mkdtemp(prefix=".export-", dir=repository))
     try:
         write_document(workspace / JOBS_FILE, Jobs(specs=list(specs.values())))
-        argv = [sys.executable, "-B", "-P", "-m", "migload.models.exporter", str(workspace)]
+        argv = [sys.executable, "-P", "-m", "migload.models.exporter", str(workspace)]
         with Child(argv, log=workspace / "log", cleanup=["rm", "-rf", "--", str(workspace)]) as child:
             for index, (name, spec) in enumerate(specs.items()):
                 with step(f"Exporting {name}" + ("" if name == spec.source else f" from {spec.source}")):

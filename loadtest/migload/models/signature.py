@@ -39,6 +39,9 @@ class Tensor(Record):
     integer_end: int | None = None
     """Valid values lie below this, as the rows of an embedding table do."""
 
+    def __str__(self) -> str:
+        return f"{self.name}:{self.dtype}:{','.join(map(str, self.dims))}"
+
     @property
     def is_batched(self) -> bool:
         return self.dims[:1] == [BATCH]

@@ -7,6 +7,7 @@ from pathlib import Path
 from migload.common.errors import BadInput, did_you_mean
 from migload.models.builtin import BUILTINS
 from migload.models.signature import parse_inputs
+from migload.scenario.files import build_scenario
 from migload.scenario.servers import ModelSpec
 
 
@@ -34,6 +35,24 @@ def default_name(source: str) -> str:
     if kind is Kind.BUILTIN:
         return source.lower()
     return Path(source).stem if kind is Kind.ONNX else Path(source).name
+
+
+def spec_from_flags(
+    source: str, inputs: list[str], weights: Path | None, *, fp16: bool, pretrained: bool
+) -> ModelSpec:
+    """The spec that a scenario beside the current folder would give for the same model."""
+    named: dict[str, str] = {}
+    for text in inputs:
+        # From the right, since TensorFlow's names hold a colon.
+        name, *rest = (part.strip() for part in text.rsplit(":", 2))
+        if len(rest) != 2:
+            raise BadInput(f"Cannot read --input {text}. Write NAME:TYPE:DIMS, like ids:int64:batch,seq.")
+        if name in named:
+            raise BadInput(f"--input names '{name}' twice. Keep one.")
+        named[name] = ":".join(rest)
+    model = {"source": source, "inputs": named, "weights": weights, "fp16": fp16, "pretrained": pretrained}
+    content = {"models": {"export": model}, "workloads": [{"model": "export", "rate": 1}]}
+    return build_scenario(content, source="flags").models["export"]
 
 
 def local_folder(spec: ModelSpec) -> Path | None:

@@ -64,10 +64,20 @@ def _trace(model: TorchModel, module: Any, path: Path) -> None:
         module,
         model.example(_TRACE_BATCH),
         input_names=[tensor.name for tensor in model.inputs],
-        output_names=model.outputs,
+        output_names=[f"migload.output.{index}" for index in range(len(model.outputs))],
         dynamic_shapes=(varying,),
         opset_version=OPSET,
         dynamo=True,
         verbose=False,
     )
+    _name_outputs(program.model.graph, model.outputs)
     program.save(path)
+
+
+def _name_outputs(graph: Any, names: list[str]) -> None:
+    """The exporter names inner values after their operators, so an output called `embedding` would clash."""
+    for value in [*graph.initializers.values(), *(v for node in graph.all_nodes() for v in node.outputs)]:
+        if value.name in names:
+            value.name += ".inner"
+    for value, name in zip(graph.outputs, names, strict=True):
+        value.name = name

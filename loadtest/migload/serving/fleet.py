@@ -21,7 +21,7 @@ from migload.serving.emulation import EMULATED_BACKEND, Emulation, emulated_entr
 from migload.serving.launchers import Embedded, Launcher, check_args, choose_launcher
 from migload.serving.server import Recipe, Server
 from migload.serving.slices import FleetOptions, GpuRequest, Reservation, hold, plan_slices, reserve_slices
-from migload.serving.staging import Tuning, tuned_entries
+from migload.serving.staging import tuned_entries
 
 __all__ = ["Fleet", "FleetOptions", "Server", "reserve_slices", "start_fleet"]
 
@@ -98,7 +98,7 @@ def _prepare(
 
 def _entries(scenario: Scenario, spec: SliceSpec, cores: int | None) -> list[Entry]:
     entries = read_entries(scenario.model_repository, models_on(spec, scenario))
-    return tuned_entries(entries, Tuning.of(spec), cores and max(1, cores // spec.servers))
+    return tuned_entries(entries, spec, cores)
 
 
 def _emulated_entries(scenario: Scenario, where: Slice, emulation: Emulation) -> list[Entry]:

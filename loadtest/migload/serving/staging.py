@@ -28,8 +28,9 @@ class Tuning:
         return cls(spec.max_batch, spec.queue_delay, spec.instances)
 
 
-def tuned_entries(entries: Mapping[str, Entry], tuning: Tuning, cores: int | None) -> list[Entry]:
-    """`entries` as a server with `cores` should load them, or as a server on a GPU if `cores` is None."""
+def tuned_entries(entries: Mapping[str, Entry], spec: SliceSpec, cores: int | None) -> list[Entry]:
+    """`entries` as a server should load them on a slice of `cores`, or on a GPU if that is None."""
+    tuning, cores = Tuning.of(spec), cores and max(1, cores // spec.servers)
     members = {
         step.model_name for entry in entries.values() for step in entry.config.ensemble_scheduling.step
     }

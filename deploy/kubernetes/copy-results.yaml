@@ -1,0 +1,30 @@
+apiVersion: v1
+kind: Pod
+metadata:
+  name: migload-copy-results
+  namespace: migload
+  labels:
+    app.kubernetes.io/name: migload-copy-results
+    app.kubernetes.io/component: copy
+    app.kubernetes.io/part-of: migload
+spec:
+  restartPolicy: Never
+  enableServiceLinks: false
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 1000
+    fsGroup: 1000
+  containers:
+  - name: copy
+    image: migload:0.1.0
+    command:
+    - sleep
+    - "86400"
+    volumeMounts:
+    - name: files
+      mountPath: /results
+  terminationGracePeriodSeconds: 0
+  volumes:
+  - name: files
+    persistentVolumeClaim:
+      claimName: migload-results

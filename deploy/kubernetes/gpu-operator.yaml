@@ -1,0 +1,23 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: migload-mig-config
+  namespace: gpu-operator
+  labels:
+    app.kubernetes.io/name: migload-mig-config
+    app.kubernetes.io/component: mig
+    app.kubernetes.io/part-of: migload
+data:
+  config.yaml: |
+    version: v1
+    mig-configs:
+      migload-split:
+      - devices:
+        - 0
+        mig-enabled: true
+        mig-devices:
+          3g.40gb: 1
+          2g.20gb: 2
+      all-disabled:
+      - devices: all
+        mig-enabled: false

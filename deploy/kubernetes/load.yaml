@@ -1,0 +1,176 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: migload-scenario
+  namespace: migload
+  labels:
+    app.kubernetes.io/name: migload-scenario
+    app.kubernetes.io/component: load
+    app.kubernetes.io/part-of: migload
+data:
+  scenario.yaml: |
+    format: 1
+    warmup: 10s
+    timeout: 10s
+    seed: 1
+    duration: 60s
+    workloads:
+    - model: resnet50
+      name: resnet50
+      rate: 300.0
+      slo:
+        p99: 50ms
+        max_errors: 0.01
+    - model: distilbert
+      name: distilbert
+      rate: 400.0
+      slo:
+        p99: 30ms
+        max_errors: 0.01
+    endpoints:
+    - url: triton-0-3g-40gb:8001
+      name: triton-0-3g-40gb
+      models:
+      - resnet50
+      slice: 3g.40gb
+      weight: 3.0
+    - url: triton-1-2g-20gb:8001
+      name: triton-1-2g-20gb
+      models:
+      - distilbert
+      slice: 2g.20gb
+      weight: 2.0
+    - url: triton-2-2g-20gb:8001
+      name: triton-2-2g-20gb
+      models:
+      - distilbert
+      slice: 2g.20gb
+      weight: 2.0
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: migload-master
+  namespace: migload
+  labels:
+    app.kubernetes.io/name: migload-master
+    app.kubernetes.io/component: load
+    app.kubernetes.io/part-of: migload
+spec:
+  selector:
+    app.kubernetes.io/name: migload-master
+  ports:
+  - name: locust
+    port: 5557
+    targetPort: locust
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: migload-master
+  namespace: migload
+  labels:
+    app.kubernetes.io/name: migload-master
+    app.kubernetes.io/component: load
+    app.kubernetes.io/part-of: migload
+spec:
+  backoffLimit: 0
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: migload-master
+        app.kubernetes.io/component: load
+        app.kubernetes.io/part-of: migload
+    spec:
+      restartPolicy: Never
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        fsGroup: 1000
+      containers:
+      - name: master
+        image: migload:0.1.0
+        command:
+        - sh
+        - -c
+        - exec locust -f "$(migload locustfile)" --master --master-bind-host 0.0.0.0 --expect-workers 2 --expect-workers-max-wait
+          900 --headless --scenario /scenario/scenario.yaml --out "/results/$HOSTNAME"
+        volumeMounts:
+        - name: scenario
+          mountPath: /scenario
+        - name: results
+          mountPath: /results
+        ports:
+        - name: locust
+          containerPort: 5557
+        resources:
+          requests:
+            cpu: "1"
+            memory: 1Gi
+      initContainers:
+      - name: await-servers
+        image: migload:0.1.0
+        command:
+        - python
+        - -c
+        - |
+          import socket, sys, time
+          deadline = time.monotonic() + 1800
+          for host in sys.argv[1:]:
+              while True:
+                  try:
+                      socket.create_connection((host, 8001), 5).close()
+                      break
+                  except OSError as error:
+                      if time.monotonic() > deadline:
+                          print(host, "is not ready:", error)
+                          sys.exit(3)
+                      time.sleep(2)
+        - triton-0-3g-40gb
+        - triton-1-2g-20gb
+        - triton-2-2g-20gb
+      volumes:
+      - name: scenario
+        configMap:
+          name: migload-scenario
+      - name: results
+        persistentVolumeClaim:
+          claimName: migload-results
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: migload-workers
+  namespace: migload
+  labels:
+    app.kubernetes.io/name: migload-workers
+    app.kubernetes.io/component: load
+    app.kubernetes.io/part-of: migload
+spec:
+  parallelism: 2
+  backoffLimit: 12
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: migload-workers
+        app.kubernetes.io/component: load
+        app.kubernetes.io/part-of: migload
+    spec:
+      restartPolicy: OnFailure
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        fsGroup: 1000
+      containers:
+      - name: worker
+        image: migload:0.1.0
+        command:
+        - sh
+        - -c
+        - exec locust -f "$(migload locustfile)" --worker --master-host migload-master
+        resources:
+          requests:
+            cpu: "1"
+            memory: 1Gi

@@ -1,0 +1,92 @@
+"""The files of a deployment, and the steps that put them to use."""
+
+import os
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from migload.common.yaml_files import dump_yaml
+from migload.scenario.files import scenario_content
+from migload.scenario.schema import Scenario
+from migload.serving.deploy.settings import Settings
+from migload.serving.standing import SCENARIO_FILE
+
+
+@dataclass
+class Bundle:
+    folder: Path
+    source: Path
+    """The scenario file that it was made from."""
+    files: dict[str, str] = field(default_factory=dict)
+    steps: list[tuple[str, list[str]]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def add_yaml(self, name: str, *documents: Any) -> None:
+        self.files[name] = "---\n".join(map(dump_yaml, documents))
+
+    def add_step(self, text: str, *commands: str) -> None:
+        self.steps.append((text, list(commands)))
+
+    def add_scenario(self, scenario: Scenario, locate: Callable[[Path], str]) -> None:
+        """`locate` gives the path under which whoever runs it will find each file."""
+        content = scenario_content(scenario)
+        if scenario.endpoints:
+            content.pop("model_repository", None)
+        paths = {str(path): path for path in _paths(scenario.model_dump())}
+        paths |= {
+            spec.source: Path(spec.source) for spec in scenario.models.values() if spec.source[0] == "/"
+        }
+        self.add_yaml(
+            SCENARIO_FILE, _relocated(content, lambda text: locate(paths[text]) if text in paths else text)
+        )
+
+    def add_export_step(self, scenario: Scenario) -> None:
+        if scenario.models:
+            self.add_step("Export the models.", f"migload export {self.quoted(self.source)}")
+
+    def add_image_step(self, settings: Settings, *, push: bool) -> None:
+        image = shlex.quote(settings.migload_image)
+        build = f"docker build --file deploy/Dockerfile --tag {image} ."
+        self.add_step(
+            "Build the migload image, in a clone of migload.", build, *[f"docker push {image}"] * push
+        )
+
+    def relative(self, path: Path) -> str:
+        return os.path.relpath(path.resolve(), self.folder.resolve())
+
+    def quoted(self, path: Path) -> str:
+        """A path for a command line that runs in the deployment's folder."""
+        text = self.relative(path)
+        return shlex.quote(f"./{text}" if text.startswith("-") else text)
+
+    def readme(self, title: str) -> str:
+        blocks = [
+            f"# {title}",
+            "Written by `migload deploy`. Run the commands in this folder, unless told otherwise.",
+        ]
+        blocks += [f"**Warning:** {warning}" for warning in self.warnings]
+        for number, (text, commands) in enumerate(self.steps, 1):
+            blocks.append(f"{number}. {text}")
+            if commands:
+                blocks.append(
+                    "\n".join(f"   {line}" for line in ("```console", *(f"$ {c}" for c in commands), "```"))
+                )
+        return "\n\n".join(blocks) + "\n"
+
+
+def _paths(value: Any) -> Iterator[Path]:
+    if isinstance(value, Path):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _paths(item)
+
+
+def _relocated(value: Any, move: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _relocated(item, move) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_relocated(item, move) for item in value]
+    return move(value) if isinstance(value, str) else value

@@ -1,0 +1,180 @@
+"""A layout on Kubernetes: from partitioning the node to fetching the results."""
+
+import json
+import shlex
+from pathlib import Path
+
+from migload.common.errors import BadInput
+from migload.common.files import safe_name
+from migload.common.yaml_files import dump_yaml
+from migload.serving.deploy import manifests
+from migload.serving.deploy.bundle import Bundle
+from migload.serving.deploy.manifests import MASTER, MIG_LABEL, RESULTS_CLAIM, RESULTS_PATH
+from migload.serving.deploy.parted import parted_config, power_commands
+from migload.serving.deploy.settings import Settings
+from migload.serving.deploy.topology import GRPC_PORT, MODELS_PATH, Topology
+from migload.serving.standing import SCENARIO_FILE, aimed_at
+
+_OPERATOR_NAMESPACE = "gpu-operator"
+_OPERATOR_MAP = "migload-mig-config"
+_MODELS_POD, _RESULTS_POD = "migload-copy-models", "migload-copy-results"
+
+
+def add_kubernetes(bundle: Bundle, topology: Topology, settings: Settings) -> None:
+    _check(topology, settings)
+    if not settings.image:
+        bundle.warnings.append(
+            f"The nodes must be able to pull {settings.migload_image}. To use your registry, give --image."
+        )
+    if not settings.models_claim:
+        bundle.add_export_step(topology.scenario)
+    bundle.add_image_step(settings, push=True)
+    if topology.hosts:
+        _add_partitioning(bundle, topology, settings)
+    _add_storage(bundle, topology, settings)
+    bundle.add_yaml(
+        "servers.yaml", *(m for s in topology.services for m in manifests.triton(s, topology, settings))
+    )
+    servers = f"deployment --selector {manifests.COMPONENT_LABEL}=server"
+    bundle.add_step(
+        "Start the servers.",
+        "kubectl apply -f servers.yaml",
+        f"{_kubectl(settings)} wait --for=condition=Available --timeout=30m {servers}",
+    )
+    _add_load(bundle, topology, settings)
+    bundle.add_step(
+        "Remove the test and the servers. The volumes stay, and so does the partitioning.",
+        "kubectl delete -f load.yaml -f servers.yaml",
+    )
+
+
+def _kubectl(settings: Settings) -> str:
+    return f"kubectl -n {settings.namespace}"
+
+
+def _check(topology: Topology, settings: Settings) -> None:
+    for service in topology.services:
+        if service.slice.spec.servers > 1 or service.slice.sharing == "mps":
+            raise BadInput(
+                f"The slice {service.slice.name} is shared by servers or through MPS, and Kubernetes gives a "
+                "device to one container. Use 'instances' in place of 'servers', or --target compose."
+            )
+    for host in topology.hosts if settings.mig_strategy == "single" else ():
+        if len({tuple(s.name for s in gpu.slices) for gpu in host.gpus}) > 1 or any(
+            len({s.name for s in gpu.slices}) > 1 for gpu in host.gpus
+        ):
+            raise BadInput(
+                "The strategy 'single' needs all of a node's slices to be alike. Use --mig-strategy mixed."
+            )
+
+
+def _add_partitioning(bundle: Bundle, topology: Topology, settings: Settings) -> None:
+    single = settings.mig_strategy == "single"
+    config = parted_config(topology.hosts, every_gpu=single)
+    # The operator gives this one to nodes that have no label yet.
+    config["mig-configs"]["all-disabled"] = [{"devices": "all", "mig-enabled": False}]
+    data = {"config.yaml": dump_yaml(config)}
+    bundle.add_yaml(
+        "gpu-operator.yaml",
+        manifests.manifest("v1", "ConfigMap", _OPERATOR_MAP, _OPERATOR_NAMESPACE, "mig", data=data),
+    )
+    bundle.warnings += [
+        f"Relabelling a node with {MIG_LABEL} stops all its GPU pods, other people's too, and may reboot it."
+        + " The strategy 'single' cuts every GPU of the node." * single,
+        "The operator has one MIG ConfigMap and one strategy for the whole cluster. If other nodes use MIG, "
+        "add this config to the present ConfigMap and skip the patch.",
+    ]
+    patch = {
+        "spec": {
+            "mig": {"strategy": settings.mig_strategy},
+            "migManager": {"config": {"name": _OPERATOR_MAP}},
+        }
+    }
+    bundle.add_step(
+        "Give the GPU Operator the layout.",
+        "kubectl apply -f gpu-operator.yaml",
+        f"kubectl patch clusterpolicies.nvidia.com/cluster-policy --type merge -p {shlex.quote(json.dumps(patch))}",
+    )
+    for number, host in enumerate(topology.hosts):
+        node = f"NODE_{number}" if len(topology.hosts) > 1 else "NODE"
+        state = "{.metadata.labels.nvidia\\.com/mig\\.config\\.state}"
+        bundle.add_step(
+            f"Partition the node that ${node} names. The wait lets the old state give way to `pending`.",
+            f'kubectl label node "${node}" {MIG_LABEL}={host.config_name} --overwrite',
+            f"sleep 20; kubectl wait --for=jsonpath='{state}'=success --timeout=20m node \"${node}\"",
+        )
+        if commands := power_commands(host):
+            bundle.add_step("On that node itself, apply the power settings.", *commands)
+
+
+def _add_storage(bundle: Bundle, topology: Topology, settings: Settings) -> None:
+    namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": settings.namespace}}
+    claims = [manifests.volume_claim(RESULTS_CLAIM, "10Gi", settings, shared=False)]
+    many_nodes = len(topology.hosts) != 1
+    if not settings.models_claim:
+        claims.append(
+            manifests.volume_claim(manifests.models_claim(settings), "20Gi", settings, shared=many_nodes)
+        )
+    bundle.add_yaml("storage.yaml", namespace, *claims)
+    needs = " Servers may land on several nodes, so the storage class must offer ReadWriteMany."
+    bundle.add_step(
+        "Make the namespace and the volumes." + needs * (many_nodes and not settings.models_claim),
+        "kubectl apply -f storage.yaml",
+    )
+    if settings.models_claim:
+        return
+    placement = manifests.on_gpu_nodes(topology.services[0], settings)
+    pod = manifests.copy_pod(_MODELS_POD, manifests.models_claim(settings), MODELS_PATH, settings, placement)
+    bundle.add_yaml("copy-models.yaml", pod)
+    repository = bundle.quoted(topology.scenario.model_repository)
+    # tar follows links, which `kubectl cp` would skip.
+    upload = f"(cd {repository} && tar -chf - -- */) | {_kubectl(settings)} exec -i {_MODELS_POD} -- tar -xf - -C {MODELS_PATH}"
+    bundle.add_step("Copy the models to their volume.", *_through("copy-models.yaml", [upload]))
+
+
+def _add_load(bundle: Bundle, topology: Topology, settings: Settings) -> None:
+    uploads: dict[Path, str] = {}
+
+    def on_volume(path: Path) -> str:
+        return uploads.setdefault(path, f"{RESULTS_PATH}/input-{len(uploads)}-{safe_name(path.name)}")
+
+    scenario = aimed_at(
+        topology.scenario, [s.endpoint(f"{s.name}:{GRPC_PORT}", None) for s in topology.services]
+    )
+    if scenario.power and scenario.power.source != "dcgm":
+        scenario = scenario.model_copy(update={"power": None})
+    if topology.hosts and not scenario.power:
+        bundle.warnings.append(
+            "The test will report no power. For that, point the scenario at the node's dcgm-exporter: "
+            "`power: {source: dcgm, url: ..., gpus: [0]}`."
+        )
+    bundle.add_scenario(scenario, on_volume)
+    bundle.add_yaml("load.yaml", *manifests.locust(bundle.files[SCENARIO_FILE], topology.services, settings))
+    bundle.add_yaml(
+        "copy-results.yaml", manifests.copy_pod(_RESULTS_POD, RESULTS_CLAIM, RESULTS_PATH, settings, {})
+    )
+    kubectl = _kubectl(settings)
+    if uploads:
+        copies = [
+            f"{kubectl} cp {bundle.quoted(path)} {_RESULTS_POD}:{there}" for path, there in uploads.items()
+        ]
+        bundle.add_step("Copy the files that the scenario reads.", *_through("copy-results.yaml", copies))
+    pod = f"pod --selector job-name={MASTER}"
+    exit_code = "{.items[0].status.containerStatuses[0].state.terminated.exitCode}"
+    bundle.add_step(
+        "Run the test. The Job succeeds only if the SLOs are met, and the last command prints the exit status.",
+        "kubectl apply -f load.yaml",
+        f"until {kubectl} get job/{MASTER} -o jsonpath='{{.status.succeeded}}{{.status.failed}}' | grep -q 1; do sleep 5; done",
+        f"{kubectl} logs job/{MASTER} --container master",
+        f"{kubectl} get {pod} -o jsonpath='{exit_code}'",
+    )
+    fetch = f"{kubectl} cp {_RESULTS_POD}:{RESULTS_PATH} results"
+    bundle.add_step(
+        "Fetch the results. Each run has a folder with its report.", *_through("copy-results.yaml", [fetch])
+    )
+
+
+def _through(file: str, commands: list[str]) -> list[str]:
+    """`commands`, while the pod in `file` is up."""
+    start = [f"kubectl apply -f {file}", f"kubectl wait --for=condition=Ready --timeout=10m -f {file}"]
+    return [*start, *commands, f"kubectl delete -f {file}"]

@@ -1,0 +1,206 @@
+"""Kubernetes objects, as plain values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from migload.serving.deploy.settings import Settings
+from migload.serving.deploy.topology import (
+    GRPC_PORT,
+    HTTP_PORT,
+    METRICS_PORT,
+    MODELS_PATH,
+    STAGED_PATH,
+    Service,
+    Topology,
+)
+from migload.serving.standing import SCENARIO_FILE
+
+Manifest = dict[str, Any]
+
+MASTER = "migload-master"
+WORKERS = "migload-workers"
+SCENARIO_MAP = "migload-scenario"
+RESULTS_CLAIM = "migload-results"
+RESULTS_PATH = "/results"
+MIG_LABEL = "nvidia.com/mig.config"
+COMPONENT_LABEL = "app.kubernetes.io/component"
+
+_NAME_LABEL = "app.kubernetes.io/name"
+_LOCUST_PORT = 5557
+_USER_ID = 1000
+_TRITON_PORTS = {"http": HTTP_PORT, "grpc": GRPC_PORT, "metrics": METRICS_PORT}
+_LOCUST = 'exec locust -f "$(migload locustfile)"'
+# A Service takes connections once its server is ready. The arguments are the Services.
+_AWAIT_SERVERS = f"""\
+import socket, sys, time
+deadline = time.monotonic() + 1800
+for host in sys.argv[1:]:
+    while True:
+        try:
+            socket.create_connection((host, {GRPC_PORT}), 5).close()
+            break
+        except OSError as error:
+            if time.monotonic() > deadline:
+                print(host, "is not ready:", error)
+                sys.exit(3)
+            time.sleep(2)
+"""
+
+
+def manifest(api: str, kind: str, name: str, namespace: str | None, component: str, **body: Any) -> Manifest:
+    metadata = {"name": name} | ({"namespace": namespace} if namespace else {})
+    return {
+        "apiVersion": api,
+        "kind": kind,
+        "metadata": metadata | {"labels": _labels(name, component)},
+    } | body
+
+
+def models_claim(settings: Settings) -> str:
+    return settings.models_claim or "migload-models"
+
+
+def volume_claim(name: str, size: str, settings: Settings, *, shared: bool) -> Manifest:
+    spec = {
+        "accessModes": ["ReadWriteMany" if shared else "ReadWriteOnce"],
+        "resources": {"requests": {"storage": size}},
+    }
+    return manifest("v1", "PersistentVolumeClaim", name, settings.namespace, "storage", spec=spec)
+
+
+def on_gpu_nodes(service: Service, settings: Settings) -> Manifest:
+    """The part of a pod's spec that puts it where the service's slice is."""
+    selector = settings.node_labels or ({MIG_LABEL: service.host.config_name} if service.host else {})
+    toleration = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
+    return ({"nodeSelector": selector} if selector else {}) | (
+        {"tolerations": [toleration]} if service.host else {}
+    )
+
+
+def copy_pod(name: str, claim: str, path: str, settings: Settings, placement: Manifest) -> Manifest:
+    """An idle pod with a volume mounted, for `kubectl cp`."""
+    container = _migload("copy", ["sleep", "86400"], settings, {"files": path})
+    spec = _migload_pod([container], "Never") | placement
+    spec |= {"terminationGracePeriodSeconds": 0, "volumes": [_claimed("files", claim)]}
+    return manifest("v1", "Pod", name, settings.namespace, "copy", spec=spec)
+
+
+def triton(service: Service, topology: Topology, settings: Settings) -> list[Manifest]:
+    """A Deployment that holds one slice, and its Service."""
+    mounts = {"models": MODELS_PATH} | ({"staged": STAGED_PATH} if service.is_staged else {})
+    volumes = [
+        _claimed("models", models_claim(settings), readOnly=True),
+        {"name": "shm", "emptyDir": {"medium": "Memory"}},
+    ]
+    pod: Manifest = {"enableServiceLinks": False} | on_gpu_nodes(service, settings)
+    if service.is_staged:
+        pod["initContainers"] = [_migload("stage", service.stage_command(), settings, mounts)]
+        volumes.append({"name": "staged", "emptyDir": {}})
+    container = {
+        "name": "triton",
+        "image": topology.triton_image,
+        "args": service.triton_command(topology.scenario.server.args),
+        "ports": [{"name": name, "containerPort": port} for name, port in _TRITON_PORTS.items()],
+        "resources": {"limits": _slice_resource(service, settings)},
+        "volumeMounts": _mounts(mounts | {"shm": "/dev/shm"}),
+        "startupProbe": _probe("ready", failures=120),
+        # A saturated server answers late. It must stay in its Service, or the test would measure that.
+        "readinessProbe": _probe("ready", failures=12),
+        "livenessProbe": _probe("live", failures=24),
+    }
+    spec = {
+        "replicas": 1,
+        # A rolling update would wait for a second slice.
+        "strategy": {"type": "Recreate"},
+        "selector": {"matchLabels": {_NAME_LABEL: service.name}},
+        "template": _template(service.name, "server", pod | {"containers": [container], "volumes": volumes}),
+    }
+    return [
+        manifest("apps/v1", "Deployment", service.name, settings.namespace, "server", spec=spec),
+        _service(service.name, "server", _TRITON_PORTS, settings),
+    ]
+
+
+def locust(scenario_yaml: str, services: Sequence[Service], settings: Settings) -> list[Manifest]:
+    """Distributed Locust. The master's Job fails unless its exit status is 0, and is not tried again."""
+    master_script = (
+        f"{_LOCUST} --master --master-bind-host 0.0.0.0 --expect-workers {settings.workers} "
+        f"--expect-workers-max-wait 900 --headless --scenario /scenario/{SCENARIO_FILE} "
+        f'--out "{RESULTS_PATH}/$HOSTNAME"'
+    )
+    mounts = {"scenario": "/scenario", "results": RESULTS_PATH}
+    master = _migload("master", ["sh", "-c", master_script], settings, mounts)
+    master["ports"] = [{"name": "locust", "containerPort": _LOCUST_PORT}]
+    waiter = _migload(
+        "await-servers", ["python", "-c", _AWAIT_SERVERS, *(s.name for s in services)], settings, {}
+    )
+    volumes = [{"name": "scenario", "configMap": {"name": SCENARIO_MAP}}, _claimed("results", RESULTS_CLAIM)]
+    master_pod = _migload_pod([master], "Never") | {"initContainers": [waiter], "volumes": volumes}
+    worker = _migload("worker", ["sh", "-c", f"{_LOCUST} --worker --master-host {MASTER}"], settings, {})
+    for container in (master, worker):
+        # No CPU limit, since throttling would show up as the generator's lateness.
+        container["resources"] = {"requests": {"cpu": "1", "memory": "1Gi"}}
+    workers_pod = _migload_pod([worker], "OnFailure")
+    return [
+        manifest(
+            "v1", "ConfigMap", SCENARIO_MAP, settings.namespace, "load", data={SCENARIO_FILE: scenario_yaml}
+        ),
+        _service(MASTER, "load", {"locust": _LOCUST_PORT}, settings),
+        _job(MASTER, master_pod, settings, backoffLimit=0),
+        _job(WORKERS, workers_pod, settings, parallelism=settings.workers, backoffLimit=6 * settings.workers),
+    ]
+
+
+def _slice_resource(service: Service, settings: Settings) -> dict[str, str]:
+    if service.gpu is None:
+        return {"cpu": str(service.slice.size)}
+    if service.gpu.board.wish.whole or settings.mig_strategy == "single":
+        return {"nvidia.com/gpu": "1"}
+    return {f"nvidia.com/mig-{service.slice.name.replace('+', '.')}": "1"}
+
+
+def _labels(name: str, component: str) -> dict[str, str]:
+    return {_NAME_LABEL: name, COMPONENT_LABEL: component, "app.kubernetes.io/part-of": "migload"}
+
+
+def _template(name: str, component: str, pod: Manifest) -> Manifest:
+    return {"metadata": {"labels": _labels(name, component)}, "spec": pod}
+
+
+def _job(name: str, pod: Manifest, settings: Settings, **spec: Any) -> Manifest:
+    spec["template"] = _template(name, "load", pod)
+    return manifest("batch/v1", "Job", name, settings.namespace, "load", spec=spec)
+
+
+def _service(name: str, component: str, ports: dict[str, int], settings: Settings) -> Manifest:
+    listed = [{"name": label, "port": port, "targetPort": label} for label, port in ports.items()]
+    spec = {"selector": {_NAME_LABEL: name}, "ports": listed}
+    return manifest("v1", "Service", name, settings.namespace, component, spec=spec)
+
+
+def _migload(name: str, command: list[str], settings: Settings, mounts: dict[str, str]) -> Manifest:
+    container = {"name": name, "image": settings.migload_image, "command": command}
+    return container | ({"volumeMounts": _mounts(mounts)} if mounts else {})
+
+
+def _migload_pod(containers: list[Manifest], restart: str) -> Manifest:
+    return {
+        "restartPolicy": restart,
+        # Kubernetes would set a variable for each Service, and Locust reads any that starts with LOCUST_.
+        "enableServiceLinks": False,
+        "securityContext": {"runAsNonRoot": True, "runAsUser": _USER_ID, "fsGroup": _USER_ID},
+        "containers": containers,
+    }
+
+
+def _mounts(paths: dict[str, str]) -> list[Manifest]:
+    return [{"name": name, "mountPath": path} for name, path in paths.items()]
+
+
+def _claimed(name: str, claim: str, **options: Any) -> Manifest:
+    return {"name": name, "persistentVolumeClaim": {"claimName": claim} | options}
+
+
+def _probe(state: str, *, failures: int) -> Manifest:
+    request = {"path": f"/v2/health/{state}", "port": "http"}
+    return {"httpGet": request, "periodSeconds": 5, "timeoutSeconds": 5, "failureThreshold": failures}

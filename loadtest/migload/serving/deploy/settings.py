@@ -1,0 +1,46 @@
+"""What a deployment needs to know besides the scenario."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from migload.common.errors import BadInput
+from migload.serving.launchers import check_image
+
+_DNS_LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
+_DNS_NAME = rf"{_DNS_LABEL}(\.{_DNS_LABEL})*"
+_LABEL_PART = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+
+
+@dataclass(frozen=True)
+class Settings:
+    image: str | None = None
+    workers: int = 2
+    namespace: str = "migload"
+    node_selector: Sequence[str] = ()
+    mig_strategy: str = "mixed"
+    models_claim: str | None = None
+
+    def __post_init__(self) -> None:
+        check_image(self.migload_image)
+        names = {
+            "--namespace": (self.namespace, _DNS_LABEL),
+            "--models-claim": (self.models_claim, _DNS_NAME),
+        }
+        for flag, (name, pattern) in names.items():
+            if name is not None and not re.fullmatch(pattern, name):
+                raise BadInput(
+                    f"Kubernetes refuses {flag} '{name}'. Use lower-case letters, digits and dashes."
+                )
+        for label in self.node_selector:
+            if not re.fullmatch(rf"({_DNS_NAME}/)?{_LABEL_PART}=({_LABEL_PART})?", label):
+                raise BadInput(f"--node-selector '{label}' is not a label. Write it like pool=a100.")
+
+    @property
+    def migload_image(self) -> str:
+        return self.image or f"migload:{version('migload')}"
+
+    @property
+    def node_labels(self) -> dict[str, str]:
+        return dict(label.split("=") for label in self.node_selector)

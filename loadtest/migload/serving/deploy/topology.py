@@ -1,0 +1,151 @@
+"""A layout spread over hosts, with a name for each of its servers."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from migload.common.errors import BadInput
+from migload.gpu import catalogue
+from migload.models.entries import check_model_name
+from migload.scenario.schema import Scenario
+from migload.scenario.servers import Endpoint
+from migload.serving.boards import (
+    Board,
+    Slice,
+    boards_of,
+    cpu_specs,
+    models_on,
+    paper_cpu_slice,
+    paper_slices,
+)
+from migload.serving.launchers import DEFAULT_IMAGE, check_args, check_image
+from migload.serving.staging import Tuning
+
+GPUS_PER_HOST = 8
+HTTP_PORT, GRPC_PORT, METRICS_PORT = 8000, 8001, 8002
+MODELS_PATH, STAGED_PATH = "/models", "/staged"
+
+
+@dataclass(frozen=True)
+class HostGpu:
+    index: int
+    board: Board
+    slices: list[Slice]
+
+
+@dataclass(frozen=True)
+class Host:
+    config_name: str
+    """Its entry in the mig-parted file, which is also a node label's value."""
+    gpus: list[HostGpu]
+
+
+@dataclass(frozen=True)
+class Service:
+    """One Triton. `host` and `gpu` are None on a CPU slice."""
+
+    name: str
+    slice: Slice
+    models: list[str]
+    host: Host | None
+    gpu: HostGpu | None
+    position: int
+    """Of its slice, among those of its GPU."""
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether its models' configurations must be rewritten first, which takes the migload image."""
+        return self.gpu is None or Tuning.of(self.slice.spec) != Tuning()
+
+    @property
+    def repository(self) -> str:
+        return f"{STAGED_PATH}/{self.name}" if self.is_staged else MODELS_PATH
+
+    def stage_command(self) -> list[str]:
+        spec = self.slice.spec.model_copy(update={"models": tuple(self.models), "neighbour": None})
+        module = "migload.serving.deploy.stage"
+        return _literal(
+            [
+                "python",
+                "-m",
+                module,
+                MODELS_PATH,
+                self.repository,
+                spec.model_dump_json(exclude_defaults=True),
+            ]
+        )
+
+    def triton_command(self, args: Sequence[str]) -> list[str]:
+        loads = [f"--load-model={model}" for model in self.models]
+        repository = [f"--model-repository={self.repository}", "--model-control-mode=explicit", *loads]
+        return _literal(["tritonserver", *repository, "--allow-gpu-metrics=false", *args])
+
+    def endpoint(self, url: str, gpu: int | None) -> Endpoint:
+        weight = self.slice.server_weight
+        return Endpoint(
+            url=url, name=self.name, models=tuple(self.models), gpu=gpu, slice=self.slice.name, weight=weight
+        )
+
+
+@dataclass(frozen=True)
+class Topology:
+    scenario: Scenario
+    layout: str
+    hosts: list[Host]
+    """Empty for CPU slices."""
+    services: list[Service]
+    triton_image: str
+
+
+def dns_label(text: str, limit: int = 40) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower())[:limit].strip("-") or "layout"
+
+
+def build_topology(scenario: Scenario, layout_name: str | None, gpu_type: str | None) -> Topology:
+    name = scenario.layout_name(layout_name)
+    if name is None:
+        raise BadInput("The scenario has no layout to deploy. Add one, like `layouts: {seven: 7x1g.10gb}`.")
+    check_args(scenario.server.args)
+    layout = scenario.layouts[name]
+    kind = catalogue.gpu_type(gpu_type).name if gpu_type else None
+    hosts: list[Host] = []
+    places: list[tuple[Slice, Host | None, HostGpu | None, int]]
+    if layout.on_cpu:
+        places = [(paper_cpu_slice(spec), None, None, 0) for spec in cpu_specs(layout)]
+    else:
+        hosts = _hosts(*boards_of(layout, scenario.devices, kind), f"migload-{dns_label(name)}")
+        places = [
+            (s, host, gpu, at) for host in hosts for gpu in host.gpus for at, s in enumerate(gpu.slices)
+        ]
+    services: list[Service] = []
+    for where, host, gpu, position in places:
+        models = [check_model_name(model) for model in models_on(where.spec, scenario)]
+        for _ in range(where.spec.servers if models else 0):
+            service = f"triton-{len(services)}-{dns_label(where.name)}"
+            services.append(Service(service, where, models, host, gpu, position))
+    return Topology(scenario, name, hosts, services, check_image(scenario.server.image or DEFAULT_IMAGE))
+
+
+def _hosts(boards: Sequence[Board], devices: Sequence[int | str], name: str) -> list[Host]:
+    """Each host takes GPUs of one type, at the indexes in `devices`, or else at the first eight."""
+    if not all(str(device).isdecimal() for device in devices):
+        raise BadInput("A deployment names GPUs by index, as mig-parted does. Give --devices like 0,1.")
+    indexes = list(dict.fromkeys(map(int, devices))) or list(range(GPUS_PER_HOST))
+    groups: list[list[HostGpu]] = []
+    for _, alike in groupby(sorted(boards, key=_type_name), key=_type_name):
+        for number, board in enumerate(alike):
+            if number % len(indexes) == 0:
+                groups.append([])
+            index = indexes[number % len(indexes)]
+            groups[-1].append(HostGpu(index, board, paper_slices(board, str(index))))
+    return [Host(name if len(groups) == 1 else f"{name}-{n}", gpus) for n, gpus in enumerate(groups)]
+
+
+def _type_name(board: Board) -> str:
+    return catalogue.gpu_type(board.wish.type).name if board.wish.type else ""
+
+
+def _literal(argv: Sequence[str]) -> list[str]:
+    """Compose and Kubernetes both expand variables in a command, and both read `$$` as a dollar sign."""
+    return [arg.replace("$", "$$") for arg in argv]

@@ -1,0 +1,54 @@
+"""A layout that stays up for tests by hand."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from migload.common.errors import CannotMeasure
+from migload.common.files import claim_folder, write_atomically
+from migload.scenario.files import dump_scenario
+from migload.scenario.schema import Scenario
+from migload.scenario.servers import Endpoint, ServerSpec
+from migload.serving.fleet import Fleet, FleetOptions, start_fleet
+
+SCENARIO_FILE = "scenario.yaml"
+
+
+def aimed_at(scenario: Scenario, endpoints: Sequence[Endpoint]) -> Scenario:
+    """The same traffic for servers that already run, without what only starting them needs."""
+    unused = {"layouts": {}, "models": {}, "devices": (), "server": ServerSpec(), "preemption": None}
+    unused |= {"tls": None, "profile": None}
+    return scenario.model_copy(update=unused | {"endpoints": tuple(endpoints)})
+
+
+@contextmanager
+def standing_fleet(
+    scenario: Scenario, layout_name: str | None, out: Path | None, options: FleetOptions
+) -> Iterator[tuple[Fleet, Path]]:
+    """The fleet, and a folder with its logs and a scenario that loads it."""
+    existed = out is not None and out.exists()
+    folder = claim_folder(out, "serve")
+    try:
+        with start_fleet(scenario, layout_name, folder, options) as fleet:
+            endpoints = [
+                Endpoint(
+                    url=s.url, name=s.name, models=tuple(s.models), gpu=s.gpu, slice=s.slice, weight=s.weight
+                )
+                for s in fleet.servers
+            ]
+            write_atomically(folder / SCENARIO_FILE, dump_scenario(aimed_at(scenario, endpoints)))
+            yield fleet, folder
+    finally:
+        # A refusal or a dry run leaves nothing in it.
+        if not existed:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def wait_for_failure(fleet: Fleet) -> None:
+    """Raise once a server has ended. Ctrl-C is the usual way out, and is no failure."""
+    with suppress(KeyboardInterrupt):
+        while not (failure := next(filter(None, (server.failure() for server in fleet.servers)), None)):
+            time.sleep(0.2)
+        raise CannotMeasure(failure)
