@@ -1,3 +1,146 @@
+"""`simulate` and `plan`, which work from a profile and start no server."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from migload.cli import options
+from migload.common.errors import BadInput, Exit
+
+if TYPE_CHECKING:
+    from migload.planning.curves import Profile
+    from migload.scenario.schema import Scenario
+
 app = typer.Typer()
+
+ProfileFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--profile", metavar="FILE", help="Batch times by slice. Default: the scenario's `profile`."
+    ),
+]
+RateScale = Annotated[float, typer.Option("--rate-scale", metavar="X", help="Multiply every rate.")]
+
+
+@app.command()
+def simulate(
+    file: options.ScenarioFile,
+    profile: ProfileFile = None,
+    layout: options.LayoutName = None,
+    gpu_type: options.GpuType = None,
+    duration: Annotated[
+        str | None, typer.Option("--run-time", "-t", metavar="TIME", help="Measured time.")
+    ] = None,
+    rate_scale: RateScale = 1.0,
+    seed: Annotated[int | None, typer.Option(help="In place of the scenario's.")] = None,
+    out: options.Out = None,
+    json: options.Json = False,
+) -> None:
+    """Predict a run's summary from a profile, with no server."""
+    from migload.common.files import check_unused, claim_folder
+    from migload.planning.simulate import simulate as play
+    from migload.report.run import print_run, write_run_report
+    from migload.results.folder import save_run
+    from migload.scenario.files import load_scenario
+    from migload.scenario.overrides import override
+
+    scenario = override(load_scenario(file), duration=duration, rate_scale=rate_scale, seed=seed)
+    check_unused(out)
+    simulation = play(scenario, _load_profile(profile, scenario), layout, gpu_type)
+    run = save_run(claim_folder(out, "simulate"), simulation.manifest, simulation.records)
+    write_run_report(run)
+    if json:
+        print(run.summary.model_dump_json(indent=2))
+    else:
+        print_run(run)
+    raise typer.Exit(run.summary.exit_status())
+
+
+@app.command()
+def plan(
+    file: options.ScenarioFile,
+    profile: ProfileFile = None,
+    gpu_type: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--gpu-type", metavar="TYPE", help="Such as a100-80gb. Repeat it to choose among several."
+        ),
+    ] = None,
+    max_instances: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Of a model on a slice.")
+    ] = None,
+    latency_share: Annotated[
+        float | None,
+        typer.Option(metavar="X", help="Size by ParvaGPU's rule: a batch takes under this share of the SLO."),
+    ] = None,
+    headroom: Annotated[
+        str, typer.Option(metavar="SHARE", help="Size for this much more traffic: 20%.")
+    ] = "0%",
+    survive_gpu_loss: Annotated[
+        bool, typer.Option("--survive-gpu-loss", help="Hold the SLOs after any one GPU is lost.")
+    ] = False,
+    gpus: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="A fixed budget, to take as much traffic as it can."),
+    ] = None,
+    minimise: Annotated[
+        str, typer.Option(metavar="gpus|cost|energy", help="What to spend least of.")
+    ] = "gpus",
+    price: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TYPE=PRICE", help="The price of a GPU-hour. Repeat it for each type."),
+    ] = None,
+    time_limit: Annotated[str, typer.Option(metavar="TIME", help="For the solver.")] = "10s",
+    rate_scale: RateScale = 1.0,
+    out: options.Out = None,
+    json: options.Json = False,
+) -> None:
+    """Find the smallest fleet that holds the SLOs: its GPUs, their layouts, and what each slice serves."""
+    from migload.common.files import check_unused, claim_folder
+    from migload.common.progress import step
+    from migload.common.units import parse_seconds, parse_share
+    from migload.planning.plan_files import save_plan
+    from migload.planning.planner import checked_rules, make_plan
+    from migload.report.plan import print_plan, write_plan_report
+    from migload.scenario.files import load_scenario
+    from migload.scenario.overrides import override
+
+    rules = checked_rules(
+        minimise=minimise.lower(),
+        latency_share=latency_share,
+        max_instances=max_instances,
+        headroom=parse_share(headroom),
+        survive_gpu_loss=survive_gpu_loss,
+        gpu_budget=gpus,
+        prices=dict(map(_price, price or [])),
+        time_limit_s=parse_seconds(time_limit, bare_is_seconds=True),
+    )
+    scenario = override(load_scenario(file), rate_scale=rate_scale)
+    check_unused(out)
+    times = _load_profile(profile, scenario)
+    with step("Planning"):
+        planned = make_plan(scenario, times, [t for names in gpu_type or [] for t in names.split(",")], rules)
+    folder = claim_folder(out, "plan")
+    save_plan(folder, scenario, planned.plan, planned.rows)
+    write_plan_report(planned.plan, folder)
+    if json:
+        print(planned.plan.model_dump_json(indent=2))
+    else:
+        print_plan(planned.plan, folder)
+    raise typer.Exit(Exit.OK if planned.plan.fits else Exit.MISSED)
+
+
+def _load_profile(path: Path | None, scenario: "Scenario") -> "Profile":
+    from migload.planning.curves import Profile
+
+    if (path := path or scenario.profile) is None:
+        raise BadInput("This needs batch times. Give --profile FILE, from `migload profile run` or `import`.")
+    return Profile.load(path)
+
+
+def _price(text: str) -> tuple[str, str]:
+    name, equals, price = text.partition("=")
+    if not equals:
+        raise BadInput(f"--price '{text}' names no GPU type. Write it like a100-80gb=2.50.")
+    return name, price.strip().removeprefix("$")

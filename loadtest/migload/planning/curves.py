@@ -96,8 +96,9 @@ class Profile:
 
     def __init__(self, rows: Iterable[ProfileRow], name: str = "the profile") -> None:
         self.name = name
+        self.rows = list(rows)
         self._rows: dict[Site, list[ProfileRow]] = defaultdict(list)
-        for row in sorted(rows, key=lambda row: row.batch):
+        for row in sorted(self.rows, key=lambda row: row.batch):
             if row.task == "inference":
                 hardware = Hardware(row.gpu_type, row.power_limit_w, row.clock_mhz)
                 self._rows[Site(row.model, hardware, row.slice)].append(row)
@@ -111,6 +112,15 @@ class Profile:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         return cls(read_profile(path), str(path))
+
+    def trusting(self) -> Self:
+        """This profile with its suspect rows taken at their word."""
+        doubted = (row.status == "suspect" and row.latency_ms for row in self.rows)
+        rows = (
+            row.model_copy(update={"status": "ok"}) if d else row
+            for row, d in zip(self.rows, doubted, strict=True)
+        )
+        return type(self)(rows, self.name)
 
     def choose_type(self, name: str | None) -> str:
         """The profile's name for a GPU type. With None, its only type of GPU."""

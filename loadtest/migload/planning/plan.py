@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -61,13 +61,14 @@ class Rules(Record):
     """What the plan was asked for."""
 
     minimise: Objective = "gpus"
-    latency_share: float | None = None
-    max_instances: int | None = None
-    headroom: float = 0.0
+    latency_share: float | None = Field(default=None, gt=0, le=1)
+    max_instances: int | None = Field(default=None, ge=1)
+    headroom: float = Field(default=0.0, ge=0, le=100)
     survive_gpu_loss: bool = False
-    gpu_budget: int | None = None
-    prices: dict[str, float] = Field(default_factory=dict)
+    gpu_budget: int | None = Field(default=None, ge=1)
+    prices: dict[str, Annotated[float, Field(gt=0, le=1e9)]] = Field(default_factory=dict)
     """For each GPU-hour, by type."""
+    time_limit_s: float = Field(default=10.0, gt=0, le=86400)
 
 
 class Plan(Document):

@@ -146,7 +146,7 @@ def _agree(one: float, other: float, rounding: float = 0.0) -> bool:
 def _warnings(label: str, rows: list[ProfileRow]) -> list[str]:
     suspects = [
         f"{row.source} ({row.model}, {row.slice}, batch {row.batch}, {row.instances} processes): {row.note}. "
-        "It is marked suspect, and plans leave it out."
+        "It is marked suspect, and left out of simulations."
         for row in rows
         if row.status == "suspect"
     ]

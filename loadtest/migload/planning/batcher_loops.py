@@ -1,0 +1,243 @@
+"""Triton's dynamic batcher as an event loop, compiled by numba.
+
+The rules are those of `DynamicBatchScheduler::GetDynamicBatch` and `InstanceQueue::Dequeue` in Triton's
+core. Requests stay in order, so a queue is one linked list: from `head` to `cursor` lie the batches that are
+formed and wait for an instance, and from `cursor` on lie the requests that the batcher has yet to place.
+
+Models that share a slice share its speed equally while they are at work. So each slice has a clock of work
+done, which runs at 1/n of real time while n models are busy, and batches end by that clock.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+NONE = -1
+
+REQUEST = np.dtype(
+    [
+        ("at", "f8"),
+        ("done", "f8"),
+        ("queue", "i4"),
+        ("next", "i4"),
+        ("size", "i4"),
+        ("shape", "i2"),
+        ("leads", "?"),
+    ],
+    align=True,
+)
+QUEUE = np.dtype(
+    [(name, "f8") for name in ("delay", "due", "weight")]
+    + [(name, "i8") for name in ("slice", "model", "table", "max_batch", "max_preferred", "instances")]
+    + [(name, "i8") for name in ("first_instance", "head", "cursor", "tail", "formed", "open", "open_shape")]
+    + [(name, "i8") for name in ("running", "outstanding", "turn", "batches")]
+    + [("busy", "f8")]
+)
+INSTANCE = np.dtype([("ends", "f8"), ("queue", "i8"), ("first", "i8"), ("count", "i8")])
+SLICE = np.dtype(
+    [(name, "f8") for name in ("work", "at", "next")]
+    + [(name, "i8") for name in ("first_queue", "end_queue", "busy_models", "ending")]
+)
+
+F = TypeVar("F", bound=Callable[..., Any])
+Rows = NDArray[Any]
+Floats = NDArray[np.float64]
+
+
+def _compiled(function: F) -> F:
+    return cast(F, numba.njit(cache=True, nogil=True)(function))
+
+
+@_compiled
+def run_greedy(
+    at: Floats, mean: Floats, spread: Floats, noise: Floats, free: Floats, done: Floats
+) -> tuple[int, float]:
+    """One queue of like requests with no delay and no preferred size: a free instance takes all that fit.
+
+    It gives the same times as `run_slices`, several times faster. Returns the batches and the busy time.
+    """
+    first, batches, busy = 0, 0, 0.0
+    while first < len(at):
+        instance = 0
+        for other in range(1, len(free)):
+            if free[other] < free[instance]:
+                instance = other
+        start = max(free[instance], at[first])
+        end, limit = first + 1, min(len(at), first + len(mean) - 1)
+        while end < limit and at[end] < start:
+            end += 1
+        took = max(0.0, mean[end - first] + spread[end - first] * noise[batches & (len(noise) - 1)])
+        free[instance] = start + took
+        for request in range(first, end):
+            done[request] = start + took
+        first, batches, busy = end, batches + 1, busy + took
+    return batches, busy
+
+
+@_compiled
+def run_slices(
+    requests: Rows, queues: Rows, instances: Rows, slices: Rows, busy_instances: Rows, choices: Rows,
+    preferred: Rows, mean: Floats, spread: Floats, noise: Floats,
+) -> None:  # fmt: skip
+    """Fill in each request's `done`. One whose `queue` is ~r goes to the least loaded queue in `choices[r]`."""
+    arrived = started = 0
+    while True:
+        part = slices[0]
+        for other in range(1, len(slices)):
+            if slices[other].next < part.next:
+                part = slices[other]
+        if arrived < len(requests) and requests[arrived].at < part.next:
+            request = requests[arrived]
+            if request.queue < 0:
+                request.queue = _least_outstanding(queues, choices[~request.queue], arrived)
+            part = slices[queues[request.queue].slice]
+            _advance(part, request.at)
+            _enqueue(requests, queues[request.queue], arrived)
+            arrived += 1
+        elif part.next == np.inf:
+            return
+        else:
+            _advance(part, part.next)
+            if part.ending != NONE:
+                _finish(requests, queues, instances[part.ending], part, busy_instances)
+        for index in range(part.first_queue, part.end_queue):
+            queue = queues[index]
+            while True:
+                if queue.formed and queue.running < queue.instances:
+                    draw = noise[started & (len(noise) - 1)]
+                    _start(requests, queue, instances, part, busy_instances, mean, spread, draw)
+                    started += 1
+                elif not _form(requests, queue, preferred[queue.table], part.at):
+                    break
+        _find_next_event(queues, instances, part)
+
+
+@_compiled
+def _least_outstanding(queues: Rows, choices: Rows, turn: int) -> int:
+    """As in a live run, a tie goes to the queue that has waited longest for its turn."""
+    best, least = NONE, (np.inf, 0)
+    for index in choices:
+        if index != NONE:
+            load = (queues[index].outstanding / queues[index].weight, queues[index].turn)
+            if load < least:
+                best, least = index, load
+    queues[best].turn = turn + 1
+    return best
+
+
+@_compiled
+def _advance(part: Any, now: float) -> None:
+    part.work += (now - part.at) / max(1, part.busy_models)
+    part.at = now
+
+
+@_compiled
+def _enqueue(requests: Rows, queue: Any, index: int) -> None:
+    if queue.head == NONE:
+        queue.head = index
+    else:
+        requests[queue.tail].next = index
+    if queue.cursor == NONE:
+        queue.cursor = index
+    queue.tail = index
+    queue.outstanding += 1
+
+
+@_compiled
+def _form(requests: Rows, queue: Any, preferred: Rows, now: float) -> bool:
+    """Move waiting requests into the open batch, or a new one. False if the batcher has to wait."""
+    queue.due = np.inf
+    if queue.cursor == NONE or queue.formed >= 2 * queue.instances:
+        return False
+    shape = queue.open_shape if queue.open else requests[queue.cursor].shape
+    size, end = queue.open, queue.cursor
+    marked_size, marked_end, full, stopped = 0, NONE, False, False
+    while end != NONE and not stopped:
+        grown = size + requests[end].size
+        if size and grown > queue.max_preferred and not marked_size:
+            marked_size, marked_end, full = (size if end != queue.cursor else 0), end, True
+        stopped = grown > queue.max_batch or requests[end].shape != shape
+        if not stopped:
+            size, end = grown, requests[end].next
+            if preferred[size]:
+                marked_size, marked_end = size, end
+    due = requests[queue.cursor].at + queue.delay
+    overdue = queue.delay > 0 and now >= due
+    if marked_size and not overdue:
+        size, end, full = marked_size, marked_end, full or queue.delay == 0
+    elif stopped or size >= queue.max_preferred:
+        full = True
+    elif queue.delay > 0 and not overdue and not (queue.open and not preferred[queue.open]):
+        queue.due = due
+        return False
+    if not queue.open:
+        requests[queue.cursor].leads = True
+        queue.formed += 1
+    queue.cursor, queue.open, queue.open_shape = end, 0 if full else size, shape
+    return True
+
+
+@_compiled
+def _start(
+    requests: Rows, queue: Any, instances: Rows, part: Any, busy_instances: Rows, mean: Floats,
+    spread: Floats, draw: float,
+) -> None:  # fmt: skip
+    first = queue.head
+    count = size = 0
+    while queue.formed:
+        more, more_size, end = 1, requests[queue.head].size, requests[queue.head].next
+        while end != queue.cursor and not requests[end].leads:
+            more, more_size, end = more + 1, more_size + requests[end].size, requests[end].next
+        # An instance adds the overdue batches behind its own, while they fit.
+        overdue = queue.delay > 0 and part.at - requests[queue.head].at > queue.delay
+        fits = size + more_size <= queue.max_batch and requests[queue.head].shape == requests[first].shape
+        if count and not (overdue and fits):
+            break
+        count, size, queue.head = count + more, size + more_size, end
+        queue.formed -= 1
+    if not queue.formed:
+        queue.open = 0
+    shape = requests[first].shape
+    # The first column of a table, which no batch size needs, holds the time for each request.
+    took = mean[queue.table, shape, size] + count * mean[queue.table, shape, 0]
+    took = max(0.0, took + spread[queue.table, shape, size] * draw)
+    index = queue.first_instance
+    while instances[index].count:
+        index += 1
+    instance = instances[index]
+    instance.ends, instance.first, instance.count = part.work + took, first, count
+    queue.running += 1
+    queue.batches += 1
+    queue.busy += took
+    part.busy_models += busy_instances[queue.model] == 0
+    busy_instances[queue.model] += 1
+
+
+@_compiled
+def _finish(requests: Rows, queues: Rows, instance: Any, part: Any, busy_instances: Rows) -> None:
+    index = instance.first
+    for _ in range(instance.count):
+        requests[index].done = part.at
+        index = requests[index].next
+    queue = queues[instance.queue]
+    queue.running -= 1
+    queue.outstanding -= instance.count
+    instance.count = 0
+    busy_instances[queue.model] -= 1
+    part.busy_models -= busy_instances[queue.model] == 0
+
+
+@_compiled
+def _find_next_event(queues: Rows, instances: Rows, part: Any) -> None:
+    part.next, part.ending = np.inf, NONE
+    for index in range(part.first_queue, part.end_queue):
+        queue = queues[index]
+        if queue.due < part.next:
+            part.next, part.ending = queue.due, NONE
+        for slot in range(queue.first_instance, queue.first_instance + queue.instances):
+            ends = part.at + max(0.0, instances[slot].ends - part.work) * part.busy_models
+            if instances[slot].count and ends < part.next:
+                part.next, part.ending = ends, slot

@@ -1,0 +1,134 @@
+"""One model's traffic, and the part of it that a slice sees behind a load balancer that splits at random."""
+
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from migload.common.units import NS_PER_S
+from migload.load.schedule import arrival_times, mean_rate, run_length_s
+from migload.planning.batcher import Requests
+from migload.planning.curves import Floats
+from migload.planning.inputs import check_request_count, lengths_of
+from migload.scenario.arrivals import Arrivals
+from migload.scenario.schema import Scenario
+from migload.scenario.workload import Workload
+
+# A sample of shaped traffic joins runs with different seeds, until it has this many requests or runs.
+_BASE_REQUESTS = 300_000
+_BASE_RUNS = 100
+
+
+class Limit(NamedTuple):
+    """At most the share `misses` of a workload's requests may take longer than `seconds`."""
+
+    workload: int
+    seconds: float
+    misses: float
+
+
+class Sample(NamedTuple):
+    requests: Requests
+    workload: NDArray[Any] | int
+
+
+class Demand:
+    def __init__(self, scenario: Scenario, model: str) -> None:
+        self.model = model
+        self.workloads = [workload for workload in scenario.workloads if workload.model == model]
+        self.timeout_s = scenario.timeout
+        self._scenario = scenario
+        self._length_s = run_length_s(scenario)
+        self._rates = [w.rate or mean_rate(w, self._length_s) for w in self.workloads]
+        self.rate = sum(self._rates)
+        self._pools = [lengths_of(workload) for workload in self.workloads]
+        self.lengths = list(dict.fromkeys(length for pool in self._pools for length in pool))
+        self.largest_request = max(workload.batch for workload in self.workloads)
+        self.mean_request = float(np.average([w.batch for w in self.workloads], weights=self._rates))
+        self.limits = [
+            limit for at, w in enumerate(self.workloads) for limit in _limits(at, w, scenario.timeout)
+        ]
+        self.tightest_s = min(limit.seconds for limit in self.limits)
+        self._poisson = all(workload.arrivals == Arrivals() for workload in self.workloads)
+
+    def sample(self, rate: float, count: int) -> Sample:
+        """About `count` requests at `rate`. Every rate uses the same random numbers, so a search is smooth."""
+        if self._poisson:
+            at_s = _unit_poisson(count, self._scenario.seed) / rate
+            owners = _owners(tuple(self._rates), count, self._scenario.seed) if self._rates[1:] else 0
+            return self._dressed(at_s, owners)
+        base_s, base_owners, period_s = self._base
+        share = rate / self.rate
+        if share >= 1:
+            return self._dressed(base_s / share, base_owners)
+        # Whole passes over the base, so that no part of a day or a trace counts more than another.
+        span = max(1, round(count / (share * len(base_s)))) * len(base_s)
+        gaps = _exponentials(1 << int(1.1 * share * span + 1000).bit_length(), self._scenario.seed)
+        picks = np.cumsum(1 + (gaps / -np.log1p(-share)).astype(np.int64)) - 1
+        passes, rows = np.divmod(picks[: np.searchsorted(picks, span)], len(base_s))
+        return self._dressed(base_s[rows] + passes * period_s, base_owners[rows])
+
+    def whole(self, count: int, seed: int) -> Sample:
+        """All of the traffic, on the schedules that live runs would have from `seed` on."""
+        at_s, owners, _ = self._runs(count, seed)
+        return self._dressed(at_s, owners)
+
+    @cached_property
+    def _base(self) -> tuple[Floats, NDArray[Any], float]:
+        return self._runs(_BASE_REQUESTS, self._scenario.seed)
+
+    def _runs(self, count: int, seed: int) -> tuple[Floats, NDArray[Any], float]:
+        length_s, runs = count / self.rate, 1
+        if any(a.bursts or a.daily or a.stages or a.trace for a in (w.arrivals for w in self.workloads)):
+            length_s, runs = self._length_s, min(_BASE_RUNS, int(count / (self.rate * self._length_s)) + 1)
+        check_request_count(self.rate * length_s)
+        parts = [
+            arrival_times(workload, seed=seed + run, warmup_s=0, duration_s=length_s) / NS_PER_S
+            + run * length_s
+            for run in range(runs)
+            for workload in self.workloads
+        ]
+        owners = np.repeat(np.arange(len(parts)) % len(self.workloads), [len(part) for part in parts])
+        at_s = np.concatenate(parts)
+        order = np.argsort(at_s, kind="stable")
+        return at_s[order], owners[order], runs * length_s
+
+    def _dressed(self, at_s: Floats, owners: NDArray[Any] | int) -> Sample:
+        """Give each request its workload's size, and one of its lengths."""
+        owners = owners if self.workloads[1:] else 0
+        sizes = np.array([workload.batch for workload in self.workloads])
+        size = sizes[owners] if np.ptp(sizes) else self.largest_request
+        if len(self.lengths) == 1:
+            return Sample(Requests(at_s, size), owners)
+        shapes = np.array([self.lengths.index(length) for pool in self._pools for length in pool])
+        counts = np.array([len(pool) for pool in self._pools])
+        draws = np.random.default_rng(self._scenario.seed).integers(1 << 30, size=len(at_s))
+        return Sample(
+            Requests(at_s, size, shapes[(counts.cumsum() - counts)[owners] + draws % counts[owners]]), owners
+        )
+
+
+def _limits(index: int, workload: Workload, timeout_s: float) -> list[Limit]:
+    slo = workload.slo
+    bounds = [bound for bound in slo.bounds if bound.metric != "gap"] if slo else []
+    limits = [Limit(index, min(bound.limit_s, timeout_s), 1 - bound.target) for bound in bounds]
+    timeouts = Limit(index, timeout_s, slo.max_errors if slo else 0.01)
+    implied = any(limit.misses <= timeouts.misses + 1e-12 for limit in limits)
+    return limits if implied else [*limits, timeouts]
+
+
+@lru_cache(maxsize=8)
+def _exponentials(count: int, seed: int) -> Floats:
+    return np.random.default_rng([seed, count]).exponential(size=count)
+
+
+@lru_cache(maxsize=8)
+def _unit_poisson(count: int, seed: int) -> Floats:
+    times = np.cumsum(_exponentials(count, seed))
+    return np.asarray(times * (count / times[-1]))
+
+
+@lru_cache(maxsize=4)
+def _owners(rates: tuple[float, ...], count: int, seed: int) -> NDArray[Any]:
+    return np.random.default_rng([seed, 1]).choice(len(rates), count, p=np.array(rates) / sum(rates))

@@ -1,0 +1,60 @@
+"""How one model's traffic fares on a set of slices, when it is split among them at random."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from migload.common.units import NS_PER_S
+from migload.load.routing import route_sequence
+from migload.planning.batcher import Queue, serve_apart
+from migload.planning.demand import Demand
+from migload.planning.plan import Prediction
+from migload.planning.simulate import as_records
+from migload.results.figures import percentiles
+from migload.results.records import Records
+from migload.results.verdict import judge
+from migload.scenario.workload import Workload
+
+# A queue near saturation needs many requests to forget that it started empty.
+_REQUESTS_A_SLICE = 100_000
+_MOST_REQUESTS = 1_000_000
+
+
+class Forecast(NamedTuple):
+    predictions: dict[str, Prediction]
+    busy: list[float]
+    """The share of the time that each slice's instances are at work."""
+
+    @property
+    def missed(self) -> bool:
+        return any(prediction.verdict == "missed" for prediction in self.predictions.values())
+
+
+def forecast(demand: Demand, queues: Sequence[Queue], weights: Sequence[float], seed: int) -> Forecast:
+    requests, owners = demand.whole(min(_MOST_REQUESTS, _REQUESTS_A_SLICE * (len(queues) + 1)), seed)
+    routes = route_sequence("random", weights, len(requests.at_s), seed)
+    apart = [replace(queue, slice=index) for index, queue in enumerate(queues)]
+    served = serve_apart(apart, requests._replace(queue=routes), seed)
+    scheduled_ns = (requests.at_s * NS_PER_S).round().astype(np.int64)
+    records = as_records(scheduled_ns, served.done_s, demand.timeout_s, workload=owners)
+    length_s = len(records) / demand.rate or 1.0
+    predictions = {
+        workload.name: _predict(workload, records.take(records.workload == index), length_s)
+        for index, workload in enumerate(demand.workloads)
+    }
+    busy = [s / (length_s * queue.batching.instances) for s, queue in zip(served.busy_s, queues, strict=True)]
+    return Forecast(predictions, busy)
+
+
+def _predict(workload: Workload, records: Records, length_s: float) -> Prediction:
+    slo = workload.slo
+    return Prediction(
+        model=workload.model,
+        slo=", ".join(map(str, slo.bounds)) if slo else "",
+        requests=len(records),
+        attainment=float(records.good(slo).mean()) if slo and slo.headline and len(records) else None,
+        verdict=judge(records, slo, length_s).verdict,
+        latency_ms=percentiles(records.values_ns()[records.ok]),
+    )

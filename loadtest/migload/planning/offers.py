@@ -1,0 +1,134 @@
+"""What each slice can do for a model: its best batch limit and instance count, and the rate that they hold."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from migload.planning.batcher import Batching, BatchTimes, Queue, serve
+from migload.planning.curves import Curve, Profile, Site
+from migload.planning.demand import Demand
+
+# Settings are compared on a short sample, and the winner's capacity comes from a long one.
+_SCREEN_REQUESTS = 60_000
+_FINAL_REQUESTS = 500_000
+# No sample is long enough to judge a queue that is nearer to saturation.
+_MOST_LOAD = 0.99
+# More instances take more memory, so they have to earn their place.
+_WORTHWHILE = 1.003
+
+
+@dataclass(frozen=True, eq=False)
+class Offer:
+    site: Site
+    queue: Queue
+    curves: Sequence[Curve]
+    """One for each of the demand's lengths."""
+    capacity_rps: float
+    """What it sustains with full batches, until `best_offer` has found what it holds within the SLO."""
+
+    @property
+    def batch_s(self) -> float:
+        """A full batch of single requests with the longest inputs."""
+        times = self.queue.times
+        return float(times.mean_s[:, -1].max() + self.queue.batching.max_batch * times.request_s)
+
+    @property
+    def lone_s(self) -> float:
+        """The latency of one request on an idle slice."""
+        times = self.queue.times
+        return float(
+            times.mean_s[:, 1].max() + times.request_s + times.transit_s + self.queue.batching.delay_s
+        )
+
+    @property
+    def added_w(self) -> float:
+        """What the slice adds to its GPU's idle draw while it is at work."""
+        return max(0.0, (self.watts("power_w") or 0) - (self.watts("idle_w") or 0))
+
+    def watts(self, column: str) -> float | None:
+        """`power_w` or `idle_w` at the batch limit, if the profile has it."""
+        rows = [row for curve in self.curves for row in curve.rows if row.power_w and row.idle_w]
+        nearest = min(rows, key=lambda row: abs(row.batch - self.queue.batching.max_batch), default=None)
+        return float(getattr(nearest, column)) if nearest else None
+
+
+def settings(
+    profile: Profile, site: Site, demand: Demand, base: Batching, max_instances: int | None
+) -> Iterator[Offer]:
+    """Every profiled instance count and batch limit within `base`, fewest instances and largest batch first."""
+    for instances in profile.instance_counts(site):
+        if max_instances and instances > max_instances:
+            return
+        curves = [profile.curve(site, instances, length) for length in demand.lengths]
+        top = min(base.max_batch, *(curve.largest_batch for curve in curves))
+        times = BatchTimes.of(curves, top)
+        limits = {top, *(size for size in curves[0].batches if size < top)}
+        for limit in sorted((size for size in limits if size >= demand.largest_request), reverse=True):
+            preferred = tuple(size for size in base.preferred if size <= limit)
+            cut = replace(times, mean_s=times.mean_s[:, : limit + 1], spread_s=times.spread_s[:, : limit + 1])
+            queue = Queue(replace(base, max_batch=limit, instances=instances, preferred=preferred), cut)
+            yield Offer(site, queue, curves, _saturation_rps(queue, demand))
+
+
+def by_latency_share(offers: Sequence[Offer], demand: Demand, share: float) -> Offer | None:
+    """ParvaGPU's rule: a batch takes less than a share of the SLO, and all its throughput counts."""
+    admitted = [offer for offer in offers if offer.batch_s < share * demand.tightest_s]
+    return max(admitted, key=lambda offer: offer.capacity_rps, default=None)
+
+
+def by_simulation(offers: Sequence[Offer], demand: Demand) -> Offer | None:
+    """The setting that holds the highest rate with every SLO met by a margin."""
+    loosest_s = max(limit.seconds for limit in demand.limits)
+    smallest = min((offer.queue.batching.max_batch for offer in offers), default=0)
+    best, best_rps = None, 0.0
+    for offer in offers:
+        if offer.batch_s > loosest_s and offer.queue.batching.max_batch > smallest:
+            continue
+        to_beat, ceiling = best_rps * _WORTHWHILE, _MOST_LOAD * offer.capacity_rps
+        if ceiling <= to_beat or (best and not _holds(offer.queue, demand, to_beat, _SCREEN_REQUESTS)):
+            continue
+        if rps := _highest_rate(offer.queue, demand, to_beat, ceiling, _SCREEN_REQUESTS):
+            best, best_rps = offer, rps
+    if best is None:
+        return None
+    rarest = min(limit.misses for limit in demand.limits)
+    count = int(np.clip(500 / max(rarest, 1e-9), _FINAL_REQUESTS, 8 * _FINAL_REQUESTS))
+    rps = _highest_rate(best.queue, demand, 0.0, _MOST_LOAD * best.capacity_rps, count)
+    return replace(best, capacity_rps=rps) if rps else None
+
+
+def with_margin(misses: float) -> float:
+    """The share of misses to size for: about a quarter of a tail's allowance, and nine tenths of a median's."""
+    return misses * min(0.9, 0.25 + 1.3 * misses)
+
+
+def _saturation_rps(queue: Queue, demand: Demand) -> float:
+    batching, times = queue.batching, queue.times
+    alike = demand.mean_request == demand.largest_request
+    count = (
+        batching.max_batch // demand.largest_request if alike else batching.max_batch / demand.mean_request
+    )
+    count = count if batching.dynamic else 1
+    took_s = times.mean_s[:, round(count * demand.mean_request)].mean() + count * times.request_s
+    return float(batching.instances * count / took_s)
+
+
+def _highest_rate(queue: Queue, demand: Demand, low: float, high: float, count: int) -> float:
+    """By bisection, between `low`, which is 0 or holds, and `high`."""
+    floor = high / 1000
+    while high - low > high / 1000 and high > floor:
+        middle = (low + high) / 2
+        low, high = (middle, high) if _holds(queue, demand, middle, count) else (low, middle)
+    return low
+
+
+def _holds(queue: Queue, demand: Demand, rate: float, count: int) -> bool:
+    requests, workload = demand.sample(rate, count)
+    latency_s = serve([queue], requests).done_s
+    latency_s -= requests.at_s
+    for limit in demand.limits:
+        own = latency_s if isinstance(workload, int) else latency_s[workload == limit.workload]
+        if np.count_nonzero(own > limit.seconds) > with_margin(limit.misses) * len(own):
+            return False
+    return True
