@@ -1,1 +1,56 @@
-"""Load testing and capacity planning for inference on partitioned GPUs."""
+"""Load testing and capacity planning for inference on partitioned GPUs.
+
+The names in `__all__` are the public Python API, and every module under this package is internal.
+Each name is imported on first use. None of them imports Locust, so gevent patches nothing here.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from migload.api import run_scenario
+    from migload.common.errors import BadInput, CannotMeasure, MigloadError
+    from migload.planning.plan import Plan
+    from migload.planning.planner import plan
+    from migload.results.folder import Run, open_run
+    from migload.results.summary import Summary
+    from migload.scenario.files import load_scenario
+    from migload.scenario.schema import Scenario
+
+__all__ = [
+    "BadInput",
+    "CannotMeasure",
+    "MigloadError",
+    "Plan",
+    "Run",
+    "Scenario",
+    "Summary",
+    "load_scenario",
+    "open_run",
+    "plan",
+    "run_scenario",
+]
+
+_HOMES = {
+    "BadInput": "common.errors",
+    "CannotMeasure": "common.errors",
+    "MigloadError": "common.errors",
+    "Plan": "planning.plan",
+    "Run": "results.folder",
+    "Scenario": "scenario.schema",
+    "Summary": "results.summary",
+    "load_scenario": "scenario.files",
+    "open_run": "results.folder",
+    "plan": "planning.planner",
+    "run_scenario": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'migload' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"migload.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

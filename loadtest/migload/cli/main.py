@@ -46,7 +46,11 @@ def _options(
         bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
-    pass
+    from migload.common.progress import warn
+    from migload.gpu.journal import pending_notice
+
+    if notice := pending_notice():
+        warn(notice)
 
 
 def main() -> None:

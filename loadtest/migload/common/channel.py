@@ -10,6 +10,9 @@ import msgpack
 
 Message = dict[str, Any]
 
+# In a Locust that a supervisor started, this holds the descriptor of the socket between them.
+SUPERVISOR_VARIABLE = "MIGLOAD_SUPERVISOR_FD"
+
 
 class Closed(Exception):
     """The other process has gone."""

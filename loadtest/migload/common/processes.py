@@ -37,6 +37,7 @@ class Child:
         pass_fds: Sequence[int] = (),
         cpus: Sequence[int] | None = None,
         cleanup: Sequence[str] = (),
+        cwd: Path | None = None,
     ) -> None:
         with shielded(), ExitStack() as stack:
             output = stack.enter_context(log.open("ab")) if log else None
@@ -48,6 +49,7 @@ class Child:
                 self.process = subprocess.Popen(
                     argv,
                     env=env,
+                    cwd=cwd,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,

@@ -117,7 +117,7 @@ def _own_shape(info: TensorInfo, workload: Workload) -> tuple[int, ...]:
 def _shape(
     info: TensorInfo, workload: Workload, model: ModelInfo, real: Shapes, length: int | None
 ) -> tuple[int, ...]:
-    """Open dimensions follow a like input, as a mask follows its tokens; else `length`; else the export's hint."""
+    """Open sizes come from a like input (a mask follows its tokens), or `length`, or the export's hint."""
     shape = _own_shape(info, workload)
     settled = {name: spec.shape for name, spec in workload.inputs.items() if spec.shape is not None} | real
     if -1 in shape:
@@ -132,10 +132,11 @@ def _shape(
     if -1 in shape and info.usual_shape and info.fits(info.usual_shape):
         shape = info.usual_shape
     if -1 in shape:
+        guess = ",".join(str(128 if size == -1 else size) for size in shape)
         raise BadInput(
-            f"Input '{info.name}' of '{model.name}' has the open shape {list(info.dims)}, and its size sets the "
-            f"cost of a request. Add these lines to the workload, with your sizes (or pass --shape "
-            f"{info.name}:{','.join(str(128 if n == -1 else n) for n in shape)}):\n{lines_to_add(workload, model)}"
+            f"Input '{info.name}' of '{model.name}' has the open shape {list(info.dims)}, and its size sets "
+            f"the cost of a request. Pass --shape {info.name}:{guess}, or add these lines to the workload, "
+            f"with your own sizes:\n{lines_to_add(workload, model)}"
         )
     if raw_size(shape, info.datatype) * (workload.batch if info.batched else 1) > MAX_REQUEST_BYTES:
         raise BadInput(
@@ -209,7 +210,7 @@ def _request(batch: list[Sample], workload: Workload, model: ModelInfo) -> bytes
 def _response(batch: list[Sample], workload: Workload, model: ModelInfo) -> bytes:
     if model.decoupled or not all(sample.outputs for sample in batch):
         raise BadInput(
-            f"'check' needs one response a request, and its expected outputs in the data of '{workload.name}': "
+            f"'check' needs one response a request, and outputs in the data of '{workload.name}': "
             "'validation_data' in JSON, or arrays named as the outputs in .npz. Add them, or remove 'check'."
         )
     response = service_pb2.ModelInferResponse()

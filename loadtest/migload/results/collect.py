@@ -32,7 +32,7 @@ class Collector:
         self._manifest = manifest
         self._records = records
         self._workloads = build_scenario(manifest.scenario).workloads
-        self._histories = read_histories(folder)
+        self._histories = read_histories(folder, manifest.clock_origin_ns)
         self._start_s = manifest.warmup_s
         self._duration_s = _measured_s(manifest, records)
         self._end_s = self._start_s + self._duration_s
@@ -132,8 +132,8 @@ class Collector:
                     endpoint.foreign_requests += extra
             if endpoint.foreign_requests:
                 self.summary.warnings.append(
-                    f"{name} counted {endpoint.foreign_requests:,} more requests than we sent, so other clients "
-                    "share it. Its figures include their load. Test an idle server."
+                    f"{name} counted {endpoint.foreign_requests:,} more requests than we sent, so other "
+                    "clients share it. Its figures include their load. Test an idle server."
                 )
 
     def _add_power(self, folder: Path) -> None:
@@ -150,7 +150,7 @@ class Collector:
         faults = list(manifest.faults)
         if manifest.scheduled not in (None, len(self._records)):
             faults.append(
-                f"{manifest.scheduled:,} requests were scheduled, and there are {len(self._records):,} records."
+                f"{manifest.scheduled:,} requests were scheduled, but {len(self._records):,} recorded."
             )
         # A workload that missed by itself settles the run, whatever our lateness did to another.
         order: tuple[Verdict, ...] = ("missed", "invalid", "met", "none")

@@ -68,7 +68,7 @@ def _back_s(group: list[ServerEvent], events: list[ServerEvent]) -> float | None
 def _recovery(
     records: Records, good: Mask, target: float, at_s: float, until_s: float, back_s: float | None
 ) -> tuple[float | None, float]:
-    """The time to the last miss of the last bad second, or None if no good one followed; and the outage's end."""
+    """The time to the last miss of the last bad second (None if it never got better), and the end."""
     recovery_s: float | None = 0.0
     last_miss_s = at_s
     calm = 0

@@ -33,14 +33,14 @@ class Judgement:
 def judge(records: Records, slo: Slo | None, duration_s: float, looks: int = 1) -> Judgement:
     """`records` are one workload's, in the measured window."""
     if not len(records):
-        return Judgement(
-            "invalid", reasons=["No request fell in the measured time. Run longer, or at a higher rate."]
-        )
+        return Judgement("invalid", reasons=["No request fell in the measured time. Run longer."])
     assessed = [(bound, _assess(records, bound, looks)) for bound in slo.bounds] if slo else []
     bounds = [_bound_result(records, bound, assessment) for bound, assessment in assessed]
     late = (records.sent_ns - records.scheduled_ns > _STARVED_NS) | _ended_with(records, TOO_LATE)
     if late.mean() > _STARVED_SHARE:
-        reason = f"The generator fell behind: {late.mean():.1%} of the requests left over 250 ms late, or never. {ADVICE}"
+        reason = (
+            f"The generator fell behind: {late.mean():.1%} of its requests were over 250 ms late. {ADVICE}"
+        )
         return Judgement("invalid", reasons=[reason], bounds=bounds, starved=True)
     if slo is None:
         if records.ok.any():
@@ -49,7 +49,7 @@ def judge(records: Records, slo: Slo | None, duration_s: float, looks: int = 1) 
 
     checks = [assessment for _, assessment in assessed]
     reasons = [
-        f"{result.label}: {result.attainment:.2%} of the requests were within it, and it needs {result.percentile:g}%."
+        f"{result.label}: {result.attainment:.2%} of the requests met it, and {result.percentile:g}% must."
         for result in bounds
         if not result.met
     ]

@@ -73,7 +73,7 @@ def workload_warnings(workload: Workload, records: Records, result: WorkloadResu
         )
     if result.queue_growing:
         warnings.append(
-            f"The latency of {name} kept rising, so a longer run would look worse. Lower the rate, or run longer."
+            f"The latency of {name} kept rising, so a longer run would look worse. Lower the rate."
         )
     elif not workload.arrivals.stages and (more_s := warmup_too_short(records)):
         warnings.append(

@@ -17,7 +17,7 @@ def override(
     warmup: str | float | None = None,
     rate_scale: float = 1.0,
     transport: str | None = None,
-    seed: int | None = None,
+    seed: int | str | None = None,
 ) -> Scenario:
     if not (math.isfinite(rate_scale) and rate_scale > 0):
         raise BadInput(f"--rate-scale multiplies every rate, so it must be above 0, not {rate_scale}.")

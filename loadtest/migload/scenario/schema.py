@@ -44,6 +44,8 @@ class Scenario(Section):
     server: ServerSpec = Field(default_factory=ServerSpec)
     power: PowerSpec | None = None
     preemption: Preemption | None = None
+    profile: FilePath | None = None
+    """A profile of these models. A run then shows what the simulator predicted beside what it measured."""
     routing: Routing = "round-robin"
     transport: Annotated[Literal["auto", "direct", "grpcio"], AnyCase] = "auto"
     max_in_flight: Count = 20_000

@@ -1,6 +1,7 @@
 """The servers under test: what they serve, how they start, how to reach them, and their power."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -24,6 +25,8 @@ Devices = Annotated[tuple[int | str, ...], OneOrMany]
 class ModelSpec(Section):
     source: Name
     """A built-in name, a Hugging Face name, `module:factory`, or an .onnx file."""
+    folder: FilePath = Field(default=Path(), validate_default=True)
+    """Where a factory's module is looked for first. By default, beside the scenario."""
     weights: FilePath | None = None
     inputs: dict[str, str] = Field(default_factory=dict)
     """Each input's type and dimensions, like `int64:batch,seq`."""

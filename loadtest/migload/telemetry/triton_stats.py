@@ -55,8 +55,8 @@ class History:
 
 
 @contextmanager
-def recording(folder: Path, sources: Mapping[str, Source], origin_ns: int, warmup_s: float) -> Iterator[None]:
-    """Sample on entry, on exit, and every second between, in step with the measured window."""
+def recording(folder: Path, sources: Mapping[str, Source]) -> Iterator[Callable[[int], object]]:
+    """Sample on entry and on exit. The function it gives adds a sample a second, in step with a time."""
     ended = threading.Event()
 
     def sample(endpoint: str) -> str:
@@ -65,7 +65,7 @@ def recording(folder: Path, sources: Mapping[str, Source], origin_ns: int, warmu
         for version in source.fetch() or ():
             if version.name in source.models | source.members:
                 totals[version.name] += _counters(version)
-        common = {"format": FORMAT, "t_ns": time.monotonic_ns() - origin_ns, "endpoint": endpoint}
+        common = {"format": FORMAT, "t_ns": time.monotonic_ns(), "endpoint": endpoint}
         rows = (
             common
             | {"model": model, "member": model in source.members}
@@ -79,25 +79,23 @@ def recording(folder: Path, sources: Mapping[str, Source], origin_ns: int, warmu
         with suppress(OSError), (folder / LOG_NAME).open("a") as log:
             log.writelines(pool.map(sample, sources))
 
-    def keep_sampling() -> None:
-        while not ended.wait(1 - ((time.monotonic_ns() - origin_ns) / NS_PER_S - warmup_s) % 1):
+    def keep_sampling(beat_ns: int) -> None:
+        while not ended.wait(1 - (time.monotonic_ns() - beat_ns) / NS_PER_S % 1):
             sample_all()
 
-    with ThreadPoolExecutor(min(32, len(sources))) as pool:
+    with ThreadPoolExecutor(min(32, len(sources))) as pool, ThreadPoolExecutor(1) as sampler:
         sample_all()
-        sampler = threading.Thread(target=keep_sampling, daemon=True)
-        sampler.start()
         try:
-            yield
+            yield lambda beat_ns: sampler.submit(keep_sampling, beat_ns)
         finally:
             ended.set()
-            sampler.join()
+            sampler.shutdown()
             sample_all()
 
 
-def read_histories(folder: Path | None) -> dict[str, dict[str, History]]:
+def read_histories(folder: Path | None, origin_ns: int | None) -> dict[str, dict[str, History]]:
     """By endpoint, then by model."""
-    if folder is None or not (folder / LOG_NAME).exists():
+    if folder is None or origin_ns is None or not (folder / LOG_NAME).exists():
         return {}
     rows: dict[tuple[str, str, bool], list[list[int]]] = defaultdict(list)
     with (folder / LOG_NAME).open() as log:
@@ -107,6 +105,7 @@ def read_histories(folder: Path | None) -> dict[str, dict[str, History]]:
             except ValueError:
                 continue
             check_format(row.get("format"), folder / LOG_NAME)
+            row["t_ns"] -= origin_ns
             rows[row["endpoint"], row["model"], row["member"]].append(
                 [row[key] for key in ("t_ns", *COUNTERS)]
             )

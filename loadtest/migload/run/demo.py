@@ -1,0 +1,97 @@
+"""The demo's scenario: two small models, with rates and SLOs that suit this machine."""
+
+import math
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from migload.common import progress
+from migload.common.errors import MigloadError
+from migload.gpu.notation import WHOLE_GPU
+from migload.gpu.nvml import why_no_gpu
+from migload.gpu.partition import partition
+from migload.run.endpoints import started_endpoints
+from migload.run.provenance import usable_cpus
+from migload.run.targets import Targets
+from migload.scenario.files import build_scenario
+from migload.scenario.schema import Scenario
+from migload.serving.fleet import FleetOptions, start_fleet
+
+_IMAGES, _TEXT = "resnet18", "minilm"
+_TIMED_REQUESTS = 15
+# Each model keeps its own slice busy for this share of the time, under a bound of this many lone requests.
+_UTILISATION = 0.3
+_SLO_IN_REQUESTS = 10
+_LEAST_SLO_MS = 50
+_MOST_RPS = 1000
+
+
+def demo_scenario() -> Scenario:
+    """It changes no GPU setting: a GPU is used as it is, or else CPU cores stand in for slices."""
+    if why_no_gpu() is None:
+        try:
+            return _fitted(_gpu_layouts())
+        except MigloadError as error:
+            progress.warn(f"The demo cannot use a GPU here, so it takes CPU cores. {error}")
+    return _fitted(_cpu_layouts())
+
+
+def _cpu_layouts() -> dict[str, Any]:
+    cpus = len(usable_cpus())
+    if cpus == 1:
+        return {"two-servers": [{"slice": "1cpu", "servers": 2}], "whole": "1cpu"}
+    cores = min(4, max(1, (cpus - 1) // 2))
+    return {"split": _apart(f"{cores}cpu", f"{cores}cpu"), "whole": f"{2 * cores}cpu"}
+
+
+def _gpu_layouts() -> dict[str, Any]:
+    with partition(None) as found:
+        names = [piece.name for piece in found.slices[0]]
+    if len(names) == 1:
+        label = "whole" if names == [WHOLE_GPU] else "one-server"
+        return {"two-servers": [{"slice": names[0], "servers": 2, "sharing": "time-slicing"}], label: names}
+    return {"split": _apart(*names), "shared": names}
+
+
+def _apart(*names: str) -> list[dict[str, Any]]:
+    return [{"slice": name, "models": [(_IMAGES, _TEXT)[place % 2]]} for place, name in enumerate(names)]
+
+
+def _fitted(layouts: dict[str, Any]) -> Scenario:
+    content: dict[str, Any] = {
+        "duration": "20s",
+        "warmup": "2s",
+        "model_repository": str(platformdirs.user_cache_path("migload") / "demo-models"),
+        "models": {_IMAGES: _IMAGES, _TEXT: _TEXT},
+        "workloads": [{"model": _IMAGES, "rate": 1}, {"model": _TEXT, "rate": 1, "length": 32}],
+        "layouts": layouts,
+    }
+    for workload, alone_s in zip(content["workloads"], _time_alone(build_scenario(content)), strict=True):
+        workload["rate"] = float(f"{min(_MOST_RPS, _UTILISATION / alone_s):.2g}")
+        bound_ms = max(_LEAST_SLO_MS, 50 * math.ceil(_SLO_IN_REQUESTS * alone_s * 1000 / 50))
+        workload["slo"] = {"p95": f"{bound_ms}ms"}
+    return build_scenario(content)
+
+
+def _time_alone(scenario: Scenario) -> list[float]:
+    """Each workload's latency with nothing else going on, in the first layout."""
+    with (
+        tempfile.TemporaryDirectory(prefix="migload-") as logs,
+        start_fleet(scenario, scenario.layout_name(None), Path(logs), FleetOptions()) as fleet,
+        Targets(scenario, started_endpoints(fleet)) as targets,
+        progress.step("Timing the models, to choose rates that suit this machine"),
+    ):
+        medians = []
+        for workload in scenario.workloads:
+            holders = sum(workload.model in endpoint.models for endpoint in targets.endpoints)
+            times = []
+            for _ in range(_TIMED_REQUESTS):
+                started = time.monotonic()
+                targets.probe(scenario.model_copy(update={"workloads": (workload,)}))
+                times.append((time.monotonic() - started) / holders)
+            medians.append(statistics.median(times))
+        return medians

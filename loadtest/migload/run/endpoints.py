@@ -1,0 +1,50 @@
+"""The servers of a run as its results describe them, whoever started them."""
+
+import re
+from typing import Literal
+
+from migload.gpu.notation import slice_size
+from migload.results.manifest import EndpointInfo
+from migload.scenario.schema import Scenario
+from migload.serving.fleet import Fleet
+
+
+def started_endpoints(fleet: Fleet) -> list[EndpointInfo]:
+    keys = EndpointInfo.model_fields.keys() - {"triton_version"}
+    return [EndpointInfo(**{key: getattr(server, key) for key in keys}) for server in fleet.servers]
+
+
+def given_endpoints(scenario: Scenario) -> list[EndpointInfo]:
+    return [
+        EndpointInfo(
+            name=endpoint.name or endpoint.url,
+            url=endpoint.url,
+            models=list(endpoint.models or ()),
+            weight=endpoint.weight
+            or slice_size((endpoint.slice or "").lower().removeprefix("mig").strip())
+            or 1,
+            slice=endpoint.slice,
+            gpu=None if endpoint.gpu is None else str(endpoint.gpu),
+        )
+        for endpoint in scenario.endpoints
+        if endpoint.models != ()
+    ]
+
+
+def named_gpus(scenario: Scenario) -> list[int | str]:
+    """Another host's GPU 0 is not ours, so its index counts only where `power` says how to read it."""
+    here = ("127.", "localhost:", "[::1]:")
+    named = [
+        e.gpu for e in scenario.endpoints if e.gpu is not None and (scenario.power or e.url.startswith(here))
+    ]
+    return list(dict.fromkeys([*named, *scenario.devices]))
+
+
+def device_of(scenario: Scenario, fleet: Fleet | None) -> Literal["gpu", "cpu"] | None:
+    if fleet:
+        return fleet.device
+    on_cpu = {
+        bool(re.fullmatch(r"\d+cpu", e.slice or "")) if e.slice or e.gpu is not None else None
+        for e in scenario.endpoints
+    }
+    return "cpu" if on_cpu == {True} else "gpu" if on_cpu == {False} else None

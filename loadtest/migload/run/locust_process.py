@@ -1,0 +1,54 @@
+"""Locust as a child of the supervisor."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from migload.common.channel import SUPERVISOR_VARIABLE, Channel, Closed
+from migload.common.errors import CannotMeasure
+from migload.common.processes import Child
+
+LOCUSTFILE = Path(__file__).parents[1] / "swarm" / "locustfile.py"
+
+_START_TIMEOUT_S = 90
+# A master's port can be taken between our finding it free and its binding it.
+_ATTEMPTS = 3
+
+
+@contextmanager
+def start_locust(log: Path, *, processes: int, users: int, cpus: list[int] | None) -> Iterator[Channel]:
+    """Gives the channel to Locust once its workers are there."""
+    argv = [sys.executable, "-P", "-m", "locust", "-f", str(LOCUSTFILE), "--headless", "--only-summary"]
+    argv += ["--users", str(users), "--spawn-rate", str(users)]
+    argv += ["--processes", str(processes)] if processes > 1 else []
+    # The user's Locust settings are for the Locust that they start.
+    env = {key: value for key, value in os.environ.items() if not key.startswith("LOCUST_")}
+    for _ in range(_ATTEMPTS):
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            env[SUPERVISOR_VARIABLE] = str(theirs.fileno())
+            with Child(
+                argv, env=env, log=log, pass_fds=[theirs.fileno()], cpus=cpus, cwd=log.parent
+            ) as child:
+                theirs.close()
+                channel = Channel(ours)
+                if _greets(channel):
+                    yield channel
+                    channel.send("done", status=0)
+                    with suppress(subprocess.TimeoutExpired):
+                        child.process.wait(2)
+                    child.stop(grace_s=0)
+                    return
+    last_lines = "\n".join(log.read_text(errors="replace").splitlines()[-3:]).replace("Traceback", "")
+    raise CannotMeasure(f"Locust did not start. See {log}, which ends:\n{last_lines}")
+
+
+def _greets(channel: Channel) -> bool:
+    try:
+        return channel.receive(_START_TIMEOUT_S) is not None
+    except Closed:
+        return False

@@ -1,0 +1,41 @@
+"""What a run folder records of the software and the machine."""
+
+import os
+import platform
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_PACKAGES = (
+    "migload",
+    "locust",
+    "grpcio",
+    "tritonclient",
+    "numpy",
+    "nvidia-ml-py",
+    "onnxruntime",
+    "onnxruntime-gpu",
+)
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def usable_cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def host() -> dict[str, Any]:
+    cpu = platform.machine()
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        cpu = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), cpu)
+    memory_gib = round(psutil.virtual_memory().total / 2**30, 1)
+    return {"cpu": cpu, "cores": len(usable_cpus()), "memory_gib": memory_gib, "system": platform.platform()}

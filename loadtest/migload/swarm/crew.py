@@ -1,0 +1,92 @@
+"""The master's view of the workers in one run. A Locust with no workers is a crew of one."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import gevent.event
+from locust.runners import STATE_MISSING, MasterRunner
+
+from migload.common.channel import Message
+from migload.swarm.peers import TO_WORKER
+
+_CLOCK_ROUNDS = 8
+_CLOCK_TIMEOUT_S = 10
+
+
+def clock_offset_ns(exchanges: list[tuple[int, int, int]]) -> int:
+    """Their clock minus ours, from (asked, their time, answered). The quickest exchange errs least."""
+    asked_ns, theirs_ns, answered_ns = min(exchanges, key=lambda exchange: exchange[2] - exchange[0])
+    return theirs_ns - (asked_ns + answered_ns) // 2
+
+
+class Crew:
+    def __init__(self, runner: Any, report: Callable[[Message], None]) -> None:
+        self._runner = runner
+        self._report = report
+        self._ids: list[str | None] = [None]
+        if isinstance(runner, MasterRunner):
+            self._ids = [client.id for client in runner.clients.all if client.state != STATE_MISSING]
+        self._offsets_ns = [0] * len(self._ids)
+        self._exchanges: dict[int, list[tuple[int, int, int]]] = {}
+        self._answered = gevent.event.Event()
+        self._unready = set(range(len(self._ids)))
+        self._active = set(self._unready)
+
+    def hand_out(self, job: Message) -> None:
+        for worker, client_id in enumerate(self._ids):
+            offset_ns = self._measure_offset_ns(worker) if client_id else 0
+            if offset_ns is None:
+                self.hear(
+                    {"kind": "failed", "worker": worker, "message": f"{client_id} runs another locustfile."}
+                )
+                return
+            self._offsets_ns[worker] = offset_ns
+        for worker in range(len(self._ids)):
+            self._order(worker, {"kind": "job", "job": job, "worker": worker, "workers": len(self._ids)})
+
+    def start(self, origin_ns: int) -> None:
+        """Each engine gets the same moment on its own clock, and counts its records from there."""
+        for worker, offset_ns in enumerate(self._offsets_ns):
+            self._order(worker, {"kind": "go", "origin_ns": origin_ns + offset_ns})
+
+    def order_all(self, order: Message) -> None:
+        for worker in sorted(self._active):
+            self._order(worker, order)
+
+    def hear(self, news: Message) -> None:
+        kind, worker = news["kind"], news["worker"]
+        if kind == "clock":
+            self._exchanges[worker].append((news["asked_ns"], news["now_ns"], time.monotonic_ns()))
+            self._answered.set()
+        elif kind == "ready":
+            self._unready.discard(worker)
+            if not self._unready:
+                self._report({"kind": "ready", "workers": len(self._ids)})
+        elif kind == "records" or worker in self._active:
+            if kind != "records":
+                self._active.discard(worker)
+            self._report(news)
+
+    def check(self) -> None:
+        """Report the workers that have quit, or that Locust has stopped hearing from."""
+        for worker in sorted(self._active):
+            if client_id := self._ids[worker]:
+                client = self._runner.clients.get(client_id)
+                if client is None or client.state == STATE_MISSING:
+                    self.hear(
+                        {"kind": "failed", "worker": worker, "message": f"{client_id} quit or went silent"}
+                    )
+
+    def _measure_offset_ns(self, worker: int) -> int | None:
+        """A worker that has just connected may miss a question, so each answer names its own."""
+        exchanges = self._exchanges.setdefault(worker, [])
+        deadline = time.monotonic() + _CLOCK_TIMEOUT_S
+        while len(exchanges) < _CLOCK_ROUNDS and time.monotonic() < deadline:
+            self._answered.clear()
+            self._order(worker, {"kind": "clock", "worker": worker, "asked_ns": time.monotonic_ns()})
+            self._answered.wait(0.25)
+        return clock_offset_ns(exchanges) if exchanges else None
+
+    def _order(self, worker: int, order: Message) -> None:
+        self._runner.send_message(TO_WORKER, order, self._ids[worker])

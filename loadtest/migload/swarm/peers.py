@@ -1,0 +1,25 @@
+"""How the Locust process reaches the engine and the supervisor, which run free of gevent."""
+
+import socket
+import subprocess
+import sys
+
+from migload.common.channel import Channel
+
+# Locust's own messages carry these two kinds between its master and its workers.
+TO_WORKER = "migload_order"
+TO_MASTER = "migload_news"
+
+
+def start_module(module: str, *, stdout: int | None = None) -> tuple[subprocess.Popen[bytes], Channel]:
+    """The child is in a session of its own, out of Ctrl-C's reach, and ends when the channel closes."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
+    return process, Channel(ours)
