@@ -1,3 +1,209 @@
+"""`capacity`, `compare`, `diff` and `demo`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
 
+from migload.cli import options
+from migload.common.errors import BadInput, Exit
+
+if TYPE_CHECKING:
+    from migload.studies.options import StudyOptions
+
 app = typer.Typer()
+
+MaxRate = Annotated[
+    str | None,
+    typer.Option("--max-rate", metavar="RATE", help="Never offer more requests/s, over all workloads."),
+]
+TargetRate = Annotated[
+    str | None, typer.Option("--target-rate", metavar="RATE", help="Say how many GPUs this total rate needs.")
+]
+Price = Annotated[
+    float | None,
+    typer.Option("--price", metavar="PRICE", help="Per GPU-hour: gives the cost per million requests."),
+]
+Interference = Annotated[
+    bool,
+    typer.Option("--interference", help="Also run each workload alone, to show what its neighbours cost it."),
+]
+
+
+@app.command()
+def capacity(
+    file: options.ScenarioFile,
+    out: options.Out = None,
+    layout: options.LayoutName = None,
+    host: options.Host = None,
+    max_time: Annotated[
+        str | None, typer.Option("--max-time", metavar="TIME", help="For the search. Default: 3m.")
+    ] = None,
+    max_rate: MaxRate = None,
+    target_rate: TargetRate = None,
+    price: Price = None,
+    interference: Interference = False,
+    resume: options.Resume = False,
+    emulate: options.Emulate = None,
+    processes: options.Processes = 1,
+    devices: options.Devices = None,
+    yes: options.Yes = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Find the most traffic that one layout or set of servers takes within the SLOs."""
+    from migload.report.capacity import print_capacity
+    from migload.scenario.files import load_scenario
+    from migload.scenario.overrides import override
+    from migload.studies.capacity import find_capacity
+
+    if host and (layout or emulate):
+        raise BadInput(
+            "-H names running servers, and --layout and --emulate are for servers to start. Keep one."
+        )
+    flags = {"interference": interference, "resume": resume, "emulate": emulate, "processes": processes}
+    wanted = _study_options(max_time, max_rate, target_rate, price, yes=yes, dry_run=dry_run, **flags)
+    study, folder = find_capacity(
+        override(load_scenario(file), host=host, devices=devices), layout, out, wanted
+    )
+    if as_json:
+        print(study.model_dump_json(indent=2))
+    else:
+        print_capacity(study, folder)
+    raise typer.Exit(study.exit_status())
+
+
+@app.command()
+def compare(
+    file: options.ScenarioFile,
+    out: options.Out = None,
+    layout: Annotated[
+        list[str] | None,
+        typer.Option("--layout", metavar="NAME", help="Take only this layout. Can be repeated."),
+    ] = None,
+    every: Annotated[
+        bool, typer.Option("--all", help="Take every layout that fits the GPU, in place of the scenario's.")
+    ] = False,
+    gpu_type: options.GpuType = None,
+    power_limits: Annotated[
+        str, typer.Option("--power-limits", metavar="LIST", help="Also try each layout at these: 200W,300W.")
+    ] = "",
+    clocks: Annotated[
+        str, typer.Option("--clocks", metavar="LIST", help="Also try each layout at these: 900MHz,1200MHz.")
+    ] = "",
+    tune: Annotated[
+        bool, typer.Option("--tune", help="First fit batching, instances and placement to each layout.")
+    ] = False,
+    repeats: Annotated[
+        int | None,
+        typer.Option(
+            "--repeats", min=1, max=50, help="Visits to each layout. Default: 2, or 1 with --profile."
+        ),
+    ] = None,
+    max_time: Annotated[
+        str | None,
+        typer.Option(
+            "--max-time", metavar="TIME", help="For each layout's search, over its repeats. Default: 2m."
+        ),
+    ] = None,
+    max_rate: MaxRate = None,
+    target_rate: TargetRate = None,
+    price: Price = None,
+    interference: Interference = False,
+    resume: options.Resume = False,
+    profile: Annotated[
+        Path | None,
+        typer.Option("--profile", metavar="FILE", help="Simulate from this profile, with no servers."),
+    ] = None,
+    emulate: options.Emulate = None,
+    processes: options.Processes = 1,
+    devices: options.Devices = None,
+    yes: options.Yes = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Run the same traffic on several layouts, find the capacity of each, and rank them."""
+    from migload.common.units import parse_mhz, parse_watts
+    from migload.report.compare import print_comparison
+    from migload.scenario.files import load_scenario
+    from migload.scenario.overrides import override
+    from migload.studies.compare import compare_layouts
+    from migload.studies.contenders import with_contenders
+
+    flags = {"interference": interference, "resume": resume, "emulate": emulate, "processes": processes}
+    flags |= {"tune": tune, "repeats": repeats or (1 if profile else 2), "profile": profile}
+    wanted = _study_options(max_time, max_rate, target_rate, price, yes=yes, dry_run=dry_run, **flags)
+    scenario = with_contenders(
+        override(load_scenario(file), devices=devices),
+        names=layout or (),
+        every=every,
+        type_name=gpu_type,
+        profile=profile or emulate,
+        power_limits_w=[parse_watts(limit) for limit in power_limits.split(",") if limit.strip()],
+        clocks_mhz=[parse_mhz(clock) for clock in clocks.split(",") if clock.strip()],
+    )
+    study, folder = compare_layouts(scenario, out, wanted)
+    if as_json:
+        print(study.model_dump_json(indent=2))
+    else:
+        print_comparison(study, folder)
+    raise typer.Exit(study.exit_status())
+
+
+@app.command()
+def diff(
+    before: Annotated[
+        Path, typer.Argument(metavar="A", help="The baseline's run folder.", show_default=False)
+    ],
+    after: Annotated[Path, typer.Argument(metavar="B", help="The run folder to judge.", show_default=False)],
+    tolerance: Annotated[
+        str, typer.Option("--tolerance", metavar="SHARE", help="A smaller change never counts.")
+    ] = "10%",
+    as_json: options.Json = False,
+) -> None:
+    """Say which changes between two runs are beyond noise. Exits with 1 on a regression."""
+    from migload.common.units import parse_share
+    from migload.report.diff import print_diff
+    from migload.results.folder import open_run
+    from migload.studies.diff import diff_runs
+
+    share = parse_share(tolerance)
+    folders = (path.parent if path.name == "summary.json" else path for path in (before, after))
+    first, second = map(open_run, folders)
+    result = diff_runs(first, second, share)
+    if as_json:
+        print(result.model_dump_json(indent=2))
+    else:
+        print_diff(result)
+    raise typer.Exit(result.exit_status())
+
+
+@app.command()
+def demo(out: options.Out = None) -> None:
+    """Export two small models, and compare two layouts for them on this machine. Changes no GPU setting."""
+    from migload.report.compare import print_comparison
+    from migload.run.demo import demo_scenario
+    from migload.studies.compare import compare_layouts
+
+    study, folder = compare_layouts(demo_scenario(), out, _study_options("30s", None, None, None))
+    print_comparison(study, folder)
+    # A layout that meets the SLOs at any rate is an answer, even on a machine too busy for the demo's own.
+    answered = study.complete and any(layout.capacity_rps for layout in study.layouts)
+    raise typer.Exit(Exit.OK if answered else study.exit_status())
+
+
+def _study_options(
+    max_time: str | None, max_rate: str | None, target_rate: str | None, price: float | None, **flags: Any
+) -> "StudyOptions":
+    from migload.common.units import parse_rate, parse_seconds
+    from migload.studies.options import StudyOptions
+
+    return StudyOptions(
+        max_time_s=None if max_time is None else parse_seconds(max_time, bare_is_seconds=True),
+        max_rps=None if max_rate is None else parse_rate(max_rate),
+        target_rps=None if target_rate is None else parse_rate(target_rate),
+        price_per_hour=price,
+        command=tuple(sys.argv),
+        **flags,
+    )

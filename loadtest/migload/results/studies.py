@@ -11,6 +11,7 @@ from migload.results.summary import Interval, TimeSplit, Verdict
 
 Purpose = Literal["reference", "search", "alone", "tuning"]
 Limit = Literal["slo", "generator", "max-rate", "time", "no-rate"]
+Criterion = Literal["slos", "capacity", "energy", "cost"]
 
 
 class Check(Record):
@@ -46,6 +47,7 @@ class Point(Record):
     attainment_interval: Interval | None
     p50_ms: float | None
     p99_ms: float | None
+    p50_interval_ms: tuple[float | None, float | None]
     p99_interval_ms: tuple[float | None, float | None]
     time_split: TimeSplit | None
 
@@ -86,6 +88,7 @@ class Trial(Observation):
     j_per_good_request: float | None = None
     power_absent: str | None = None
     foreign_requests: int = 0
+    crashes: list[str] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
 
 
@@ -138,6 +141,8 @@ class Study(Document):
     answer: str = ""
     complete: bool = False
     interrupted: bool = False
+    stopped_by: str | None = None
+    """The error that ended it early."""
     origin: Origin = Field(default_factory=Origin)
     started_at: str
     base_rps: float
@@ -169,6 +174,8 @@ class LayoutResult(Record):
     name: str
     rank: int | None = None
     """Tied layouts share one. Null for a layout that was not measured."""
+    ahead_by: Criterion | None = None
+    """What puts it ahead of the next rank."""
     verdict: Verdict | Literal["failed", "pending"] = "pending"
     """At the scenario's own rate."""
     conclusive: bool = False

@@ -1,0 +1,200 @@
+"""A comparison's results: in the terminal, and as report.html, compare.md, compare.csv and junit.xml."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from migload.common.tables import write_csv
+from migload.report import compare_charts as charts
+from migload.report import study_parts as parts
+from migload.report.blocks import Cell, Grid, Notices, Tone, Toned, verdict_cell
+from migload.report.gpus import gpu_bars
+from migload.report.junit import OUTCOME_OF_VERDICT, Case, write_junit
+from migload.report.page import Page
+from migload.report.terminal import print_grid, say
+from migload.report.wording import ABSENT, count, number, percent
+from migload.results.studies import Comparison, LayoutResult
+from migload.scenario.files import build_scenario
+from migload.scenario.layout import Layout
+from migload.scenario.workload import Workload
+
+_MOST_CHARTED_LAYOUTS = 6
+
+_ON_RANKS = (
+    "Layouts rank by SLOs met at the scenario's rate, then by capacity, energy per good request and cost. "
+    "Capacities whose brackets overlap count as level, and = marks a tie."
+)
+_UNTUNED = (
+    "This ranking is untuned: each layout ran with the batching it was given. --tune fits that to each slice."
+)
+
+
+def write_comparison_report(study: Comparison, folder: Path) -> None:
+    _page(study).write(folder / "report.html", folder / "compare.md")
+    rows = [_csv_row(study, layout) for layout in study.layouts]
+    write_csv(folder / "compare.csv", list(rows[0]), (list(row.values()) for row in rows))
+    seconds = sum(trial.cost_s for layout in study.layouts for trial in layout.trials)
+    write_junit(folder / "junit.xml", "migload compare", list(_cases(study)), seconds)
+
+
+def print_comparison(study: Comparison, folder: Path) -> None:
+    for grid in (_ranking(study, wide=False), _interference(study)):
+        if grid.rows:
+            say()
+            print_grid(grid)
+    for failure in _failures(study):
+        say(failure, "bad", label="Failed: ")
+    if not study.tuned:
+        say(_UNTUNED)
+    elif study.complete:
+        say(f"The tuned layouts are in {folder / 'tuned.yaml'}")
+    parts.print_ending(study, _tone(study), folder, *_sizing(study))
+
+
+def _tone(study: Comparison) -> Tone:
+    if not study.complete:
+        return "warn"
+    return "good" if any(layout.verdict == "met" for layout in study.layouts) else "bad"
+
+
+def _page(study: Comparison) -> Page:
+    page = Page(
+        "Layout comparison",
+        study.answer,
+        _tone(study),
+        parts.badges(study, "tuned" if study.tuned else "untuned"),
+    )
+    ranked = [layout for layout in study.layouts if layout.rank]
+    page.section(
+        "",
+        *_sizing(study),
+        _ranking(study, wide=True),
+        Notices(_failures(study), "bad"),
+        charts.capacities(ranked, study.base_rps, _MOST_CHARTED_LAYOUTS),
+    )
+    page.section("Layouts", *(bar for layout in ranked for bar in gpu_bars(layout.endpoints, layout.name)))
+    if study.tuned:
+        settings = [
+            [r.name, parts.layout_notation(Layout.model_validate(r.layout), settings=True)] for r in ranked
+        ]
+        page.section("Tuned settings", Grid(["Layout", "Slices"], settings))
+    if ranked:
+        _add_measurements(page, study, ranked)
+    page.section("Interference", _interference(study))
+    page.section("Warnings", Notices([*study.warnings, *([] if study.tuned else [_UNTUNED])]))
+    page.section(
+        "How to read it",
+        f"{_ON_RANKS} {parts.ON_BRACKETS} The dashed line among them is the scenario's rate.",
+    )
+    return page.section("How to repeat it", *parts.how_to_repeat(study))
+
+
+def _add_measurements(page: Page, study: Comparison, ranked: Sequence[LayoutResult]) -> None:
+    shown = ranked[:_MOST_CHARTED_LAYOUTS]
+    workloads: Sequence[Workload] = build_scenario(study.scenario).workloads
+    if len(workloads) > parts.MOST_CHARTED_WORKLOADS:
+        limiting = {layout.capacity.workload for layout in shown}
+        workloads = sorted(workloads, key=lambda w: w.name not in limiting)[: parts.MOST_CHARTED_WORKLOADS]
+    trials = {layout.name: layout.trials for layout in shown}
+    only = f" The charts show the best {len(shown)} layouts." if len(ranked) > len(shown) else ""
+    page.section(
+        "Against load",
+        f"Each marker is a trial, and a hollow one failed.{only}",
+        *(parts.latency_chart(workload, trials) for workload in workloads),
+        parts.goodput_chart(trials),
+    )
+    energy = charts.energy(ranked, _MOST_CHARTED_LAYOUTS)
+    page.section(
+        f"At the scenario's {number(study.base_rps)} requests/s",
+        charts.attainment(shown, workloads),
+        energy,
+        None if energy.traces else f"There is no chart of energy against latency. {ranked[0].power_absent}",
+        _own_rate(shown),
+    )
+    page.section("Where the time went", *(charts.time_split(shown, workload.name) for workload in workloads))
+
+
+def _ranking(study: Comparison, *, wide: bool) -> Grid:
+    ranks = [layout.rank for layout in study.layouts]
+
+    def row(layout: LayoutResult) -> dict[str, Cell]:
+        sizing, slices = layout.sizing, parts.layout_notation(Layout.model_validate(layout.layout))
+        named_so = layout.name.replace("+", " + ") == slices
+        return {
+            "Rank": f"{layout.rank}{'=' * (ranks.count(layout.rank) > 1)}" if layout.rank else ABSENT,
+            "Layout": layout.name,
+            "Slices": slices if wide and not named_so else "",
+            f"SLOs at\n{number(study.base_rps, '/s')}": Toned("failed", "bad")
+            if layout.verdict == "failed"
+            else verdict_cell(layout.verdict, layout.conclusive),
+            "Capacity\nrequests/s": parts.capacity_cell(layout.capacity),
+            "Bracket": parts.bracket(layout.capacity),
+            "First to\ngive out": parts.culprit(layout.capacity)
+            if wide
+            else layout.capacity.workload or ABSENT,
+            "J per good\nrequest": number(layout.j_per_good_request),
+            "GPUs\nneeded": count(sizing.gpus if sizing else None),
+            "Headroom": f"{sizing.headroom:.0%}" if sizing and sizing.headroom and wide else "",
+            "Cost per\nmillion": number(sizing.cost_per_million if sizing else None),
+        }
+
+    rows = [row(layout) for layout in study.layouts]
+    return Grid(list(rows[0]), [list(cells.values()) for cells in rows]).without_empty_columns()
+
+
+def _own_rate(layouts: Sequence[LayoutResult]) -> Grid:
+    rows: list[list[Cell]] = [
+        [
+            name,
+            layout.name,
+            verdict_cell(point.verdict, point.conclusive),
+            percent(point.attainment),
+            *map(number, (point.goodput_rps, point.p50_ms, point.p99_ms)),
+        ]
+        for name in layouts[0].workloads
+        for layout in layouts
+        for point in [layout.workloads[name]]
+    ]
+    return Grid(["Workload", "Layout", "Verdict", "Attainment", "Goodput/s", "P50 ms", "P99 ms"], rows)
+
+
+def _interference(study: Comparison) -> Grid:
+    return parts.interference_grid({layout.name: layout.interference for layout in study.layouts})
+
+
+def _failures(study: Comparison) -> list[str]:
+    return [f"{layout.name}: {layout.reason}" for layout in study.layouts if layout.reason]
+
+
+def _sizing(study: Comparison) -> list[str]:
+    best = study.layouts[0]
+    return [f"On {best.name}, {parts.sizing_sentence(best.sizing)}"] if best.sizing else []
+
+
+def _csv_row(study: Comparison, layout: LayoutResult) -> dict[str, object]:
+    found, sizing = layout.capacity, layout.sizing
+    return (
+        {"format": study.format, "layout": layout.name}
+        | layout.model_dump(include={"rank", "verdict", "capacity_rps"})
+        | found.model_dump(include={"low_rps", "high_rps", "limit"})
+        | {"limiting_workload": found.workload, "limiting_server": found.server}
+        | {"j_per_good_request": layout.j_per_good_request, "gpus_needed": sizing and sizing.gpus}
+        | {"cost_per_million": sizing and sizing.cost_per_million, "reason": layout.reason}
+        | {"origin": str(layout.origin or ""), "tuned": str(study.tuned).lower()}
+        | {"complete": str(study.complete).lower()}
+    )
+
+
+def _cases(study: Comparison) -> Iterator[Case]:
+    outcome = {0: "met", 1: "missed"}.get(study.exit_status(), "invalid")
+    answer = f"{study.answer} [{study.origin}]"
+    yield Case("migload.compare", "some layout meets the SLOs", OUTCOME_OF_VERDICT[outcome], answer)
+    for layout in study.layouts:
+        if not layout.workloads:
+            yield Case(
+                f"migload.{layout.name}", "runs", "error" if layout.reason else "skipped", layout.reason or ""
+            )
+        for name, point in layout.workloads.items():
+            message = f"attainment {percent(point.attainment)}, P99 {number(point.p99_ms, 'ms')}"
+            yield Case(
+                f"migload.{layout.name}", f"{name} meets its SLO", OUTCOME_OF_VERDICT[point.verdict], message
+            )

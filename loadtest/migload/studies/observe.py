@@ -1,0 +1,118 @@
+"""From a trial's measured records to what the search needs. Pure."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from migload.common.units import NS_PER_S
+from migload.results.confidence import design_effect, near_misses
+from migload.results.records import Mask, Records, Times
+from migload.results.studies import Check, Observation
+from migload.results.trends import queue_growing
+from migload.scenario.slo import Slo
+from migload.scenario.workload import Workload
+
+# By Little's law, the mean number of requests in flight below which they hardly ever queue.
+_IDLE_IN_FLIGHT = 0.15
+_FEWEST = 20
+
+
+def observe(
+    workloads: Sequence[Workload],
+    records: Records,
+    servers: Sequence[str],
+    *,
+    scale: float,
+    duration_s: float,
+    cost_s: float,
+    steady: bool = True,
+) -> Observation:
+    """`steady` says that the rate was constant, so that a growing queue means overload."""
+    checks: list[Check] = []
+    shares: list[float] = []
+    for index, workload in enumerate(workloads):
+        own = records.take(records.workload == index)
+        checks += _checks(workload.name, workload.slo, own, servers) if workload.slo else []
+        if steady and queue_growing(own):
+            shares.append(_served_share(own))
+    in_flight = records.values_ns()[records.ok].sum() / NS_PER_S / max(duration_s, 1e-9)
+    return Observation(
+        scale=scale,
+        duration_s=duration_s,
+        cost_s=cost_s,
+        checks=checks,
+        served_share=min(shares, default=None),
+        idle=bool(len(records) and records.ok.all() and in_flight < _IDLE_IN_FLIGHT),
+    )
+
+
+def shortest_s(workloads: Sequence[Workload]) -> float:
+    """The least that a trial may last: in ten times the bound, 10% of overload shows as a miss."""
+    return max(2.0, 10 * longest_bound_s(workloads))
+
+
+def longest_bound_s(workloads: Sequence[Workload]) -> float:
+    return max((bound.limit_s for w in workloads if w.slo for bound in w.slo.bounds), default=0.0)
+
+
+def lost_cause(workloads: Sequence[Workload], settled: Records, share_done: float, waiting_s: float) -> bool:
+    """Whether a trial would fail by far even if the rest of it went perfectly.
+
+    `settled` are the requests before the oldest open one, which has waited for `waiting_s`.
+    """
+    if waiting_s > max(2.0, 5 * longest_bound_s(workloads)):
+        return True
+    for index, workload in enumerate(workloads):
+        if workload.slo:
+            own = settled.take(settled.workload == index)
+            planned = len(own) / max(share_done, 1e-9)
+            tests = [(own.within(bound), 1 - bound.target) for bound in workload.slo.bounds]
+            for hits, allowed in [*tests, (own.ok, workload.slo.max_errors)]:
+                too_many = min(5 * allowed, (1 + allowed) / 2) * planned
+                if len(own) - np.count_nonzero(hits) > max(too_many, _FEWEST):
+                    return True
+    return False
+
+
+def _checks(name: str, slo: Slo, records: Records, servers: Sequence[str]) -> list[Check]:
+    def check(label: str, hits: Mask, allowed: float, values_ns: Times) -> Check:
+        misses = len(hits) - int(np.count_nonzero(hits))
+        server = _worst_server(records, hits, values_ns, servers)
+        return Check(
+            workload=name, label=label, allowed=allowed, requests=len(hits), misses=misses, server=server
+        )
+
+    errors = check(f"errors <= {slo.max_errors * 100:g}%", records.ok, slo.max_errors, records.values_ns())
+    errors.design_effect = design_effect(~records.ok)
+    checks = []
+    for bound in slo.bounds:
+        hits, values_ns, limit_ns = (
+            records.within(bound),
+            records.values_ns(bound.metric),
+            bound.limit_s * 1e9,
+        )
+        checks.append(check(str(bound), hits, round(1 - bound.target, 12), values_ns))
+        if len(records):
+            ranked = np.where(records.ok, values_ns, np.inf)
+            percentile_ns = float(np.quantile(ranked, bound.target, method="inverted_cdf"))
+            checks[-1].strain = percentile_ns / limit_ns if np.isfinite(percentile_ns) else None
+            checks[-1].design_effect = design_effect(near_misses(hits, bound.target, values_ns, limit_ns))
+    # Errors come first, so that they take the blame where they alone break both bounds.
+    return [errors, *checks]
+
+
+def _worst_server(records: Records, hits: Mask, values_ns: Times, servers: Sequence[str]) -> str | None:
+    routed = records.endpoint < len(servers)
+    if not routed.any():
+        return None
+    endpoint = records.endpoint[routed]
+    harm = (values_ns if hits.all() else ~hits)[routed]
+    return servers[int(np.argmax(np.bincount(endpoint, harm) / np.maximum(np.bincount(endpoint), 1)))]
+
+
+def _served_share(records: Records) -> float:
+    """The rate of answers over the rate of requests. It is 1 where too few were answered to tell."""
+    done_ns = records.done_ns[records.ok]
+    if len(done_ns) < _FEWEST or not np.ptp(done_ns):
+        return 1.0
+    return min(1.0, float(len(done_ns) / len(records) * np.ptp(records.scheduled_ns) / np.ptp(done_ns)))

@@ -1,0 +1,107 @@
+"""What the user asked of a study, and the checks that come before anything slow."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from migload.common.errors import BadInput
+from migload.load.schedule import mean_rate, own_length_s, run_length_s
+from migload.scenario.fields import MAX_RATE
+from migload.scenario.schema import Scenario
+from migload.studies.observe import shortest_s
+from migload.studies.search import Limits
+
+_FEWEST_TRIALS = 3
+_SHAPED_TRIALS = 8
+
+
+@dataclass(frozen=True)
+class StudyOptions:
+    max_time_s: float | None = None
+    """For the search on one layout."""
+    max_rps: float | None = None
+    target_rps: float | None = None
+    price_per_hour: float | None = None
+    interference: bool = False
+    repeats: int = 1
+    tune: bool = False
+    profile: Path | None = None
+    """Simulate from this profile, with no servers."""
+    emulate: Path | None = None
+    processes: int = 1
+    yes: bool = False
+    dry_run: bool = False
+    resume: bool = False
+    command: tuple[str, ...] = field(default=())
+
+    def __post_init__(self) -> None:
+        amounts = {
+            "--max-time": self.max_time_s,
+            "--max-rate": self.max_rps,
+            "--target-rate": self.target_rps,
+            "--price": self.price_per_hour,
+        }
+        for flag, amount in amounts.items():
+            if amount is not None and not (math.isfinite(amount) and amount > 0):
+                raise BadInput(f"{flag} must be above 0, not {amount:g}.")
+        if self.profile and self.emulate:
+            raise BadInput("--profile simulates the servers, and --emulate starts them. Keep one.")
+        if self.profile and self.dry_run:
+            raise BadInput("--profile touches no GPU, so it needs no --dry-run. Remove that.")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that make old trials unfit for a resumed study when they change."""
+        paths = {"profile": self.profile, "emulate": self.emulate}
+        return {"processes": self.processes} | {
+            key: path and str(path.resolve()) for key, path in paths.items()
+        }
+
+
+def is_steady(scenario: Scenario) -> bool:
+    """Any stretch of the traffic is like any other, so that a trial can be of any length."""
+    shapes = (workload.arrivals for workload in scenario.workloads)
+    return not any(shape.stages or shape.daily or shape.trace for shape in shapes)
+
+
+def base_rates(scenario: Scenario) -> dict[str, float]:
+    length_s = run_length_s(scenario)
+    return {w.name: w.rate or mean_rate(w, length_s) for w in scenario.workloads}
+
+
+def search_limits(scenario: Scenario, options: StudyOptions, usual_time_s: float) -> Limits:
+    """The limits of one search. A scenario that cannot be searched is refused."""
+    if not any(workload.slo for workload in scenario.workloads):
+        raise BadInput("Capacity is the most traffic within an SLO. Give a workload one: slo: {p99: 50ms}.")
+    if scenario.preemption:
+        raise BadInput("A search needs servers that stay up. Remove 'preemption', or use `migload run`.")
+    base_rps = sum(base_rates(scenario).values())
+    if not base_rps:
+        raise BadInput("The scenario sends nothing in its measured time. Lengthen 'duration'.")
+    if is_steady(scenario):
+        cycles_s = [
+            w.arrivals.bursts.on + w.arrivals.bursts.off for w in scenario.workloads if w.arrivals.bursts
+        ]
+        trial_s, why = max([shortest_s(scenario.workloads), *cycles_s]), "to show a queue"
+    elif length_s := own_length_s(scenario):
+        trial_s, why = length_s, "to play the whole shape of the traffic"
+    else:
+        raise BadInput("Each trial plays the whole day of 'daily' arrivals. Set 'duration' to its period.")
+    usual_s = max(usual_time_s, _SHAPED_TRIALS * trial_s * options.repeats)
+    budget_s = (options.max_time_s or usual_s) / options.repeats
+    if budget_s < _FEWEST_TRIALS * trial_s:
+        raise BadInput(
+            f"A trial takes at least {trial_s:.4g} s {why}, and a search needs several. "
+            f"Give --max-time {math.ceil(_FEWEST_TRIALS * trial_s * options.repeats)}s or more."
+        )
+    max_scale = min(options.max_rps or MAX_RATE, MAX_RATE) / base_rps
+    return Limits(base_rps, budget_s, trial_s, start=min(1.0, max_scale), max_scale=max_scale)
+
+
+def check_own_rate_allowed(limits: Limits) -> None:
+    if limits.max_scale < 1:
+        raise BadInput(
+            f"This runs the scenario at its own {limits.base_rps:.6g} requests/s, which is over --max-rate. "
+            "Raise that, or lower the rates."
+        )

@@ -1,0 +1,247 @@
+"""Trials on one layout: live, emulated or simulated, and never twice."""
+
+import hashlib
+import json
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from migload.common.errors import CannotMeasure
+from migload.common.progress import note, warn
+from migload.common.units import NS_PER_S
+from migload.load.schedule import arrival_times, run_length_s
+from migload.report.study_parts import trial_line
+from migload.results.manifest import EndpointInfo, Origin
+from migload.results.records import Records
+from migload.results.studies import Point, Purpose, SavedTrial, Trial
+from migload.results.summary import Summary, WorkloadResult
+from migload.scenario.files import scenario_content
+from migload.scenario.schema import Scenario
+from migload.studies.folder import StudyFolder
+from migload.studies.observe import longest_bound_s, lost_cause, observe
+from migload.studies.options import StudyOptions, base_rates, is_steady
+from migload.studies.search import Step
+from migload.studies.seeds import typical_seed
+
+if TYPE_CHECKING:
+    from migload.planning.curves import Profile
+    from migload.run.bench import Bench
+
+# Room between the seeds of two trials, for `typical_seed` to choose in.
+_SEED_STRIDE = 1000
+# Drawing a schedule takes a fixed time too, which too many workloads would multiply.
+_MOST_SEEDED_WORKLOADS = 8
+
+
+class Lab:
+    """What the trials of one study share."""
+
+    def __init__(self, folder: StudyFolder, options: StudyOptions) -> None:
+        self.folder, self.options = folder, options
+        self.after_trial: Callable[[Rig], None] = lambda rig: None
+
+    @cached_property
+    def profile(self) -> "Profile | None":
+        if not self.options.profile:
+            return None
+        from migload.planning.curves import Profile
+
+        return Profile.load(self.options.profile)
+
+    @contextmanager
+    def rig(self, scenario: Scenario, layout: str | None, repeat: int = 0) -> Iterator["Rig"]:
+        with ExitStack() as stack:
+            yield Rig(self, scenario, layout, repeat, stack)
+
+
+class Rig:
+    """One layout. Its servers start at the first trial that is not already saved, and then stay up."""
+
+    def __init__(
+        self, lab: Lab, scenario: Scenario, layout: str | None, repeat: int, stack: ExitStack
+    ) -> None:
+        layouts = {layout: scenario.layouts[layout]} if layout else {}
+        self.scenario = scenario.model_copy(update={"layouts": layouts})
+        self.layout, self.repeat = layout, repeat
+        self.trials: list[Trial] = []
+        self.origin = Origin()
+        self.endpoints: list[EndpointInfo] = []
+        self._lab, self._stack = lab, stack
+        self._bench: Bench | None = None
+        self._cold = True
+        self._refusals = 0
+
+    def as_written(self, alone: str | None = None) -> Trial:
+        """The scenario's own run, or that of one of its workloads `alone`."""
+        workloads = tuple(w for w in self.scenario.workloads if alone in (None, w.name))
+        change = {
+            "workloads": workloads,
+            "duration": run_length_s(self.scenario),
+            "seed": self._seed(self.repeat),
+        }
+        return self._trial("alone" if alone else "reference", 1.0, self.scenario.model_copy(update=change))
+
+    def at(self, step: Step, purpose: Purpose = "search") -> Trial:
+        """A step of a search. The same step of the same repeat has the same seed on every layout."""
+        number = sum(trial.purpose == purpose for trial in self.trials) + 1
+        number += 100 * (self.repeat + 100 * (purpose == "tuning"))
+        change = {
+            "duration": self._length_s(step),
+            "warmup": max(0.5, 3 * longest_bound_s(self.scenario.workloads)),
+            "seed": self._seed(number * _SEED_STRIDE),
+        }
+        return self._trial(purpose, step.scale, self.scenario.scaled(step.scale).model_copy(update=change))
+
+    def _seed(self, offset: int) -> int:
+        return (self.scenario.seed + offset) % 2**62 if offset else self.scenario.seed
+
+    def _length_s(self, step: Step) -> float:
+        workloads = self.scenario.workloads
+        if is_steady(self.scenario):
+            cycle_s = max((b.on + b.off for w in workloads if (b := w.arrivals.bursts)), default=0)
+            return max(1, math.floor(step.duration_s / cycle_s)) * cycle_s if cycle_s else step.duration_s
+        # More traffic is the same rows of a trace in less time.
+        replayed = any(w.arrivals.trace and not (w.rate and self.scenario.duration) for w in workloads)
+        return run_length_s(self.scenario) / (step.scale if replayed else 1)
+
+    def _trial(self, purpose: Purpose, scale: float, scenario: Scenario) -> Trial:
+        if profile := self._lab.profile:
+            saved = self._simulated(purpose, scale, scenario, profile)
+        else:
+            identity = json.dumps([purpose, scenario_content(scenario)], sort_keys=True)
+            key = hashlib.sha256(identity.encode()).hexdigest()[:20]
+            saved = self._lab.folder.saved.get(key) or self._live(key, purpose, scale, scenario)
+        self.origin, self.endpoints = saved.origin, saved.endpoints
+        self.trials.append(saved.trial)
+        self._lab.after_trial(self)
+        return saved.trial
+
+    def _simulated(
+        self, purpose: Purpose, scale: float, scenario: Scenario, profile: "Profile"
+    ) -> SavedTrial:
+        from migload.planning.simulate import simulate
+
+        run = simulate(scenario, profile, self.layout)
+        summary = run.summary()
+        trial = _digest(purpose, scale, scenario, summary, run.records, summary.warmup_s + summary.duration_s)
+        return SavedTrial(key="", trial=trial, origin=summary.origin, endpoints=run.manifest.endpoints)
+
+    def _live(self, key: str, purpose: Purpose, scale: float, scenario: Scenario) -> SavedTrial:
+        bench = self._bench = self._bench or self._open()
+        started_s = time.monotonic()
+        if self._cold:
+            scenario = scenario.model_copy(update={"warmup": max(scenario.warmup, self.scenario.warmup)})
+        if purpose in ("search", "tuning"):
+            scenario = _with_typical_seed(scenario)
+        planned_s = run_length_s(scenario)
+        folder = self._lab.folder.new_trial_folder(f"{self.layout or 'servers'}-{purpose}-x{scale:.4g}")
+        run = bench.measure(
+            scenario,
+            folder,
+            watch=lambda progress: lost_cause(
+                scenario.workloads, progress.settled(), progress.elapsed_s / planned_s, progress.oldest_open_s
+            ),
+            report=False,
+        )
+        records = run.records()
+        crashes = self._revive(bench)
+        self._cold = bool(crashes)
+        self._check_answering(run.summary)
+        bench.settle()
+        trial = _digest(purpose, scale, scenario, run.summary, records, time.monotonic() - started_s)
+        trial.abandoned = trial.duration_s < 0.99 * planned_s
+        trial.folder = str(folder.relative_to(self._lab.folder.path))
+        trial.crashes = crashes
+        saved = SavedTrial(key=key, trial=trial, origin=bench.origin, endpoints=bench.endpoints)
+        self._lab.folder.save_trial(folder, saved)
+        note(f"  {trial_line(trial)}")
+        if trial.foreign_requests and not any(before.foreign_requests for before in self.trials):
+            warn("the servers count more requests than migload sent. Someone else is using them.")
+        return saved
+
+    def _open(self) -> "Bench":
+        from migload.run.bench import RunOptions, open_bench
+
+        options = self._lab.options
+        wanted = RunOptions(yes=options.yes, processes=options.processes, emulate=options.emulate, quiet=True)
+        logs = self._lab.folder.new_log_folder(self.layout or "servers")
+        return self._stack.enter_context(open_bench(self.scenario, self.layout, logs, wanted))
+
+    def _revive(self, bench: "Bench") -> list[str]:
+        """Overload can kill a server, and the trials after it deserve a live one."""
+        crashes = []
+        for server in bench.fleet.servers if bench.fleet else ():
+            if cause := server.failure():
+                crashes.append(f"The server {server.name} died in a trial, and was restarted: {cause}")
+                warn(crashes[-1])
+                server.restart()
+        return crashes
+
+    def _check_answering(self, summary: Summary) -> None:
+        """A server that has gone would otherwise pass for one with a very low capacity."""
+        results = summary.workloads.values()
+        refused = [r for r in results if r.scheduled and r.statuses.get("error") == r.scheduled]
+        self._refusals = self._refusals + 1 if refused else 0
+        if self._refusals > 1:
+            cause = max(refused[0].errors, key=refused[0].errors.__getitem__, default="no reason given")
+            raise CannotMeasure(
+                f"Every request to '{refused[0].model}' failed in two trials in a row ({cause}). "
+                "Check the server, then add --resume."
+            )
+
+
+def _with_typical_seed(scenario: Scenario) -> Scenario:
+    judged = [(w, w.slo.headline.target) for w in scenario.workloads if w.slo and w.slo.headline]
+    if not is_steady(scenario) or not 0 < len(judged) <= _MOST_SEEDED_WORKLOADS:
+        return scenario
+    window = {"warmup_s": scenario.warmup, "duration_s": run_length_s(scenario)}
+    seed = typical_seed(
+        lambda seed: [arrival_times(workload, seed=seed, **window) for workload, _ in judged],
+        [target for _, target in judged],
+        scenario.seed,
+        round(scenario.warmup * NS_PER_S),
+    )
+    return scenario.model_copy(update={"seed": seed})
+
+
+def _digest(
+    purpose: Purpose, scale: float, scenario: Scenario, summary: Summary, records: Records, cost_s: float
+) -> Trial:
+    seen = observe(
+        scenario.workloads,
+        records.between(summary.warmup_s, summary.warmup_s + summary.duration_s),
+        list(summary.endpoints),
+        scale=scale,
+        duration_s=summary.duration_s,
+        cost_s=cost_s,
+        steady=is_steady(scenario),
+    )
+    seen.invalid = summary.verdict == "invalid" or not summary.complete
+    return Trial(
+        **dict(seen),
+        purpose=purpose,
+        rps=sum(base_rates(scenario).values()),
+        seed=scenario.seed,
+        verdict=summary.verdict,
+        conclusive=summary.conclusive,
+        workloads={name: _point(result) for name, result in summary.workloads.items()},
+        mean_w=summary.power.mean_w if summary.power else None,
+        j_per_good_request=summary.power.j_per_good_request if summary.power else None,
+        power_absent=summary.power_absent,
+        foreign_requests=sum(endpoint.foreign_requests for endpoint in summary.endpoints.values()),
+        warnings=list(summary.warnings),
+    )
+
+
+def _point(result: WorkloadResult) -> Point:
+    shared: Sequence[str] = [name for name in Point.model_fields if name in WorkloadResult.model_fields]
+    return Point(
+        **{name: getattr(result, name) for name in shared},
+        p50_ms=result.latency_ms.p50,
+        p99_ms=result.latency_ms.p99,
+        p50_interval_ms=result.latency_interval_ms.get("p50", (None, None)),
+        p99_interval_ms=result.latency_interval_ms.get("p99", (None, None)),
+    )

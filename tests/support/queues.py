@@ -1,0 +1,169 @@
+"""Seeded single-server queues with Poisson arrivals, on which the statistics and the search are tried."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from migload.results.confidence import assess
+from migload.results.records import Records
+from migload.scenario.workload import Workload
+from migload.studies.observe import lost_cause, observe, shortest_s
+from migload.studies.search import Limits, search
+from migload.studies.seeds import typical_seed
+
+SERVICE_S = 0.01
+WARMUP_S = 0.5
+_SERVICE_TIMES = {
+    "fixed": lambda rng, count: np.full(count, SERVICE_S),
+    "exponential": lambda rng, count: rng.exponential(SERVICE_S, count),
+    "lognormal": lambda rng, count: rng.lognormal(np.log(SERVICE_S) - 0.125, 0.5, count),
+}
+KINDS = tuple(_SERVICE_TIMES)
+UTILISATIONS = (0.5, 0.6, 0.7, 0.8, 0.9)
+
+
+def latencies(rng, kind, arrived_s):
+    """Lindley's recursion from an empty queue, in seconds."""
+    service = _SERVICE_TIMES[kind](rng, len(arrived_s))
+    walk = np.cumsum(service) - service - arrived_s
+    return walk - np.minimum.accumulate(walk) + service
+
+
+def serve(rng, kind, utilisation, count):
+    arrived_s = np.cumsum(rng.exponential(SERVICE_S / utilisation, count))
+    return arrived_s, latencies(rng, kind, arrived_s)
+
+
+def poisson_ns(seed, rps, end_s):
+    rng = np.random.default_rng(seed)
+    return np.sort(rng.integers(0, end_s * 1e9, rng.poisson(rps * end_s)))
+
+
+def as_records(arrived_s, latency_s):
+    return Records.punctual(
+        (arrived_s * 1e9).astype(np.int64), ((arrived_s + latency_s) * 1e9).astype(np.int64)
+    )
+
+
+@cache
+def long_run(kind, utilisation, count):
+    """The slowest quarter of a long simulation's latencies, slowest first."""
+    latency_s = serve(np.random.default_rng(0), kind, utilisation, count)[1]
+    return np.sort(latency_s)[: -count // 4 : -1].copy()
+
+
+def bound_missed_by(kind, utilisation, share, count):
+    """The latency that `share` of the requests exceed in a long simulation."""
+    return float(long_run(kind, utilisation, count)[int(share * count)])
+
+
+@dataclass
+class Queue:
+    """A queue under test, which counts the seconds of load that it is given."""
+
+    kind: str
+    limit_s: float
+    base_rps: float
+    seed: int
+    overhead_s: float = 0.0
+    load_s: float = 0.0
+
+    def __post_init__(self):
+        self.rng = np.random.default_rng(self.seed)
+        self.workloads = [Workload(model="m", rate=self.base_rps, slo=f"p99={self.limit_s * 1e6:.0f}us")]
+        self.seen = []
+
+    def records(self, scale, duration_s, typical=False):
+        rps, end_s, seed = scale * self.base_rps, WARMUP_S + duration_s, int(self.rng.integers(2**62))
+        if typical:
+            seed = typical_seed(lambda s: [poisson_ns(s, rps, end_s)], [0.99], seed, int(WARMUP_S * 1e9))
+        arrived_s = poisson_ns(seed, rps, end_s) / 1e9
+        return as_records(arrived_s, latencies(self.rng, self.kind, arrived_s)).between(WARMUP_S, end_s)
+
+    def trial(self, step):
+        records, ran_s = self.records(step.scale, step.duration_s, typical=True), step.duration_s
+        if not records.good(self.workloads[0].slo).all():
+            ran_s = self._abandoned_at(records, ran_s)
+        self.load_s += WARMUP_S + ran_s
+        self.seen.append(
+            observe(
+                self.workloads,
+                records.between(WARMUP_S, WARMUP_S + ran_s),
+                ["server"],
+                scale=step.scale,
+                duration_s=ran_s,
+                cost_s=WARMUP_S + ran_s + self.overhead_s,
+            )
+        )
+        return self.seen[-1]
+
+    def _abandoned_at(self, records, duration_s):
+        for second in range(1, int(duration_s), max(1, int(duration_s / 8))):
+            settled = records.take(records.done_ns <= (WARMUP_S + second) * 1e9)
+            if lost_cause(self.workloads, settled, second / duration_s, 0):
+                return second
+        return duration_s
+
+    def search(self, budget_s, **limits):
+        return search(self.trial, Limits(self.base_rps, budget_s, shortest_s(self.workloads), **limits))
+
+    def bisect(self, trial_s, halvings):
+        """MLPerf's way: double or halve until the verdict flips, then bisect, in trials of one length."""
+
+        def passes(scale):
+            self.load_s += WARMUP_S + trial_s
+            good = self.records(scale, trial_s).good(self.workloads[0].slo)
+            return good.sum() >= 0.99 * len(good)
+
+        first = passes(1)
+        factor = 2 if first else 0.5
+        scale = factor
+        while passes(scale) == first:
+            scale *= factor
+        low, high = sorted([scale, scale / factor])
+        for _ in range(halvings):
+            middle = (low + high) / 2
+            low, high = (middle, high) if passes(middle) else (low, middle)
+        return (low + high) / 2 * self.base_rps
+
+
+def population(size, truth_count):
+    """Queues with their true capacity, at 50% to 90% utilisation. The first guess is off by up to 4 times."""
+    rng = np.random.default_rng(5)
+    for seed in range(size):
+        kind, utilisation = KINDS[seed % 3], UTILISATIONS[seed % 5]
+        true_rps = utilisation / SERVICE_S
+        limit_s = bound_missed_by(kind, utilisation, 0.01, truth_count)
+        yield Queue(kind, limit_s, true_rps * 4 ** rng.uniform(-1, 1), seed), true_rps
+
+
+def race(size, truth_count, method):
+    """The root-mean-square relative error of `method(queue)`, and its mean seconds of load."""
+    errors, loads_s = [], []
+    for template, true_rps in population(size, truth_count):
+        queue = replace(template)
+        errors.append(method(queue) / true_rps - 1)
+        loads_s.append(queue.load_s)
+    return float(np.sqrt(np.mean(np.square(errors)))), float(np.mean(loads_s))
+
+
+def best_bisection(size, truth_count, load_s):
+    """The least error that bisection reaches with about `load_s` of load, and its mean load."""
+    # Finding the first bracket takes about 2.6 trials.
+    plans = [(load_s / (halvings + 2.6) - WARMUP_S, halvings) for halvings in range(1, 7)]
+    return min(race(size, truth_count, lambda queue, plan=plan: queue.bisect(*plan)) for plan in plans)
+
+
+def verdict_rates(requests, miss_rate, runs, truth_count):
+    """The shares of runs that end conclusive, and conclusive but wrong, about a P99 at 50% to 90% load."""
+    rng = np.random.default_rng([requests, round(miss_rate * 1e6)])
+    conclusive = wrong = 0
+    for run in range(runs):
+        kind, utilisation = KINDS[run % 3], UTILISATIONS[run % 5]
+        limit_s = bound_missed_by(kind, utilisation, miss_rate, truth_count)
+        latency_s = serve(rng, kind, utilisation, requests + 2000)[1][2000:]
+        verdict = assess(latency_s <= limit_s, 0.99, backlog=latency_s * 1e9, limit_ns=limit_s * 1e9)
+        conclusive += verdict.conclusive
+        wrong += verdict.conclusive and verdict.met != (miss_rate <= 0.01)
+    return conclusive / runs, wrong / runs
