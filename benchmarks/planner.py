@@ -122,7 +122,7 @@ class Benchmark:
         self.row(f"S{number}, ParvaGPU's published plan", "", measured)
 
     def at_scale(self, count):
-        """Each model is one of the eleven at another speed, with its SLO to match, and needs about ten GPUs."""
+        """Each model is one of the eleven at another speed, with an SLO to match. It needs about ten GPUs."""
         rng = np.random.default_rng(1)
         rows, workloads = [], []
         for index in range(count):
@@ -177,9 +177,7 @@ def main():
                 part(number)
         benchmark.at_scale(10 if args.short else 100)
         benchmark.brute_force(5 if args.short else 100)
-    print(
-        f"\n'Worst' is the lowest attainment of any model; in S1 to S6, on {len(FRESH_SEEDS)} fresh seeds of 60 s."
-    )
+    print("\n'Worst' is any model's lowest attainment; for P99 plans of S1 to S6, in five fresh 60 s runs.")
     print(f"Simulated from imported A100 data, on {os.cpu_count()} {platform.machine()} cores.")
     return int(benchmark.missed)
 

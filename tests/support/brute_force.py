@@ -61,13 +61,14 @@ def fewest_gpus(scenario, rows, share, survive=False):
     gpus = undominated(np.array(list(gpus)))
     # A state has each model's capacity, in shares of its rate, without and with its largest GPU.
     states = np.zeros((1, 2, len(workloads)))
-    for count in itertools.count(1):
+    for count in range(1, 100):
         without, whole = states[:, None, 0], states[:, None, 1]
         after = np.minimum(without + gpus, whole) if survive else whole + gpus
         grown = np.minimum(np.concatenate([after, whole + gpus], axis=2), 1)
         states = undominated(grown.reshape(-1, 2 * len(workloads))).reshape(-1, 2, len(workloads))
         if (states[:, 0] >= 1).all(axis=1).any():
             return count
+    return None
 
 
 def undominated(points):

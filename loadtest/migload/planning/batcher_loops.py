@@ -82,7 +82,7 @@ def run_slices(
     requests: Rows, queues: Rows, instances: Rows, slices: Rows, busy_instances: Rows, choices: Rows,
     preferred: Rows, mean: Floats, spread: Floats, noise: Floats,
 ) -> None:  # fmt: skip
-    """Fill in each request's `done`. One whose `queue` is ~r goes to the least loaded queue in `choices[r]`."""
+    """Fill in each request's `done`. One whose `queue` is ~r goes to the least loaded of `choices[r]`."""
     arrived = started = 0
     while True:
         part = slices[0]

@@ -197,7 +197,7 @@ def _length_weights(
         usual = max(lengths, key=lambda known: (rows[known], known))
         return {usual: 1.0}, f"{model} is taken at length {usual}, as its workload gives no 'length'."
     if length < lengths[0]:
-        doubt = f"{model} has no length below {lengths[0]} in the profile, so shorter inputs are taken to last as long."
+        doubt = f"{model} has no length below {lengths[0]} in the profile. Shorter ones get that time."
         return {lengths[0]: 1.0}, doubt
     if length > lengths[-1]:
         doubt = (

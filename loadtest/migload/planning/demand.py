@@ -52,10 +52,14 @@ class Demand:
         self.tightest_s = min(limit.seconds for limit in self.limits)
         self._poisson = all(workload.arrivals == Arrivals() for workload in self.workloads)
 
-    def sample(self, rate: float, count: int) -> Sample:
-        """About `count` requests at `rate`. Every rate uses the same random numbers, so a search is smooth."""
+    def sample(self, rate: float, scratch: Floats) -> Sample:
+        """About as many requests at `rate` as `scratch` holds, which is overwritten.
+
+        Every rate uses the same random numbers, so that a search over rates is smooth.
+        """
+        count = len(scratch)
         if self._poisson:
-            at_s = _unit_poisson(count, self._scenario.seed) / rate
+            at_s = np.divide(_unit_poisson(count, self._scenario.seed), rate, out=scratch)
             owners = _owners(tuple(self._rates), count, self._scenario.seed) if self._rates[1:] else 0
             return self._dressed(at_s, owners)
         base_s, base_owners, period_s = self._base

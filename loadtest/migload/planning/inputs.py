@@ -12,7 +12,7 @@ from migload.planning.profile import MAX_BATCH, MAX_INSTANCES
 from migload.scenario.layout import SliceSpec
 from migload.scenario.schema import Scenario
 from migload.scenario.workload import Workload
-from migload.serving.staging import Tuning, tuned_entries
+from migload.serving.staging import tuned_entries
 
 MAX_SIMULATED_REQUESTS = 50_000_000
 
@@ -36,7 +36,7 @@ def check_simulable(scenario: Scenario) -> None:
 def check_request_count(count: float) -> None:
     if count > MAX_SIMULATED_REQUESTS:
         raise BadInput(
-            f"This would simulate {count:,.0f} requests at once, and the limit is {MAX_SIMULATED_REQUESTS:,}. "
+            f"This would simulate {count:,.0f} requests, and the limit is {MAX_SIMULATED_REQUESTS:,}. "
             "Shorten the duration."
         )
 
@@ -56,14 +56,14 @@ def batching_of(
     scenario: Scenario, model: str, spec: SliceSpec, largest_batch: int, *, emulated: bool = False
 ) -> tuple[Batching, list[str]]:
     """How a server on this slice would batch, with warnings. The model's files need not be there."""
-    own = scenario.models.get(model)
-    max_batch = spec.max_batch or (own and own.max_batch)
-    delay_s = spec.queue_delay if spec.queue_delay is not None else own and own.queue_delay
+    if own := scenario.models.get(model):
+        delay_s = own.queue_delay if spec.queue_delay is None else spec.queue_delay
+        spec = spec.model_copy(update={"max_batch": spec.max_batch or own.max_batch, "queue_delay": delay_s})
     unless_told = DEFAULT_MAX_BATCH if own and not emulated else largest_batch
-    batching = Batching(max_batch or unless_told, spec.instances or 1, delay_s or 0.0)
+    batching = Batching(spec.max_batch or unless_told, spec.instances or 1, spec.queue_delay or 0.0)
     warnings: list[str] = []
     if not emulated and (scenario.model_repository / model / CONFIG_FILE).is_file():
-        batching, warnings = _configured(scenario, model, max_batch or None, delay_s, spec.instances)
+        batching, warnings = _configured(scenario, model, spec)
     if batching.max_batch > MAX_BATCH or batching.instances * spec.servers > MAX_INSTANCES:
         raise BadInput(
             f"The simulator takes batches up to {MAX_BATCH:,} and {MAX_INSTANCES} instances on a slice. "
@@ -72,13 +72,11 @@ def batching_of(
     return batching, warnings
 
 
-def _configured(
-    scenario: Scenario, model: str, max_batch: int | None, delay_s: float | None, instances: int | None
-) -> tuple[Batching, list[str]]:
+def _configured(scenario: Scenario, model: str, spec: SliceSpec) -> tuple[Batching, list[str]]:
     folder = scenario.model_repository / check_model_name(model)
     written = read_config(folder / CONFIG_FILE)
     entry = Entry(model, folder, written, backend_of(written, folder))
-    config = tuned_entries({model: entry}, Tuning(max_batch, delay_s, instances), cores=None)[0].config
+    config = tuned_entries({model: entry}, spec, cores=None)[0].config
     batcher = config.dynamic_batching
     size = max(1, config.max_batch_size)
     batching = Batching(

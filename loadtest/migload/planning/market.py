@@ -1,7 +1,9 @@
-"""All that a plan can choose from: kinds of GPU with their legal layouts, and each slice's offer to each model."""
+"""All that a plan can choose from: kinds of GPU with their layouts, and each slice's offer to each model."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from migload.common.errors import BadInput
@@ -21,21 +23,26 @@ from migload.planning.programme import Choice, Machine
 from migload.scenario.layout import SliceSpec
 from migload.scenario.schema import Scenario
 
+# The simulator runs outside the interpreter lock. Each thread holds a few samples in memory.
+_THREADS = 4
+
 
 class Market:
     def __init__(self, scenario: Scenario, profile: Profile, gpu_types: Sequence[str], rules: Rules) -> None:
-        self._profile, self._rules = profile, rules
+        self.profile, self._rules = profile, rules
         self.warnings: list[str] = []
         sites = {model: _sites(profile, model, gpu_types, rules) for model in scenario.model_names}
         padded = scenario.scaled(1 + rules.headroom)
         self.demands = {model: Demand(padded, model) for model in sites}
         self.offers: dict[Site, Offer] = {}
-        for model, demand in self.demands.items():
-            self.offers |= self._offers(demand, sites[model], self._batching(scenario, model))
+        bases = [self._batching(scenario, model) for model in sites]
+        with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
+            for offers in pool.map(self._offers, self.demands.values(), sites.values(), bases):
+                self.offers |= offers
         self.metered = all(offer.watts("power_w") for offer in self.offers.values())
 
     def _batching(self, scenario: Scenario, model: str) -> Batching:
-        """A plan sets the batch limit, the instances and the delay, and leaves the rest of a configuration."""
+        """A plan sets the batch limit, the instances and the delay. The rest is the model's own."""
         own = scenario.models.get(model)
         spec = SliceSpec(slice=WHOLE_GPU).model_copy(update={"queue_delay": (own and own.queue_delay) or 0.0})
         batching, warnings = batching_of(scenario, model, spec, MAX_BATCH)
@@ -45,7 +52,7 @@ class Market:
     def _offers(self, demand: Demand, sites: list[Site], base: Batching) -> dict[Site, Offer]:
         share = self._rules.latency_share
         tried = [
-            list(settings(self._profile, site, demand, base, self._rules.max_instances)) for site in sites
+            list(settings(self.profile, site, demand, base, self._rules.max_instances)) for site in sites
         ]
         best = [
             by_latency_share(own, demand, share) if share else by_simulation(own, demand) for own in tried
@@ -127,8 +134,8 @@ def _impossible(demand: Demand, offers: list[Offer], rules: Rules) -> BadInput |
     if not offers:
         limit = f" and at most {rules.max_instances} instances" if rules.max_instances else ""
         return BadInput(
-            f"The profile has no row for '{demand.model}' with a batch of {demand.largest_request} or more{limit}. "
-            "Profile one."
+            f"The profile has no row for '{demand.model}' with a batch of at least "
+            f"{demand.largest_request}{limit}. Profile one."
         )
     fastest = min(offers, key=lambda offer: offer.lone_s)
     bound = format_seconds(demand.tightest_s)
@@ -137,6 +144,6 @@ def _impossible(demand: Demand, offers: list[Offer], rules: Rules) -> BadInput |
     else:
         problem = f"No slice holds '{demand.model}' within its SLO, whose tightest bound is {bound}."
     return NoPlan(
-        f"{problem} The best latency on offer is {fastest.lone_s * 1000:.4g} ms, for a lone request on an idle "
+        f"{problem} The best latency on offer is {fastest.lone_s * 1000:.4g} ms, for a lone request on "
         f"{fastest.site.slice} of {fastest.site.hardware}. Loosen the SLO, or profile a faster model or GPU."
     )

@@ -1,4 +1,4 @@
-"""What each slice can do for a model: its best batch limit and instance count, and the rate that they hold."""
+"""What a slice can do for a model: its best batch limit and instance count, and the rate that they hold."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from migload.planning.batcher import Batching, BatchTimes, Queue, serve
-from migload.planning.curves import Curve, Profile, Site
+from migload.planning.curves import Curve, Floats, Profile, Site
 from migload.planning.demand import Demand
 
 # Settings are compared on a short sample, and the winner's capacity comes from a long one.
@@ -56,7 +56,7 @@ class Offer:
 def settings(
     profile: Profile, site: Site, demand: Demand, base: Batching, max_instances: int | None
 ) -> Iterator[Offer]:
-    """Every profiled instance count and batch limit within `base`, fewest instances and largest batch first."""
+    """Every profiled setting within `base`, with the fewest instances and the largest batch first."""
     for instances in profile.instance_counts(site):
         if max_instances and instances > max_instances:
             return
@@ -81,25 +81,29 @@ def by_simulation(offers: Sequence[Offer], demand: Demand) -> Offer | None:
     """The setting that holds the highest rate with every SLO met by a margin."""
     loosest_s = max(limit.seconds for limit in demand.limits)
     smallest = min((offer.queue.batching.max_batch for offer in offers), default=0)
-    best, best_rps = None, 0.0
+    best, best_rps, scratch = None, 0.0, np.empty(_SCREEN_REQUESTS)
     for offer in offers:
         if offer.batch_s > loosest_s and offer.queue.batching.max_batch > smallest:
             continue
         to_beat, ceiling = best_rps * _WORTHWHILE, _MOST_LOAD * offer.capacity_rps
-        if ceiling <= to_beat or (best and not _holds(offer.queue, demand, to_beat, _SCREEN_REQUESTS)):
+        if ceiling <= to_beat or (best and not _holds(offer.queue, demand, to_beat, scratch)):
             continue
-        if rps := _highest_rate(offer.queue, demand, to_beat, ceiling, _SCREEN_REQUESTS):
+        if rps := _highest_rate(offer.queue, demand, to_beat, ceiling, scratch):
             best, best_rps = offer, rps
     if best is None:
         return None
     rarest = min(limit.misses for limit in demand.limits)
-    count = int(np.clip(500 / max(rarest, 1e-9), _FINAL_REQUESTS, 8 * _FINAL_REQUESTS))
-    rps = _highest_rate(best.queue, demand, 0.0, _MOST_LOAD * best.capacity_rps, count)
+    scratch = np.empty(int(np.clip(500 / max(rarest, 1e-9), _FINAL_REQUESTS, 8 * _FINAL_REQUESTS)))
+    near = 0.97 * best_rps
+    low, high = near, _MOST_LOAD * best.capacity_rps
+    if not _holds(best.queue, demand, near, scratch):
+        low, high = 0, near
+    rps = _highest_rate(best.queue, demand, low, high, scratch)
     return replace(best, capacity_rps=rps) if rps else None
 
 
 def with_margin(misses: float) -> float:
-    """The share of misses to size for: about a quarter of a tail's allowance, and nine tenths of a median's."""
+    """The share of misses to size for: a quarter of a tail's allowance, up to nine tenths of a median's."""
     return misses * min(0.9, 0.25 + 1.3 * misses)
 
 
@@ -114,17 +118,17 @@ def _saturation_rps(queue: Queue, demand: Demand) -> float:
     return float(batching.instances * count / took_s)
 
 
-def _highest_rate(queue: Queue, demand: Demand, low: float, high: float, count: int) -> float:
+def _highest_rate(queue: Queue, demand: Demand, low: float, high: float, scratch: Floats) -> float:
     """By bisection, between `low`, which is 0 or holds, and `high`."""
     floor = high / 1000
     while high - low > high / 1000 and high > floor:
         middle = (low + high) / 2
-        low, high = (middle, high) if _holds(queue, demand, middle, count) else (low, middle)
+        low, high = (middle, high) if _holds(queue, demand, middle, scratch) else (low, middle)
     return low
 
 
-def _holds(queue: Queue, demand: Demand, rate: float, count: int) -> bool:
-    requests, workload = demand.sample(rate, count)
+def _holds(queue: Queue, demand: Demand, rate: float, scratch: Floats) -> bool:
+    requests, workload = demand.sample(rate, scratch)
     latency_s = serve([queue], requests).done_s
     latency_s -= requests.at_s
     for limit in demand.limits:

@@ -1,4 +1,4 @@
-"""From the slices on offer to a fleet, in stages: first the least that will do, then the widest margin on it."""
+"""From the slices on offer to a fleet, in stages: the least that will do, then the widest margin on it."""
 
 import math
 import time
@@ -66,17 +66,27 @@ def pack(choices: Sequence[Choice], machines: Sequence[Machine], rules: Rules) -
     return _Packer(choices, machines, rules).pack()
 
 
+def fewest_gpus(choices: Sequence[Choice], machines: Sequence[Machine], rules: Rules) -> int:
+    """The first stage alone."""
+    _check_size(choices, rules)
+    return len(_Packer(choices, machines, rules).fewest()[0])
+
+
 class _Packer:
     def __init__(self, choices: Sequence[Choice], machines: Sequence[Machine], rules: Rules) -> None:
         self.choices, self.machines, self.rules, self.seconds = choices, machines, rules, rules.time_limit_s
         self.models = list(dict.fromkeys(choice.model for choice in choices))
         self.reserve: dict[str, float] | None = {} if rules.survive_gpu_loss else None
 
-    def pack(self) -> Packing:
-        budget: dict[Measure, float] = {"gpus": self.rules.gpu_budget} if self.rules.gpu_budget else {}
+    def fewest(self) -> tuple[list[Gpu], float]:
         gpus, lower_bound = self._least("gpus", {})
         if gpus is None:
             raise NoPlan(f"The solver found no fleet in {self.seconds:g} s. Raise --time-limit.")
+        return gpus, lower_bound
+
+    def pack(self) -> Packing:
+        budget: dict[Measure, float] = {"gpus": self.rules.gpu_budget} if self.rules.gpu_budget else {}
+        gpus, lower_bound = self.fewest()
         goal = _GOALS[self.rules.minimise]
         if budget and (goal == "gpus" or len(gpus) > budget["gpus"]):
             gpus = self._most_traffic(gpus, budget)
@@ -96,7 +106,8 @@ class _Packer:
         named: int = 0,
     ) -> Solution | None:
         programme = Programme(self.choices, self.machines, self.reserve, named)
-        return programme.solve(goal, scale=scale, at_most=at_most, seconds=share * self.seconds, gap=1e-3)
+        gap = 5e-3 if goal in ("scale", "compute") else 1e-3
+        return programme.solve(goal, scale=scale, at_most=at_most, seconds=share * self.seconds, gap=gap)
 
     def _least(self, goal: Measure, at_most: Mapping[Measure, float]) -> tuple[list[Gpu] | None, float]:
         """The fleet with the least `goal` that holds the traffic, and a lower bound on that."""
@@ -108,7 +119,7 @@ class _Packer:
     def _least_surviving(
         self, goal: Measure, at_most: Mapping[Measure, float]
     ) -> tuple[list[Gpu] | None, float]:
-        """Raise each model's reserve to what its placement turns out to need. Then try to do better exactly."""
+        """Raise each model's reserve to what its placement turns out to need. Then try to beat that."""
         self.reserve, bound = {}, None
         deadline = time.monotonic() + 0.4 * self.seconds
         for _ in range(_SURVIVAL_ROUNDS):
@@ -156,14 +167,15 @@ class _Packer:
             found.append(exact)
         best = max(found, key=self._holds, default=[])
         if not self._holds(best):
+            share = "slices on two GPUs" if self.rules.survive_gpu_loss else "a slice"
             raise NoPlan(
-                f"A budget of {count} cannot give every model {'slices on two GPUs' if self.rules.survive_gpu_loss else 'a slice'}. "
+                f"A budget of {count} cannot give every model {share}. "
                 f"The traffic needs {len(least)} GPUs: raise --gpus."
             )
         return best
 
     def _widen(self, gpus: list[Gpu], at_most: Mapping[Measure, float]) -> list[Gpu]:
-        """Within the same outlay, the widest margin for the tightest model, and then the least power or space."""
+        """For the same outlay, the widest margin for the tightest model, then the least power or space."""
         if (solution := self._solve("scale", (1, COMFORT), at_most, 0.15)) is not None:
             gpus = max(gpus, self._place(solution.pools), key=self._holds)
         metered = all(choice.watts for choice in self.choices)

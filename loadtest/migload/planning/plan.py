@@ -83,7 +83,7 @@ class Plan(Document):
     """The backends on which those rows were measured, where the profile tells."""
     rules: Rules = Field(default_factory=Rules)
     holds: float = 1.0
-    """The multiple of the traffic that the fleet has capacity for; with `survive_gpu_loss`, after the worst loss."""
+    """The multiple of the traffic that the fleet can take; with `survive_gpu_loss`, after the worst loss."""
     fits: bool = True
     """False if the GPU budget is too small, or if the finished plan misses an SLO that it was sized for."""
     cost_per_hour: float | None = None

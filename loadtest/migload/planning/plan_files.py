@@ -1,4 +1,4 @@
-"""A plan's folder: plan.json, the scenario that runs and deploys it, and the profile rows that it rests on."""
+"""A plan's folder: plan.json, the scenario that runs and deploys it, and the profile rows behind it."""
 
 from collections import Counter
 from collections.abc import Sequence

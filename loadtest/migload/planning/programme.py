@@ -61,8 +61,8 @@ class Programme:
 
     GPUs of a kind are alike, so they are counted and not named, and the size of the programme does not grow
     with the fleet. Surviving a loss depends on what shares a GPU, which counts cannot tell: `reserve` then
-    asks for a share on top, never less than the model's largest slice. With `named` GPUs of each kind instead,
-    survival is exact and the programme is far harder.
+    asks for a share on top, never less than the model's largest slice. With `named` GPUs of each kind
+    instead, survival is exact and the programme is far harder.
     """
 
     choices: Sequence[Choice]
@@ -80,7 +80,7 @@ class Programme:
         seconds: float,
         gap: float = 1e-4,
     ) -> Solution | None:
-        """The least `goal`, or the greatest scale. None if there is no solution, or none was found in time."""
+        """The least `goal`, or the greatest scale. None if no solution exists or was found in time."""
         self._columns = {"scale": 0}
         rows = [*self._supply(), *self._demand(*scale)]
         rows += [(self._measure(measure), most * (1 + 1e-9)) for measure, most in at_most.items()]
@@ -95,7 +95,7 @@ class Programme:
         with _stdout_silenced():
             result = optimize.milp(
                 cost,
-                integrality=[isinstance(key, tuple) and key[0] != "loss" for key in self._columns],
+                integrality=np.array([isinstance(k, tuple) and k[0] != "loss" for k in self._columns], int),
                 bounds=optimize.Bounds(lower, upper),
                 constraints=optimize.LinearConstraint(matrix, ub=[most for _, most in rows]),
                 options={"time_limit": seconds, "mip_rel_gap": gap},

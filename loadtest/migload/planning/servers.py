@@ -92,7 +92,8 @@ class SimulatedServers:
 def chosen_layout(scenario: Scenario, layout_name: str | None) -> Layout:
     if (name := scenario.layout_name(layout_name)) is None:
         raise BadInput(
-            "The scenario has no layout to try. Add one, like `layouts: {seven: 7x1g}`, or let `migload plan` find one."
+            "The scenario has no layout to try. Add one, like `layouts: {seven: 7x1g}`, "
+            "or let `migload plan` find one."
         )
     return scenario.layouts[name]
 
@@ -121,7 +122,7 @@ def slices_of(
 
 
 def intended_backends(scenario: Scenario, *, on_gpu: bool) -> list[str]:
-    """Left to itself, a GPU fleet is deployed in NVIDIA's container, and CPU slices get the embedded server."""
+    """Unless told, a GPU fleet is deployed in NVIDIA's container, and CPU slices get the embedded server."""
     launcher = scenario.server.launcher
     embedded = launcher == "embedded" or (launcher == "auto" and not on_gpu and not scenario.server.image)
     return ["embedded" if embedded else "native"]
@@ -133,7 +134,8 @@ def backend_warnings(rows: Sequence[ProfileRow], backends: Collection[str]) -> l
         return []
     return [
         f"The profile was measured on the {' and '.join(others)} backend, and these servers have the "
-        f"{' and '.join(sorted(backends))} one, which differs in speed. Profile with the launcher that will serve."
+        f"{' and '.join(sorted(backends))} one, which differs in speed. "
+        "Profile with the launcher that will serve."
     ]
 
 

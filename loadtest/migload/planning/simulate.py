@@ -117,8 +117,8 @@ def _stream(
     queues = servers.queues_of[workload.model]
     if (smallest := min(servers.queues[index].batching.max_batch for index in queues)) < workload.batch:
         raise BadInput(
-            f"'{workload.name}' sends {workload.batch} samples a request, and a server takes at most {smallest}. "
-            "Raise 'max_batch'."
+            f"'{workload.name}' sends {workload.batch} samples a request, and a server takes at most "
+            f"{smallest}. Raise 'max_batch'."
         )
     routing = workload.routing or scenario.routing
     if len(queues) == 1:

@@ -155,25 +155,26 @@ def _slices(plan: Plan) -> Grid:
 
 def _method(plan: Plan) -> list[str]:
     rules = plan.rules
+    capacity = (
+        "A slice's capacity is the highest rate at which its simulated latencies meet the SLO with a margin, "
+        "under the workload's own arrivals."
+    )
     if rules.latency_share:
         capacity = (
-            f"A setting counts if a full batch takes under {rules.latency_share:g} of the tightest bound, and its "
-            "whole throughput is then its capacity."
+            f"A setting counts if a full batch takes under {rules.latency_share:g} of the tightest bound, "
+            "and its whole throughput is then its capacity."
         )
-    else:
-        capacity = (
-            "A slice's capacity is the highest rate at which its simulated latencies meet the SLO with a margin, "
-            "under the workload's own arrivals."
-        )
-    headroom = (
-        f" The fleet is sized for {rules.headroom:.0%} more traffic than there is." if rules.headroom else ""
-    )
-    power = " Power is estimated from the profile's, by how busy each slice is." if plan.estimated_w else ""
-    return [
-        f"{capacity} Traffic is split among a model's slices at random, in proportion to their capacities.{headroom}",
-        f"Batch times come from {plan.profile}. The predictions are from a simulation of the finished plan on "
-        f"fresh seeds, and nothing here was measured on this fleet.{power}",
+    sizing = [capacity, "A model's traffic is split at random, in proportion to its slices' capacities."]
+    if rules.headroom:
+        sizing.append(f"The fleet is sized for {rules.headroom:.0%} more traffic than there is.")
+    source = [
+        f"Batch times come from {plan.profile}.",
+        "The predictions are from a simulation of the finished plan on fresh seeds.",
+        "Nothing here was measured on this fleet.",
     ]
+    if plan.estimated_w:
+        source.append("Power is estimated from the profile's, by how busy each slice is.")
+    return [" ".join(sizing), " ".join(source)]
 
 
 def _commands(folder: Path) -> dict[str, str]:
