@@ -72,13 +72,21 @@ class Table:
 
 
 def read_table(
-    path: Path, *, expect: Sequence[str] = (), header: bool | None = None, allow_empty: bool = False
+    path: Path,
+    *,
+    expect: Sequence[str] = (),
+    header: bool | None = None,
+    allow_empty: bool = False,
+    whole_lines: bool = False,
 ) -> Table:
     """Read a table. `expect` lists names that its header may hold, which tells the header from a title.
 
-    `header` says whether there is one; by default the rows show it.
+    `header` says whether there is one; by default the rows show it. `whole_lines` leaves out a last line
+    with no ending, as in a log that is still being written.
     """
     text = read_text(path).replace("\n\ufeff", "\n")
+    if whole_lines and not looks_like_json(text):
+        text = text[: text.rfind("\n") + 1]
     table = _from_json(path, text) if looks_like_json(text) else _from_text(path, text, header, expect)
     if not len(table) and not allow_empty:
         raise BadInput(f"{path} has no rows of data. Give a file with rows in it.")

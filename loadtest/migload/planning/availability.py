@@ -45,6 +45,16 @@ class Availability:
         rows = slice(first, int(np.searchsorted(self.times_s, end_s)))
         return type(self)(np.maximum(self.times_s[rows] - start_s, 0), self.counts[rows], end_s - start_s)
 
+    def after_cold_start(self, delay_s: float) -> Self:
+        """The GPUs that have been up for `delay_s`. Those up at time 0 count as warm."""
+        times_s = np.union1d(self.times_s, self.times_s[1:] + delay_s)
+        times_s = times_s[times_s < self.length_s]
+        oldest = np.searchsorted(self.times_s[1:] + delay_s, times_s, side="right")
+        newest = np.searchsorted(self.times_s, times_s, side="right")
+        # reduceat takes the minimum from each index to the next, so every other result is a window's.
+        edges = np.column_stack([oldest, newest]).ravel()
+        return type(self)(times_s, np.minimum.reduceat(np.append(self.counts, 0), edges)[::2], self.length_s)
+
 
 def read_availability(path: Path) -> Availability:
     """Read a log of add and remove events, a table of times and counts, or JSON with `gap_seconds`."""

@@ -10,10 +10,11 @@ from migload.load.outcomes import STATUS_NAMES
 from migload.report import run_charts as charts
 from migload.report import run_sentences as sentences
 from migload.report import run_tables as tables
-from migload.report.blocks import Cell, Code, Facts, Grid, Notices
+from migload.report.blocks import Cell, Code, Facts, Grid, Notices, verdict_tone
 from migload.report.gpus import gpu_bars
 from migload.report.junit import OUTCOME_OF_VERDICT, Case, write_junit
 from migload.report.page import Page
+from migload.report.prediction import prediction_grid
 from migload.report.terminal import print_grid, say, say_path
 from migload.report.wording import count, number, percent, plural
 from migload.results.folder import Run
@@ -38,6 +39,7 @@ def print_run(run: Run) -> None:
         tables.stages(summary),
         tables.errors(summary),
         tables.outages(summary),
+        prediction_grid(run),
         tables.bounds(summary, wide=False),
     ]
     for grid in grids:
@@ -49,8 +51,8 @@ def print_run(run: Run) -> None:
     for warning in summary.warnings:
         say(warning, "warn", label="Warning: ")
     say()
-    say(sentences.lead(summary), sentences.tone(summary), bold=True)
-    for reason in sentences.reasons(summary):
+    say(sentences.lead(summary), verdict_tone(summary.verdict), bold=True)
+    for reason in summary.reasons:
         say(reason, label="- ")
     if doubt := sentences.doubt(summary):
         say(doubt, "warn")
@@ -60,11 +62,13 @@ def print_run(run: Run) -> None:
 
 def run_page(run: Run) -> Page:
     summary = run.summary
-    page = Page("Run report", sentences.lead(summary), sentences.tone(summary), sentences.badges(summary))
+    page = Page(
+        "Run report", sentences.lead(summary), verdict_tone(summary.verdict), sentences.badges(summary)
+    )
     doubt = sentences.doubt(summary)
     page.section(
         "",
-        Notices(sentences.reasons(summary), sentences.tone(summary)),
+        Notices(summary.reasons, verdict_tone(summary.verdict)),
         Notices([*filter(None, [doubt]), *summary.warnings]),
         _facts(summary),
     )
@@ -74,6 +78,7 @@ def run_page(run: Run) -> Page:
     page.section("Failed requests", tables.errors(summary))
     if summary.outages:
         page.section("Outages", tables.outages(summary), _ON_OUTAGES)
+    page.section("Predicted beside measured", prediction_grid(run))
     page.section("Stages", tables.stages(summary))
     _add_latency(page, run)
     page.section("Traffic", charts.rates(run), charts.attainment(run))
@@ -98,9 +103,9 @@ def run_page(run: Run) -> Page:
 
 _ON_BOUNDS = (
     "A bound is met when its share of all scheduled requests succeeds within it, so a failure is a miss. "
-    "The interval allows for misses that come in clusters, and a question mark says that it spans the target. "
-    "MLPerf's rule for its Server scenario takes requests as independent; it gives the run length at which "
-    "this many misses would pass."
+    "The interval allows for misses that come in clusters, and a question mark says that it spans the "
+    "target. MLPerf's rule for its Server scenario takes requests as independent; it gives the run length "
+    "at which this many misses would pass."
 )
 _ON_OUTAGES = "An outage lasts from the loss of its servers until the traffic is within its SLOs again."
 _ON_TIME = (

@@ -1,6 +1,5 @@
 """A run's result in words."""
 
-from migload.report.blocks import Tone, verdict_tone
 from migload.report.wording import duration, listing, number, percent, plural
 from migload.results.summary import BoundResult, Summary, WorkloadResult
 
@@ -12,6 +11,8 @@ def lead(summary: Summary) -> str:
     """The verdict and its main cause, in one sentence."""
     workloads = summary.workloads
     load = number(sum(workload.offered_rps for workload in workloads.values()), "requests/s")
+    if summary.origin.kind != "measured":
+        load += f" ({summary.origin})"
     if not any(workload.scheduled for workload in workloads.values()):
         return "No verdict: no request fell in the measured time."
     if summary.verdict == "invalid" and not summary.complete:
@@ -21,6 +22,7 @@ def lead(summary: Summary) -> str:
     if summary.verdict == "none":
         ok, scheduled = (sum(getattr(w, key) for w in workloads.values()) for key in ("ok", "scheduled"))
         return f"No SLO was set: {percent(ok / scheduled)} of the requests succeeded at {load}."
+    load += "" if summary.complete else ", until the run ended early"
     judged = {name: w for name, w in workloads.items() if w.verdict == summary.verdict}
     if summary.verdict == "met":
         who = f"{listing(list(judged))} met {'its SLO' if len(judged) == 1 else 'their SLOs'}"
@@ -31,10 +33,6 @@ def lead(summary: Summary) -> str:
     others = [name for name in judged if name != worst]
     also = f"; {listing(others)} missed too" if others else ""
     return f"SLO missed at {load}: {_evidence(worst, judged[worst])}{also}."
-
-
-def tone(summary: Summary) -> Tone:
-    return verdict_tone(summary.verdict)
 
 
 def doubt(summary: Summary) -> str | None:
@@ -48,17 +46,6 @@ def doubt(summary: Summary) -> str | None:
     else:
         advice = f"Run about {duration(float(f'{summary.more_s:.2g}'))} longer"
     return f"Not conclusive: another run could end the other way. {advice}, or add --until-conclusive."
-
-
-def reasons(summary: Summary) -> list[str]:
-    """Why the verdict is not `met`: the run's reasons, and any of a workload that they leave out."""
-    own = [
-        f"{name}: {reason}"
-        for name, workload in summary.workloads.items()
-        for reason in workload.reasons
-        if not any(reason in known for known in summary.reasons)
-    ]
-    return summary.reasons + own
 
 
 def badges(summary: Summary) -> list[str]:

@@ -11,8 +11,10 @@ def workloads(summary: Summary, *, wide: bool) -> Grid:
     levels = (*_LEVELS, "max") if wide else _LEVELS
     header = ["Workload", "Requests", "Failed", "Offered\n/s", "Goodput\n/s", *_headings(levels)]
     rows = [
-        [name, count(w.scheduled), _failed(w), number(w.offered_rps), number(w.goodput_rps)]
-        + _latencies(w.latency_ms, levels)
+        [
+            *(name, count(w.scheduled), _failed(w), number(w.offered_rps), number(w.goodput_rps)),
+            *_latencies(w.latency_ms, levels),
+        ]
         for name, w in summary.workloads.items()
     ]
     return Grid(header, rows)

@@ -1,0 +1,141 @@
+"""SGD's error bound, and pools of preemptible workers that meet it at the least cost."""
+
+import bisect
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from migload.planning.prices import Floats
+
+MAX_WORKERS = 4096
+
+_SLACK = 1 + 1e-9
+
+
+@dataclass(frozen=True)
+class ErrorModel:
+    """For a loss that is L-smooth and c-strongly convex, with step size a and gradient variance M."""
+
+    target: float
+    initial: float
+    contraction: float
+    """1 - a*c: what an iteration leaves of the error."""
+    noise: float
+    """a*L*M / (2*c): the error that one worker is left with in the end."""
+
+    def bound(self, iterations: int, mean_inverse: float) -> float:
+        """The error after so many iterations, in each of which E[1/workers] is `mean_inverse`."""
+        left = self.contraction**iterations
+        return left * self.initial + self.noise * (1 - left) * mean_inverse
+
+    def allowed_inverse(self, iterations: int) -> float:
+        """Q: the greatest E[1/workers] that meets the target. It is negative where none does."""
+        left = self.contraction**iterations
+        return (self.target - left * self.initial) / (self.noise * (1 - left))
+
+    def iterations_needed(self, mean_inverse: float) -> int | None:
+        floor = self.noise * mean_inverse
+        if floor >= self.target:
+            return None
+        return max(1, math.ceil(math.log((self.target - floor) / (self.initial - floor), self.contraction)))
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Iteration j, from 1, asks for ceil(first * growth^(j-1)) workers."""
+
+    iterations: int
+    first: float
+    growth: float = 1.0
+
+    @property
+    def last(self) -> int:
+        return math.ceil(self.first * self.growth ** (self.iterations - 1))
+
+    def ends(self) -> Floats:
+        """For 0, 1, ... `last` workers, how many iterations ask for at most that many."""
+        sizes = np.arange(1, self.last + 1)
+        if self.growth == 1:
+            return np.append(0.0, np.where(sizes == self.last, self.iterations, 0))
+        ends = np.floor(np.log(sizes[:-1] / self.first) / math.log(self.growth)) + 1
+        return np.concatenate([[0.0], np.clip(ends, 0, self.iterations), [self.iterations]])
+
+
+@dataclass(frozen=True)
+class Preemptible:
+    """Each worker is absent from an iteration with the chance `absence`. With none there, a step is lost."""
+
+    absence: float
+    step_s: float
+    price: float
+
+    @cached_property
+    def mean_inverse(self) -> Floats:
+        """E[1/y | y > 0] for pools of 1, 2, ... workers."""
+        sums = [0.0]
+        for size, anyone in enumerate(self._anyone.tolist(), start=1):
+            sums.append(self.absence * sums[-1] + anyone / size)
+        return np.array(sums[1:]) / self._anyone
+
+    def expected_time_s(self, pool: Pool) -> float:
+        return float(self.step_s * np.sum(np.diff(pool.ends()) / self._anyone[: pool.last]))
+
+    def expected_cost(self, pool: Pool) -> float:
+        present = np.arange(1, pool.last + 1) * (1 - self.absence) / self._anyone[: pool.last]
+        return float(self.price * self.step_s / 3600 * (np.diff(pool.ends()) @ present))
+
+    def bound(self, pool: Pool, errors: ErrorModel) -> float:
+        left = errors.contraction ** (pool.iterations - pool.ends())
+        return float(
+            left[0] * errors.initial + errors.noise * (np.diff(left) @ self.mean_inverse[: pool.last])
+        )
+
+    def matching(self, workers: int, iterations: int) -> Pool | None:
+        """The smallest steady pool whose bound is that of `workers` who are never absent, for any loss."""
+        enough = np.flatnonzero(self.mean_inverse <= _SLACK / workers)
+        return Pool(iterations, int(enough[0]) + 1) if len(enough) else None
+
+    def steady(self, errors: ErrorModel, deadline_s: float) -> Pool | None:
+        """The cheapest number of workers and iterations, or the quickest if none meets the deadline."""
+        needed = (errors.iterations_needed(inverse) for inverse in self.mean_inverse.tolist())
+        pools = [Pool(iterations, size) for size, iterations in enumerate(needed, start=1) if iterations]
+        return self._best(pools, deadline_s)
+
+    def growing(self, errors: ErrorModel, deadline_s: float) -> Pool | None:
+        """The cheapest pool that grows by 1/sqrt(contraction), or the steady one if that is no dearer.
+
+        That growth minimises the sum of n_j while the sum of contraction^(J-j) / n_j stays fixed.
+        """
+        steady = self.steady(errors, deadline_s)
+        if steady is None:
+            return None
+        fewest = errors.iterations_needed(0) or 1
+        most = min(2 * steady.iterations, deadline_s / self.step_s)
+        lengths = np.unique(np.linspace(fewest, max(fewest, most), 150).astype(int))
+        pools = [pool for length in lengths.tolist() if (pool := self._smallest(errors, length))]
+        return self._best([steady, *pools], deadline_s)
+
+    def _smallest(self, errors: ErrorModel, iterations: int) -> Pool | None:
+        growth = errors.contraction**-0.5
+        lasts = np.geomspace(1, MAX_WORKERS - 0.5, 4000)
+
+        def pool(at: int) -> Pool:
+            return Pool(iterations, float(lasts[at]) / growth ** (iterations - 1), growth)
+
+        at = bisect.bisect_left(
+            range(len(lasts)), True, key=lambda at: self.bound(pool(at), errors) <= errors.target
+        )
+        return pool(at) if at < len(lasts) else None
+
+    def _best(self, pools: list[Pool], deadline_s: float) -> Pool | None:
+        return min(
+            pools,
+            key=lambda pool: (max(deadline_s * _SLACK, self.expected_time_s(pool)), self.expected_cost(pool)),
+            default=None,
+        )
+
+    @cached_property
+    def _anyone(self) -> Floats:
+        return 1 - self.absence ** np.arange(1.0, MAX_WORKERS + 1)

@@ -1,0 +1,79 @@
+"""The SLO tab of Locust's web UI: a table through Locust's own hooks, and live charts below it."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from flask import Blueprint, Response, abort, request, send_file
+
+from migload.report.page import asset, plotly_script
+from migload.report.wording import ABSENT, count, number, percent
+
+_KEY = "slo"
+_COLUMNS = {
+    "name": "Workload",
+    "slo": "SLO",
+    "requests": "Requests",
+    "offered": "Offered /s",
+    "median": "P50 (ms)",
+    "tail": "P99 (ms)",
+    "attainment": "Attainment",
+    "standing": "So far",
+}
+
+
+def add_slo_tab(environment: Any, snapshot: Callable[[], dict[str, Any]]) -> None:
+    web_ui = environment.web_ui
+    structure = [{"key": key, "title": title} for key, title in _COLUMNS.items()]
+    web_ui.template_args.setdefault("extended_tabs", []).append({"key": _KEY, "title": "SLO"})
+    web_ui.template_args.setdefault("extended_tables", []).append({"key": _KEY, "structure": structure})
+    routes = Blueprint(
+        "migload", __name__, url_prefix=f"{environment.parsed_options.web_base_path or ''}/slo"
+    )
+
+    def serve(path: str, view: Callable[[], Any]) -> None:
+        routes.add_url_rule(path, path.replace(".", "_"), web_ui.auth_required_if_enabled(lambda: view()))
+
+    def report() -> Response:
+        path = snapshot()["report"]
+        return send_file(Path(path).resolve()) if path and Path(path).is_file() else abort(404)
+
+    serve("/state", snapshot)
+    serve("/report.html", report)
+    serve("/tab.js", lambda: _script(asset("charts.js") + asset("web_tab.js")))
+    serve("/plotly.js", lambda: _script(plotly_script()))
+
+    def extend(response: Response) -> Response:
+        if response.status_code == 200 and request.endpoint == "locust.index":
+            tag = b'<script type="module" src="./slo/tab.js"></script>'
+            response.set_data(response.get_data().replace(b"</body>", tag + b"</body>"))
+        elif response.status_code == 200 and request.path.endswith("/stats/requests"):
+            stats = response.get_json()
+            rows = [_row(workload) for workload in snapshot()["workloads"]]
+            others = [table for table in stats.get("extended_stats", []) if table["key"] != _KEY]
+            # Locust may hand out this response again from its cache, with our table already in it.
+            response.set_data(json.dumps(stats | {"extended_stats": [*others, {"key": _KEY, "data": rows}]}))
+        return response
+
+    web_ui.app.register_blueprint(routes)
+    web_ui.app.after_request(extend)
+
+
+def _script(source: str) -> Response:
+    return Response(source, mimetype="text/javascript")
+
+
+def _row(workload: dict[str, Any]) -> dict[str, str]:
+    attainment, target = workload["attainment"], workload["target"]
+    judged = attainment is not None and target is not None
+    return {
+        "name": workload["name"],
+        "slo": workload["slo"] or ABSENT,
+        "requests": count(workload["scheduled"]),
+        "offered": number(workload["offered_rps"]),
+        "median": number(workload["p50_ms"]),
+        "tail": number(workload["p99_ms"]),
+        "attainment": percent(attainment),
+        "standing": ("met" if attainment >= target else "missed") if judged else ABSENT,
+    }
