@@ -18,6 +18,7 @@ from migload.results.manifest import Manifest, Origin
 from migload.run.closing import Interrupted, conclude
 from migload.run.endpoints import device_of, given_endpoints, named_gpus, started_endpoints
 from migload.run.locust_process import start_locust
+from migload.run.neighbours import Neighbours, check_neighbours
 from migload.run.preemption import plan_steps
 from migload.run.provenance import host, usable_cpus, versions
 from migload.run.session import Session, Surroundings, Watch
@@ -28,7 +29,7 @@ from migload.serving.fleet import Fleet, FleetOptions, start_fleet
 from migload.telemetry import triton_stats
 from migload.telemetry.power import PowerMeter
 
-_IDLE_S = 2.0
+IDLE_S = 2.0
 _SETTLE_TIMEOUT_S = 300.0
 _SUMMARY_BYTES_PER_REQUEST = 150
 
@@ -52,6 +53,8 @@ class Bench:
         fleet: Fleet | None,
         targets: Targets,
         meter: PowerMeter,
+        neighbours: Neighbours,
+        idle_w: float | None,
     ) -> None:
         self.fleet = fleet
         self.meter = meter
@@ -63,7 +66,8 @@ class Bench:
         self._layout = layout
         self._options = options
         self._targets = targets
-        self._idle_w = meter.idle_w(_IDLE_S) if fleet and not meter.absent else None
+        self._neighbours = neighbours
+        self._idle_w = idle_w
         self._left_work = False
 
     def measure(
@@ -87,6 +91,7 @@ class Bench:
         for server in servers:
             if server.failure():
                 server.restart()
+        self._neighbours.start()
         duration_s = own_length_s(scenario) if open_ended else run_length_s(scenario)
         job = self._targets.job(scenario, duration_s)
         steps = plan_steps(scenario.preemption, servers) if scenario.preemption else []
@@ -100,6 +105,7 @@ class Bench:
                 around = Surroundings(self.meter, servers, steps, self._options.quiet)
                 session = Session(channel, folder, manifest, scenario, around, watch)
                 session.prepare(job)
+                stack.enter_context(self._neighbours.watching(manifest.warnings))
                 session.run(stack.enter_context(triton_stats.recording(folder, self._targets.statistics())))
         except KeyboardInterrupt:
             manifest.interrupted, manifest.complete = True, False
@@ -119,6 +125,7 @@ class Bench:
     @contextmanager
     def _locust(self, folder: Path) -> Iterator[Channel]:
         taken = {cpu for server in self.fleet.servers for cpu in server.cpus or ()} if self.fleet else set()
+        taken |= self._neighbours.cpus
         spare = [cpu for cpu in usable_cpus() if cpu not in taken]
         (folder / "logs").mkdir(exist_ok=True)
         options = self._options
@@ -160,6 +167,8 @@ def open_bench(
     """Bring a layout up, or attach to the scenario's endpoints. All is undone on the way out."""
     layout_name = scenario.layout_name(layout_name)
     _check_early(scenario, options)
+    if not options.emulate:
+        check_neighbours(scenario, layout_name)
     with ExitStack() as stack:
         fleet = None
         if not scenario.endpoints:
@@ -174,8 +183,13 @@ def open_bench(
             targets.probe(scenario)
         gpus = fleet.gpus if fleet else named_gpus(scenario)
         spec = None if options.emulate else scenario.power
-        meter = stack.enter_context(PowerMeter.open(spec, gpus, fleet.pids if fleet else tuple))
-        yield Bench(scenario, layout_name, options, fleet, targets, meter)
+        neighbours = stack.enter_context(
+            Neighbours(scenario, fleet.slices if fleet else (), log_folder, emulated=bool(options.emulate))
+        )
+        own_pids = (lambda: fleet.pids() | neighbours.pids()) if fleet else tuple
+        meter = stack.enter_context(PowerMeter.open(spec, gpus, own_pids))
+        idle_w = meter.idle_w(IDLE_S) if fleet else None
+        yield Bench(scenario, layout_name, options, fleet, targets, meter, neighbours, idle_w)
 
 
 def _check_early(scenario: Scenario, options: RunOptions) -> None:

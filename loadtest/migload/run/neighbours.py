@@ -1,0 +1,93 @@
+"""Noisy neighbours: the training jobs that a layout runs on its slices while the servers are measured."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Self
+
+from migload.common.progress import step
+from migload.run.training import WARM_UP_STEPS, Trainer, start_trainer, training_spec
+from migload.scenario.layout import Neighbour
+from migload.scenario.schema import Scenario
+from migload.serving.boards import Slice
+
+
+def check_neighbours(scenario: Scenario, layout_name: str | None) -> None:
+    """Refuse a job that cannot run, before any server starts."""
+    for gpu in scenario.layouts[layout_name].gpus if layout_name else ():
+        for spec in gpu.slices:
+            if spec.neighbour:
+                training_spec(scenario, spec.neighbour.train)
+
+
+class Neighbours:
+    """The jobs start with the first run, so that idle power is read without them, and end on exit."""
+
+    def __init__(
+        self, scenario: Scenario, slices: Sequence[Slice], log_folder: Path, *, emulated: bool = False
+    ) -> None:
+        wanted = [(where, where.spec.neighbour) for where in slices if where.spec.neighbour]
+        self._scenario = scenario
+        self._log_folder = log_folder
+        self._jobs = [] if emulated else wanted
+        self._left_out = emulated and bool(wanted)
+        self._trainers: dict[int, Trainer] = {}
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    @property
+    def cpus(self) -> set[int]:
+        return {cpu for where, _ in self._jobs for cpu in where.cpus or ()}
+
+    def pids(self) -> set[int]:
+        return {trainer.pid for trainer in list(self._trainers.values())}
+
+    def start(self) -> None:
+        """Return once every job is stepping. One that has died is started again."""
+        due = [
+            at for at in range(len(self._jobs)) if at not in self._trainers or self._trainers[at].failure()
+        ]
+        if not due:
+            return
+        with step(f"Starting {len(due)} training neighbour{'s' * (len(due) != 1)}"):
+            for at in due:
+                where, job = self._jobs[at]
+                spec = training_spec(self._scenario, job.train)
+                trainer = self._stack.enter_context(start_trainer(job.train, spec, where, self._log_folder))
+                trainer.train(job.batch, job.length)
+                self._trainers[at] = trainer
+            for at in due:
+                self._trainers[at].wait_steps(WARM_UP_STEPS)
+
+    @contextmanager
+    def watching(self, warnings: list[str]) -> Iterator[None]:
+        """Add what each job did during the block to a run's `warnings`."""
+        start_s = time.monotonic()
+        if self._left_out:
+            warnings.append("Emulation leaves the training neighbours out. Measure their effect on a GPU.")
+        try:
+            yield
+        finally:
+            warnings += [
+                _account(*self._jobs[at], trainer, start_s) for at, trainer in self._trainers.items()
+            ]
+
+
+def _account(where: Slice, job: Neighbour, trainer: Trainer, start_s: float) -> str:
+    place = where.name + ("" if where.start is None else f" at {where.start}")
+    if failure := trainer.failure():
+        return f"The neighbour on {place} died, so part of this run went without it. Run again. {failure}"
+    ends_s = trainer.steps()
+    count, elapsed_s = len(ends_s) - bisect_left(ends_s, start_s), time.monotonic() - start_s
+    power = " The GPU's power and energy include its work." if where.gpu else ""
+    return (
+        f"This run had a neighbour on {place}: it trained {job.train} at batch {job.batch}, "
+        f"{count:,} steps in {elapsed_s:.0f} s.{power}"
+    )

@@ -1,0 +1,156 @@
+"""A training job: real PyTorch steps in a process that is confined to one slice."""
+
+import os
+import re
+import socket
+import sys
+import threading
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from migload.common.channel import Channel, Closed, Message
+from migload.common.errors import BadInput, CannotMeasure, MigloadError, did_you_mean
+from migload.common.extras import require
+from migload.common.files import safe_name
+from migload.common.processes import Child
+from migload.models.builtin import BUILTINS
+from migload.models.sources import Kind, check_spec, source_kind
+from migload.scenario.layout import Neighbour
+from migload.scenario.schema import Scenario
+from migload.scenario.servers import ModelSpec
+from migload.serving.boards import Slice
+from migload.serving.logs import describe_exit
+
+STEP_TIMEOUT_S = 600.0
+# The first steps allocate the gradients and the optimiser's state, and choose kernels.
+WARM_UP_STEPS = 2
+
+_OUT_OF_MEMORY = re.compile(
+    r"(?i)out of memory|memory runs out|MemoryError|bad_alloc|ALLOC_FAILED|cudaErrorMemoryAllocation"
+    r"|(can't|cannot|failed to|unable to) allocate"
+)
+
+
+def is_out_of_memory(message: str) -> bool:
+    """Whether a failure's text says so, in the words of PyTorch, ONNX Runtime, CUDA or the kernel."""
+    return bool(_OUT_OF_MEMORY.search(message))
+
+
+def training_spec(scenario: Scenario, name: str) -> ModelSpec:
+    """The model to train: a key of `models`, or a built-in. It checks all it can without loading torch."""
+    if name not in scenario.models and name.lower() not in BUILTINS:
+        raise BadInput(
+            f"Cannot train '{name}': it is neither under 'models' nor built in."
+            f"{did_you_mean(name, [*scenario.models, *BUILTINS])}"
+        )
+    spec = scenario.models.get(name) or ModelSpec(source=name)
+    if (kind := source_kind(spec.source)) is Kind.ONNX:
+        raise BadInput(f"Cannot train '{name}' from an ONNX file. Give its module:factory as the source.")
+    check_spec(name, spec)
+    require(f"Training '{name}'", "torch", *(() if kind is Kind.FACTORY else ("transformers",)))
+    return spec
+
+
+class Trainer:
+    """Our end of a training process. It builds its model once, and trains at one size after another."""
+
+    def __init__(self, name: str, child: Child, channel: Channel, log: Path) -> None:
+        self.pid = child.pid
+        self.usual_length: int | None = None
+        """Once the model is built: None if no input has a dimension that varies, but for the batch."""
+        self._name, self._child, self._channel, self._log = name, child, channel, log
+        self._changed = threading.Condition()
+        self._built = False
+        self._order = 0
+        self._ends_s = array("d")
+        self._failure: MigloadError | None = None
+        threading.Thread(target=self._listen, name="training", daemon=True).start()
+
+    def wait_built(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._built or self._failure)
+            self._raise_failure()
+
+    def train(self, batch: int, length: int | None = None) -> None:
+        """Forget the steps so far, and go on at this size. It returns at once."""
+        with self._changed:
+            self._order += 1
+            self._ends_s = array("d")
+        self._channel.send("train", order=self._order, batch=batch, length=length)
+
+    def wait_steps(self, count: int, since_s: float = 0.0) -> None:
+        """Return once `count` steps have ended at or after a time on the monotonic clock."""
+        with self._changed:
+            while len(self._ends_s) - bisect_left(self._ends_s, since_s) < count:
+                self._raise_failure()
+                if not self._changed.wait(STEP_TIMEOUT_S):
+                    raise CannotMeasure(
+                        f"The training of '{self._name}' took no step in {STEP_TIMEOUT_S:.0f} s. "
+                        f"Lower its batch, or see {self._log}"
+                    )
+
+    def steps(self) -> Sequence[float]:
+        """The `time.monotonic()` at which each step ended, known within 0.05 s. It raises if the job died."""
+        with self._changed:
+            self._raise_failure()
+            return self._ends_s[:]
+
+    def failure(self) -> str | None:
+        """None while it runs."""
+        return str(self._failure) if self._failure else None
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def _listen(self) -> None:
+        with suppress(Closed):
+            while message := self._channel.receive():
+                with self._changed:
+                    self._take(message)
+                    self._changed.notify_all()
+        ending = describe_exit(self._child.process.wait())
+        with self._changed:
+            self._failure = self._failure or CannotMeasure(
+                f"The training of '{self._name}' {ending}. Its log is {self._log}"
+            )
+            self._changed.notify_all()
+
+    def _take(self, message: Message) -> None:
+        if message["kind"] == "built":
+            self._built, self.usual_length = True, message["usual_length"]
+        elif message["kind"] == "failed":
+            kind = BadInput if message["is_bad_input"] else CannotMeasure
+            self._failure = kind(f"Cannot train '{self._name}': {message['message']}")
+        elif message["order"] == self._order:
+            self._ends_s.extend(message["ends_s"])
+
+
+@contextmanager
+def start_trainer(name: str, spec: ModelSpec, where: Slice, log_folder: Path) -> Iterator[Trainer]:
+    """Start the process and return at once, so that several can load torch side by side."""
+    log_folder.mkdir(parents=True, exist_ok=True)
+    log = log_folder / f"training-{safe_name(name)}-{safe_name(where.name)}.log"
+    ours, theirs = socket.socketpair()
+    argv = [sys.executable, "-P", "-m", "migload.run.training_child", str(theirs.fileno())]
+    env = os.environ | dict(where.env)
+    with ours, theirs, Child(argv, env=env, log=log, pass_fds=[theirs.fileno()], cpus=where.cpus) as child:
+        theirs.close()
+        channel = Channel(ours)
+        channel.send("build", spec=spec.model_dump_json(), on_gpu=where.uuid is not None)
+        try:
+            yield Trainer(name, child, channel, log)
+        finally:
+            child.stop(grace_s=0)
+
+
+@contextmanager
+def training_job(scenario: Scenario, job: Neighbour, where: Slice, log_folder: Path) -> Iterator[Trainer]:
+    """A job that has taken its first steps, which are the slow ones. It trains until the block ends."""
+    with start_trainer(job.train, training_spec(scenario, job.train), where, log_folder) as trainer:
+        trainer.train(job.batch, job.length)
+        trainer.wait_steps(WARM_UP_STEPS)
+        yield trainer

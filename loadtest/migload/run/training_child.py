@@ -1,0 +1,135 @@
+"""The process that trains: forward, loss, backward and an SGD update on generated data, step after step."""
+
+import resource
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+# The optimiser needs this. Later on, a `triton` folder beside the factory would pass for its compiler.
+import torch._dynamo
+
+from migload.common.channel import Channel, Closed, Message
+from migload.common.errors import BadInput, CannotMeasure, MigloadError
+from migload.models.builders import TorchModel, build_model
+from migload.models.signature import BATCH
+from migload.scenario.servers import ModelSpec
+
+_REPORT_PERIOD_S = 0.05
+# Small enough for any model to stay finite for days, since NaNs and denormals change a step's time.
+_LEARNING_RATE = 1e-5
+_SHARE_OF_FREE_MEMORY = 0.9
+
+
+def main() -> None:
+    channel = Channel.inherited(int(sys.argv[1]))
+    try:
+        _serve(channel)
+    except Closed:
+        return
+    except Exception as error:
+        traceback.print_exc()
+        text = str(error) if isinstance(error, MigloadError) else f"{type(error).__name__}: {error}"
+        channel.send("failed", message=text[:1000], is_bad_input=isinstance(error, BadInput))
+
+
+def _serve(channel: Channel) -> None:
+    setup = channel.receive()
+    assert setup is not None
+    spec, device = ModelSpec.model_validate_json(setup["spec"]), "cuda" if setup["on_gpu"] else "cpu"
+    model = build_model(spec)
+    _move(model, device)
+    varying = [
+        pair
+        for t in model.inputs
+        for pair in zip(t.dims, t.shape(1), strict=True)
+        if isinstance(pair[0], str)
+    ]
+    if (BATCH, 1) not in varying:
+        raise BadInput("no input has a batch dimension. Start each with one, like float32:batch,3,224,224.")
+    channel.send("built", usual_length=next((size for dim, size in varying if dim != BATCH), None))
+    order = channel.receive()
+    while order:
+        order = _train(channel, order, _stepper(model, order, device, half=spec.fp16))
+
+
+def _move(model: TorchModel, device: str) -> None:
+    if not any(parameter.requires_grad for parameter in model.module.parameters()):
+        raise BadInput("it has no parameter to train. Give a model that has.")
+    if device == "cpu":
+        _limit_memory()
+    elif not torch.cuda.is_available():
+        raise CannotMeasure(
+            f"torch {torch.__version__} sees no CUDA device on this slice. Install a build with CUDA."
+        )
+    model.module.to(device).train()
+
+
+def _limit_memory() -> None:
+    """A batch that is too large then fails to allocate, where the kernel might have killed anything."""
+    with suppress(OSError, ValueError, AttributeError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+        free = int(_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available)
+        hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + free, hard))
+
+
+def _stepper(model: TorchModel, order: Message, device: str, *, half: bool) -> Callable[[], None]:
+    """A function that takes one step, and returns once the device has finished it."""
+    on_gpu = device == "cuda"
+    if on_gpu:
+        # What the size before left cached would count as this one's memory.
+        torch.cuda.empty_cache()
+    batch = [tensor.to(device) for tensor in model.example(order["batch"], order["length"])]
+    optimiser = torch.optim.SGD(model.module.parameters(), lr=_LEARNING_RATE, momentum=0.9)
+    scaler = torch.amp.GradScaler(enabled=half and on_gpu)
+
+    def step() -> None:
+        optimiser.zero_grad()
+        with torch.autocast("cuda", enabled=half and on_gpu):
+            loss = _loss(model.module(*batch))
+        scaler.scale(loss).backward()
+        scaler.step(optimiser)
+        scaler.update()
+        if on_gpu:
+            torch.cuda.synchronize()
+
+    return step
+
+
+def _loss(outputs: tuple[Any, ...]) -> Any:
+    """Targets are drawn afresh, so that the gradients never die away."""
+    losses = []
+    for output in (output for output in outputs if output.requires_grad):
+        if output.ndim > 1 and output.shape[-1] > 1:
+            scores = output.flatten(0, -2)
+            labels = torch.randint(scores.shape[1], scores.shape[:1], device=scores.device)
+            losses.append(torch.nn.functional.cross_entropy(scores, labels))
+        else:
+            losses.append(torch.nn.functional.mse_loss(output, torch.randn_like(output)))
+    if not losses:
+        raise BadInput("no output depends on its parameters. Return scores, and not their argmax.")
+    return sum(losses)
+
+
+def _train(channel: Channel, order: Message, step: Callable[[], None]) -> Message:
+    """Step until the next order comes, and return that."""
+    ends_s, reported_s = [], 0.0
+    while True:
+        step()
+        ends_s.append(time.monotonic())
+        if ends_s[-1] - reported_s >= _REPORT_PERIOD_S:
+            channel.send("steps", order=order["order"], ends_s=ends_s)
+            ends_s, reported_s = [], ends_s[-1]
+            if following := channel.receive(0):
+                return following
+
+
+if __name__ == "__main__":
+    main()
