@@ -1,5 +1,6 @@
 """The profile: a CSV with one row for each model, slice, batch size and number of instances."""
 
+import difflib
 import math
 import os
 from collections.abc import Iterable
@@ -137,7 +138,9 @@ def read_profile(path: str | os.PathLike[str], *, allow_empty: bool = False) -> 
         check_format(number, path)
     for name in _REQUIRED:
         table.column(name)
-    columns = {name: _values(name, column) for name in COLUMNS if (column := table.find(name)) is not None}
+    found = {name: column for name in COLUMNS if (column := table.find(name)) is not None}
+    _check_spelling(table, found)
+    columns = {name: _values(name, column) for name, column in found.items()}
     rows = [
         build_row(table, at, {name: cells[at] for name, cells in columns.items() if cells[at] != ""})
         for at in range(len(table))
@@ -158,6 +161,14 @@ def build_row(table: Table, at: int, values: dict[str, Any]) -> ProfileRow:
             expected = first["msg"].replace("Input should", "should").replace("String should", "should")
             problem = str(first.get("ctx", {}).get("error") or f"'{first['input']}' {expected}.")
         raise table.error(at, ": ".join([*map(str, first["loc"]), problem])) from None
+
+
+def _check_spelling(table: Table, found: dict[str, Column]) -> None:
+    """Other columns are passed over, unless one looks like a known column that is absent."""
+    absent = [name for name in COLUMNS if name not in found]
+    for name in set(table.names) - {column.name for column in found.values()}:
+        if close := difflib.get_close_matches(name.lower(), absent, n=1, cutoff=0.88):
+            raise BadInput(f"{table.path} has the unknown column '{name}'. Did you mean '{close[0]}'?")
 
 
 def _values(name: str, column: Column) -> list[Any]:
