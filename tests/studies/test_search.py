@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -73,9 +75,7 @@ def test_a_limit_just_under_the_cap_is_still_found():
 def test_it_backs_off_after_errors_and_blames_them():
     found, steps = cliff(lambda scale, number: False, fail=lambda scale: scale > 3.3)
     scales = [step.scale for step in steps]
-    assert all(
-        after <= 0.9001 * before for before, after in zip(scales, scales[1:], strict=False) if before > 3.3
-    )
+    assert all(after <= 0.9001 * before for before, after in pairwise(scales) if before > 3.3)
     assert (found.bound, found.rps) == ("errors <= 1%", pytest.approx(660, rel=0.05))
 
 

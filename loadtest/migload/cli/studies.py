@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+_DEMO_SEARCH_S = 35.0
+
 MaxRate = Annotated[
     str | None,
     typer.Option("--max-rate", metavar="RATE", help="Never offer more requests/s, over all workloads."),
@@ -53,7 +55,7 @@ def capacity(
     as_json: options.Json = False,
 ) -> None:
     """Find the most traffic that one layout or set of servers takes within the SLOs."""
-    from migload.report.capacity import print_capacity
+    from migload.report.studies import show_study
     from migload.scenario.files import load_scenario
     from migload.scenario.overrides import override
     from migload.studies.capacity import find_capacity
@@ -67,10 +69,7 @@ def capacity(
     study, folder = find_capacity(
         override(load_scenario(file), host=host, devices=devices), layout, out, wanted
     )
-    if as_json:
-        print(study.model_dump_json(indent=2))
-    else:
-        print_capacity(study, folder)
+    show_study(study, folder, as_json=as_json)
     raise typer.Exit(study.exit_status())
 
 
@@ -125,7 +124,7 @@ def compare(
 ) -> None:
     """Run the same traffic on several layouts, find the capacity of each, and rank them."""
     from migload.common.units import parse_mhz, parse_watts
-    from migload.report.compare import print_comparison
+    from migload.report.studies import show_study
     from migload.scenario.files import load_scenario
     from migload.scenario.overrides import override
     from migload.studies.compare import compare_layouts
@@ -144,10 +143,7 @@ def compare(
         clocks_mhz=[parse_mhz(clock) for clock in clocks.split(",") if clock.strip()],
     )
     study, folder = compare_layouts(scenario, out, wanted)
-    if as_json:
-        print(study.model_dump_json(indent=2))
-    else:
-        print_comparison(study, folder)
+    show_study(study, folder, as_json=as_json)
     raise typer.Exit(study.exit_status())
 
 
@@ -182,12 +178,18 @@ def diff(
 @app.command()
 def demo(out: options.Out = None) -> None:
     """Export two small models, and compare two layouts for them on this machine. Changes no GPU setting."""
-    from migload.report.compare import print_comparison
+    from migload.common.files import check_unused
+    from migload.report.studies import show_study
     from migload.run.demo import demo_scenario
     from migload.studies.compare import compare_layouts
+    from migload.studies.observe import shortest_s
+    from migload.studies.options import StudyOptions
 
-    study, folder = compare_layouts(demo_scenario(), out, _study_options("30s", None, None, None))
-    print_comparison(study, folder)
+    check_unused(out)
+    scenario = demo_scenario()
+    search_s = max(_DEMO_SEARCH_S, 3 * shortest_s(scenario.workloads))
+    study, folder = compare_layouts(scenario, out, StudyOptions(max_time_s=search_s, command=tuple(sys.argv)))
+    show_study(study, folder)
     # A layout that meets the SLOs at any rate is an answer, even on a machine too busy for the demo's own.
     answered = study.complete and any(layout.capacity_rps for layout in study.layouts)
     raise typer.Exit(Exit.OK if answered else study.exit_status())

@@ -37,7 +37,7 @@ def write_comparison_report(study: Comparison, folder: Path) -> None:
 
 
 def print_comparison(study: Comparison, folder: Path) -> None:
-    for grid in (_ranking(study, wide=False), _interference(study)):
+    for grid in (_ranking(study, wide=False), _costs(study), _interference(study)):
         if grid.rows:
             say()
             print_grid(grid)
@@ -72,6 +72,7 @@ def _page(study: Comparison) -> Page:
         charts.capacities(ranked, study.base_rps, _MOST_CHARTED_LAYOUTS),
     )
     page.section("Layouts", *(bar for layout in ranked for bar in gpu_bars(layout.endpoints, layout.name)))
+    page.section("Cost", _costs(study))
     if study.tuned:
         settings = [
             [r.name, parts.layout_notation(Layout.model_validate(r.layout), settings=True)] for r in ranked
@@ -83,7 +84,7 @@ def _page(study: Comparison) -> Page:
     page.section("Warnings", Notices([*study.warnings, *([] if study.tuned else [_UNTUNED])]))
     page.section(
         "How to read it",
-        f"{_ON_RANKS} {parts.ON_BRACKETS} The dashed line among them is the scenario's rate.",
+        f"{_ON_RANKS} {parts.ON_BRACKETS}",
     )
     return page.section("How to repeat it", *parts.how_to_repeat(study))
 
@@ -117,7 +118,7 @@ def _ranking(study: Comparison, *, wide: bool) -> Grid:
     ranks = [layout.rank for layout in study.layouts]
 
     def row(layout: LayoutResult) -> dict[str, Cell]:
-        sizing, slices = layout.sizing, parts.layout_notation(Layout.model_validate(layout.layout))
+        slices = parts.layout_notation(Layout.model_validate(layout.layout))
         named_so = layout.name.replace("+", " + ") == slices
         return {
             "Rank": f"{layout.rank}{'=' * (ranks.count(layout.rank) > 1)}" if layout.rank else ABSENT,
@@ -132,13 +133,28 @@ def _ranking(study: Comparison, *, wide: bool) -> Grid:
             if wide
             else layout.capacity.workload or ABSENT,
             "J per good\nrequest": number(layout.j_per_good_request),
-            "GPUs\nneeded": count(sizing.gpus if sizing else None),
-            "Headroom": f"{sizing.headroom:.0%}" if sizing and sizing.headroom and wide else "",
-            "Cost per\nmillion": number(sizing.cost_per_million if sizing else None),
         }
 
     rows = [row(layout) for layout in study.layouts]
     return Grid(list(rows[0]), [list(cells.values()) for cells in rows]).without_empty_columns()
+
+
+def _costs(study: Comparison) -> Grid:
+    rows = [
+        [
+            layout.name,
+            number(sizing.target_rps),
+            count(sizing.gpus or sizing.copies),
+            f"{sizing.headroom:.0%}",
+            number(sizing.price_per_hour),
+            number(sizing.cost_per_million),
+        ]
+        for layout in study.layouts
+        if (sizing := layout.sizing)
+    ]
+    unit = "GPUs" if any(layout.gpus for layout in study.layouts) else "Copies"
+    header = ["Layout", "Requests/s", f"{unit}\nneeded", "Headroom", "Cost\nper hour", "Cost per\nmillion"]
+    return Grid(header, rows).without_empty_columns()
 
 
 def _own_rate(layouts: Sequence[LayoutResult]) -> Grid:

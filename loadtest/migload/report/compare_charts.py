@@ -8,11 +8,17 @@ from migload.report.wording import percent
 from migload.results.studies import LayoutResult
 from migload.scenario.workload import Workload
 
+_INK = "#5b6472"
 _PARTS = (("client", QUIET_COLOUR), ("network", colour(4)), ("queue", colour(1)), ("compute", colour(0)))
 
 
 def capacities(layouts: Sequence[LayoutResult], base_rps: float, coloured: int) -> Chart:
-    chart = Chart("Capacity, with its bracket", "Requests/s", wide=True, height=110 + 30 * len(layouts))
+    chart = Chart(
+        "Capacity with its bracket, against the scenario's rate (dashed)",
+        "Requests/s",
+        wide=True,
+        height=110 + 30 * len(layouts),
+    )
     found = [layout.capacity for layout in layouts]
     if not any(capacity.rps for capacity in found):
         return chart
@@ -24,7 +30,7 @@ def capacities(layouts: Sequence[LayoutResult], base_rps: float, coloured: int) 
         [capacity.rps for capacity in found],
         horizontal=True,
         marker={"color": [colour(at) if at < coloured else QUIET_COLOUR for at in range(len(layouts))]},
-        error_x={"array": [max(0, gap) for gap in above], "arrayminus": below, "color": QUIET_COLOUR},
+        error_x={"array": [max(0, gap) for gap in above], "arrayminus": below, "color": _INK},
         text=[capacity_cell(capacity) for capacity in found],
         insidetextanchor="start",
     )
@@ -43,10 +49,9 @@ def attainment(layouts: Sequence[LayoutResult], workloads: Sequence[Workload]) -
         chart.limit(f"needs {percentile:g}%", y=percentile)
     chart.layout |= {"scattermode": "group", "scattergap": 0.6, "showlegend": True}
     chart.layout["xaxis"]["type"] = "category"
-    chart.layout["yaxis"] |= {
-        "rangemode": "normal",
-        "autorangeoptions": {"include": [100, *(b.percentile - 0.2 for b in bounds.values())]},
-    }
+    marks = [share for trace in chart.traces for share in trace["y"] if share is not None]
+    lowest = min([*marks, *(bound.percentile for bound in bounds.values())], default=0)
+    chart.layout["yaxis"]["range"] = [lowest - 0.3 * (100 - lowest), 100 + 0.15 * (100 - lowest)]
     return chart
 
 

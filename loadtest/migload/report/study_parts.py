@@ -1,5 +1,6 @@
 """Sentences, tables and charts that the capacity report and the comparison share."""
 
+import math
 import shlex
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -136,6 +137,9 @@ def latency_chart(workload: Workload, trials: Mapping[str, Sequence[Trial]]) -> 
             bound._replace(percentile=99),
         ):
             chart.limit(f"SLO: {bound}", y=bound.limit_s * 1000)
+    if marks := [ms for trace in chart.traces for ms in trace["y"] if ms]:
+        marks += [shape["y0"] for shape in chart.layout["shapes"]]
+        chart.layout["yaxis"]["range"] = [math.log10(min(marks) / 1.3), math.log10(max(marks) * 1.3)]
     return chart
 
 

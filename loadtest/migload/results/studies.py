@@ -26,6 +26,8 @@ class Check(Record):
     design_effect: float = 1.0
     strain: float | None = None
     """The percentile over its bound, so that 1 is the boundary. Null where failures decide it."""
+    at_ease: bool = False
+    """The bound would hold even if the tail were twice as long."""
     server: str | None = None
     """The server with the greatest share of misses, or the slowest if there were none."""
 
@@ -138,7 +140,7 @@ class Interference(Record):
 
 
 class Study(Document):
-    answer: str = ""
+    answer: str = "Unfinished. Nothing has been measured."
     complete: bool = False
     interrupted: bool = False
     stopped_by: str | None = None

@@ -27,7 +27,6 @@ _FLUKE_FAILURE, _FLUKE_PASS = 0.004, 0.001
 # Overload can lower the throughput itself, so the throughput seen in it is only a hint of a ceiling.
 _ABOVE_THROUGHPUT = 0.05
 _CLEAR_STRAIN = 2.0
-_CLEAR_REQUESTS = 20
 
 
 @dataclass(frozen=True)
@@ -108,8 +107,8 @@ def _likelihood(trial: Observation, check: Check, effect: float, grid: Floats) -
         fit = _fit(check, effect, excess)
     if hopeless(check):
         fit *= excess > 0
-    elif check.strain and check.strain < 1 / _CLEAR_STRAIN and check.requests >= _CLEAR_REQUESTS:
-        fit *= (excess < 0) | (not trial.passed)
+    elif check.at_ease and trial.passed:
+        fit *= excess < 0
     if not _failed(trial, check):
         return fit + _FLUKE_PASS
     if trial.served_share:

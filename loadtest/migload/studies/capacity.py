@@ -20,8 +20,8 @@ from migload.studies.sizing import gpu_count, size
 from migload.studies.trials import Lab, Rig
 
 _USUAL_TIME_S = 180.0
-# The rest of --max-time is for connecting and for the report.
-_SEARCH_SHARE = 0.94
+# Kept back from --max-time, for connecting and for the report.
+_RESERVE_S = 9.0
 
 
 def find_capacity(
@@ -40,7 +40,7 @@ def find_capacity(
     with open_study(
         out, "capacity", study, resume=options.resume, before=lambda: _announce(scenario, limits, options)
     ) as folder:
-        limits = replace(limits, budget_s=limits.budget_s * _SEARCH_SHARE)
+        limits = replace(limits, budget_s=limits.budget_s - min(_RESERVE_S, 0.15 * limits.budget_s))
         lab = Lab(folder, options)
 
         def record(rig: Rig) -> None:

@@ -46,6 +46,7 @@ def compare_layouts(scenario: Scenario, out: Path | None, options: StudyOptions)
     if options.dry_run:
         show_changes(scenario, names, options)
     study = Comparison(**study_header(scenario, options), tuned=options.tune)
+    study.layouts = [_unmeasured(scenario, entry) for entry in entries]
     with open_study(
         out, "compare", study, resume=options.resume, before=lambda: ask_once(scenario, names, options)
     ) as folder:
@@ -144,14 +145,9 @@ class _Contest:
 
     def _result(self, entry: _Entry) -> LayoutResult:
         rigs = [rig for rig in entry.rigs if rig.trials]
-        result = LayoutResult(
-            name=entry.name,
-            layout=self._scenario.layouts[entry.name].model_dump(mode="json", exclude_defaults=True),
-            trials=[trial for rig in rigs for trial in rig.trials] + entry.untrained,
-        )
-        if entry.error:
-            result.verdict, result.reason = "failed", str(entry.error)
-        elif rigs:
+        result = _unmeasured(self._scenario, entry)
+        result.trials = [trial for rig in rigs for trial in rig.trials] + entry.untrained
+        if rigs and not entry.error:
             result.origin, result.endpoints = rigs[0].origin, rigs[0].endpoints
             result.gpus = gpu_count(result.endpoints)
             repeats = [[trial for trial in rig.trials if trial.purpose != "alone"] for rig in rigs]
@@ -163,6 +159,15 @@ class _Contest:
             result.interference = interference(result.trials)
             _add_own_rate(result, [trial for trial in result.trials if trial.purpose == "reference"])
         return result
+
+
+def _unmeasured(scenario: Scenario, entry: _Entry) -> LayoutResult:
+    return LayoutResult(
+        name=entry.name,
+        layout=scenario.layouts[entry.name].model_dump(mode="json", exclude_defaults=True),
+        verdict="failed" if entry.error else "pending",
+        reason=str(entry.error) if entry.error else None,
+    )
 
 
 def _add_own_rate(result: LayoutResult, references: Sequence[Trial]) -> None:

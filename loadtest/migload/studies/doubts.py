@@ -60,11 +60,12 @@ def comparison_warnings(study: Comparison) -> list[str]:
 
 
 def _well_attested(trials: Sequence[Trial]) -> bool:
-    """Together, the passing trials were large enough for each latency bound to allow a miss."""
+    """Together, the passing trials were large enough for each bound to allow a miss."""
     allowances: dict[tuple[str, str], float] = {}
-    for check in (check for trial in trials if trial.passed for check in trial.checks if check.strain):
-        key = check.workload, check.label
-        allowances[key] = allowances.get(key, 0) + check.allowed * check.requests
+    for check in (check for trial in trials if trial.passed for check in trial.checks):
+        if check.strain or not check.requests:
+            key = check.workload, check.label
+            allowances[key] = allowances.get(key, 0) + (check.allowed or 1) * check.requests
     return all(allowance >= 1 for allowance in allowances.values())
 
 

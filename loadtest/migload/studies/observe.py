@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from migload.common.units import NS_PER_S
+from migload.load.outcomes import Status
 from migload.results.confidence import design_effect, near_misses
 from migload.results.records import Mask, Records, Times
 from migload.results.studies import Check, Observation
@@ -47,8 +48,8 @@ def observe(
 
 
 def shortest_s(workloads: Sequence[Workload]) -> float:
-    """The least that a trial may last: in ten times the bound, 10% of overload shows as a miss."""
-    return max(2.0, 10 * longest_bound_s(workloads))
+    """The least that a trial may last: in five times the bound, 20% of overload shows as a miss."""
+    return max(2.0, 5 * longest_bound_s(workloads))
 
 
 def longest_bound_s(workloads: Sequence[Workload]) -> float:
@@ -74,6 +75,15 @@ def lost_cause(workloads: Sequence[Workload], settled: Records, share_done: floa
     return False
 
 
+def generator_gave_out(workloads: Sequence[Workload], records: Records) -> bool:
+    """Of a run that was judged invalid. At the boundary any lateness tips a verdict, and that is no limit."""
+    if not len(records):
+        return False
+    tightest_s = min((bound.limit_s for w in workloads if w.slo for bound in w.slo.bounds), default=1.0)
+    late = records.late_ns > min(tightest_s, 1.0) / 4 * NS_PER_S
+    return bool(np.mean(late | (records.status == Status.DROPPED)) > 0.005)
+
+
 def _checks(name: str, slo: Slo, records: Records, servers: Sequence[str]) -> list[Check]:
     def check(label: str, hits: Mask, allowed: float, values_ns: Times) -> Check:
         misses = len(hits) - int(np.count_nonzero(hits))
@@ -94,8 +104,12 @@ def _checks(name: str, slo: Slo, records: Records, servers: Sequence[str]) -> li
         checks.append(check(str(bound), hits, round(1 - bound.target, 12), values_ns))
         if len(records):
             ranked = np.where(records.ok, values_ns, np.inf)
-            percentile_ns = float(np.quantile(ranked, bound.target, method="inverted_cdf"))
-            checks[-1].strain = percentile_ns / limit_ns if np.isfinite(percentile_ns) else None
+            body_ns, tail_ns = np.quantile(ranked, [bound.target / 2, bound.target], method="inverted_cdf")
+            if np.isfinite(tail_ns):
+                checks[-1].strain = float(tail_ns / limit_ns)
+                checks[-1].at_ease = len(records) >= _FEWEST and bool(
+                    tail_ns + 1.2 * (tail_ns - body_ns) < limit_ns
+                )
             checks[-1].design_effect = design_effect(near_misses(hits, bound.target, values_ns, limit_ns))
     # Errors come first, so that they take the blame where they alone break both bounds.
     return [errors, *checks]

@@ -76,9 +76,10 @@ def search_limits(scenario: Scenario, options: StudyOptions, usual_time_s: float
         raise BadInput("Capacity is the most traffic within an SLO. Give a workload one: slo: {p99: 50ms}.")
     if scenario.preemption:
         raise BadInput("A search needs servers that stay up. Remove 'preemption', or use `migload run`.")
-    base_rps = sum(base_rates(scenario).values())
-    if not base_rps:
-        raise BadInput("The scenario sends nothing in its measured time. Lengthen 'duration'.")
+    rates = base_rates(scenario).values()
+    base_rps = sum(rates)
+    if not all(rates):
+        raise BadInput("A workload sends nothing in the measured time. Lengthen 'duration'.")
     if is_steady(scenario):
         cycles_s = [
             w.arrivals.bursts.on + w.arrivals.bursts.off for w in scenario.workloads if w.arrivals.bursts
@@ -96,7 +97,9 @@ def search_limits(scenario: Scenario, options: StudyOptions, usual_time_s: float
             f"Give --max-time {math.ceil(_FEWEST_TRIALS * trial_s * options.repeats)}s or more."
         )
     max_scale = min(options.max_rps or MAX_RATE, MAX_RATE) / base_rps
-    return Limits(base_rps, budget_s, trial_s, start=min(1.0, max_scale), max_scale=max_scale)
+    return Limits(
+        base_rps, budget_s, trial_s, start=min(1.0, max_scale), max_scale=max_scale, rarest_rps=min(rates)
+    )
 
 
 def check_own_rate_allowed(limits: Limits) -> None:

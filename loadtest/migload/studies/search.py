@@ -12,6 +12,7 @@ from migload.studies.boundary import Boundary, hopeless, locate, without_flukes
 _BRACKET = (0.025, 0.975)
 _GROWTH = 1.5
 _LOWEST_RPS = 0.5
+_FEWEST_REQUESTS = 10
 _LONGEST_SEARCH = 60
 
 
@@ -26,6 +27,8 @@ class Limits:
     stride: float = 2.0
     """The first step up or down from `start`: small where `start` is an earlier estimate."""
     max_scale: float = math.inf
+    rarest_rps: float = math.inf
+    """The rate of the lightest workload at a scale of 1. A trial should hold some of its requests."""
     precision: float = 0.05
     """The search ends early once its bracket is this narrow."""
 
@@ -66,6 +69,7 @@ def next_step(trials: Sequence[Observation], limits: Limits) -> Step | None:
         duration_s *= _GROWTH ** _close_calls(paid, scale)
     if trials and _overwhelmed(trials[-1]) and trials[-1].scale > _lowest(limits, trials):
         scale = min(scale, 0.9 * trials[-1].scale)
+    duration_s = max(duration_s, min(_FEWEST_REQUESTS / (limits.rarest_rps * scale), limits.budget_s / 8))
     # The last trial takes what is left, which would be too little for another.
     if paid and left_s < 1.5 * duration_s + overhead_s:
         duration_s = left_s
@@ -132,7 +136,11 @@ def _in_doubt(trials: Sequence[Observation], settled: bool) -> float | None:
 
 
 def _aim(boundary: Boundary, trials: Sequence[Observation]) -> float:
-    return min(boundary.quantile(0.5), 2 * max(trial.scale for trial in trials if trial.passed))
+    """The likeliest scale. Where the doubt lies mostly above that, a trial up there removes it sooner."""
+    low, middle, high = (boundary.quantile(share) for share in (_BRACKET[0], 0.5, _BRACKET[1]))
+    lopsided = high / middle > (middle / low) ** 3 and trials[-1].passed
+    scale = middle * (high / middle) ** (1 / 3) if lopsided else middle
+    return min(scale, 2 * max(trial.scale for trial in trials if trial.passed))
 
 
 def _overwhelmed(trial: Observation) -> bool:

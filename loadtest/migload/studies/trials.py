@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from migload.common.errors import CannotMeasure
@@ -21,7 +21,7 @@ from migload.results.summary import Summary, WorkloadResult
 from migload.scenario.files import scenario_content
 from migload.scenario.schema import Scenario
 from migload.studies.folder import StudyFolder
-from migload.studies.observe import longest_bound_s, lost_cause, observe
+from migload.studies.observe import generator_gave_out, longest_bound_s, lost_cause, observe
 from migload.studies.options import StudyOptions, base_rates, is_steady
 from migload.studies.search import Step
 from migload.studies.seeds import typical_seed
@@ -29,11 +29,13 @@ from migload.studies.seeds import typical_seed
 if TYPE_CHECKING:
     from migload.planning.curves import Profile
     from migload.run.bench import Bench
+    from migload.run.live import Progress
 
 # Room between the seeds of two trials, for `typical_seed` to choose in.
 _SEED_STRIDE = 1000
 # Drawing a schedule takes a fixed time too, which too many workloads would multiply.
 _MOST_SEEDED_WORKLOADS = 8
+_FIRST_LOOK_S = 0.5
 
 
 class Lab:
@@ -90,7 +92,7 @@ class Rig:
         number += 100 * (self.repeat + 100 * (purpose == "tuning"))
         change = {
             "duration": self._length_s(step),
-            "warmup": max(0.5, 3 * longest_bound_s(self.scenario.workloads)),
+            "warmup": max(0.5, 2 * longest_bound_s(self.scenario.workloads)),
             "seed": self._seed(number * _SEED_STRIDE),
         }
         return self._trial(purpose, step.scale, self.scenario.scaled(step.scale).model_copy(update=change))
@@ -138,16 +140,9 @@ class Rig:
             scenario = _with_typical_seed(scenario)
         planned_s = run_length_s(scenario)
         folder = self._lab.folder.new_trial_folder(f"{self.layout or 'servers'}-{purpose}-x{scale:.4g}")
-        run = bench.measure(
-            scenario,
-            folder,
-            watch=lambda progress: lost_cause(
-                scenario.workloads, progress.settled(), progress.elapsed_s / planned_s, progress.oldest_open_s
-            ),
-            report=False,
-        )
+        run = bench.measure(scenario, folder, watch=partial(_given_up, scenario, planned_s), report=False)
         records = run.records()
-        crashes = self._revive(bench)
+        crashes = _crashes(bench)
         self._cold = bool(crashes)
         self._check_answering(run.summary)
         bench.settle()
@@ -155,6 +150,7 @@ class Rig:
         trial.abandoned = trial.duration_s < 0.99 * planned_s
         trial.folder = str(folder.relative_to(self._lab.folder.path))
         trial.crashes = crashes
+        trial.invalid |= bool(run.manifest.faults)
         saved = SavedTrial(key=key, trial=trial, origin=bench.origin, endpoints=bench.endpoints)
         self._lab.folder.save_trial(folder, saved)
         note(f"  {trial_line(trial)}")
@@ -170,16 +166,6 @@ class Rig:
         logs = self._lab.folder.new_log_folder(self.layout or "servers")
         return self._stack.enter_context(open_bench(self.scenario, self.layout, logs, wanted))
 
-    def _revive(self, bench: "Bench") -> list[str]:
-        """Overload can kill a server, and the trials after it deserve a live one."""
-        crashes = []
-        for server in bench.fleet.servers if bench.fleet else ():
-            if cause := server.failure():
-                crashes.append(f"The server {server.name} died in a trial, and was restarted: {cause}")
-                warn(crashes[-1])
-                server.restart()
-        return crashes
-
     def _check_answering(self, summary: Summary) -> None:
         """A server that has gone would otherwise pass for one with a very low capacity."""
         results = summary.workloads.values()
@@ -191,6 +177,23 @@ class Rig:
                 f"Every request to '{refused[0].model}' failed in two trials in a row ({cause}). "
                 "Check the server, then add --resume."
             )
+
+
+def _given_up(scenario: Scenario, planned_s: float, progress: "Progress") -> bool:
+    if progress.elapsed_s < _FIRST_LOOK_S:
+        return False
+    return lost_cause(
+        scenario.workloads, progress.settled(), progress.settled_s / planned_s, progress.oldest_open_s
+    )
+
+
+def _crashes(bench: "Bench") -> list[str]:
+    """Overload can kill a server. The bench starts it again for the next trial."""
+    servers = bench.fleet.servers if bench.fleet else ()
+    crashes = [f"The server {s.name} died in a trial: {cause}" for s in servers if (cause := s.failure())]
+    for crash in crashes:
+        warn(crash)
+    return crashes
 
 
 def _with_typical_seed(scenario: Scenario) -> Scenario:
@@ -210,16 +213,19 @@ def _with_typical_seed(scenario: Scenario) -> Scenario:
 def _digest(
     purpose: Purpose, scale: float, scenario: Scenario, summary: Summary, records: Records, cost_s: float
 ) -> Trial:
+    measured = records.between(summary.warmup_s, summary.warmup_s + summary.duration_s)
     seen = observe(
         scenario.workloads,
-        records.between(summary.warmup_s, summary.warmup_s + summary.duration_s),
+        measured,
         list(summary.endpoints),
         scale=scale,
         duration_s=summary.duration_s,
         cost_s=cost_s,
         steady=is_steady(scenario),
     )
-    seen.invalid = summary.verdict == "invalid" or not summary.complete
+    seen.invalid = not summary.complete or (
+        summary.verdict == "invalid" and generator_gave_out(scenario.workloads, measured)
+    )
     return Trial(
         **dict(seen),
         purpose=purpose,

@@ -115,6 +115,11 @@ def dedicate(sizes: Sequence[int], demand: Mapping[str, float]) -> list[tuple[st
         model = max(choices, key=lambda m: demand[m] / sum(demand.values()) - room[m] / sum(sizes))
         held[at].append(model)
         room[model] += sizes[at]
+    # Slices of one size are alike, so each model's go side by side.
+    for size in set(sizes):
+        places = [at for at in range(len(sizes)) if sizes[at] == size]
+        for at, on in zip(places, sorted(held[at] for at in places), strict=True):
+            held[at] = on
     return [tuple(on) for on in held]
 
 

@@ -1,0 +1,118 @@
+"""The capacity search and the verdicts' confidence, against queues whose truth is known.
+
+    python benchmarks/capacity.py [live] [search] [confidence] [--short]
+
+`live` runs `migload capacity` on a server that is one queue with a fixed service time, and takes 3 minutes.
+The other two need no clock. `--short` only shows that the benchmark runs, and is too small to judge by.
+"""
+
+import argparse
+import json
+import os
+import platform
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from support import queues
+from support.commands import finish, start
+from support.queue_server import queue_server
+
+TRUTH = 4_000_000
+BOUND_S = 0.06
+SEARCH_S = 170
+
+
+def long_run_capacity(bound_s):
+    """The rate at which a long simulation of the fixed-service queue has `bound_s` as its P99."""
+    low, high = 0.05, 0.98
+    for _ in range(10):
+        middle = (low + high) / 2
+        latency_s = queues.serve(np.random.default_rng(0), "fixed", middle, TRUTH)[1]
+        low, high = (middle, high) if np.quantile(latency_s, 0.99) <= bound_s else (low, middle)
+    return (low + high) / 2 / queues.SERVICE_S
+
+
+def live(short):
+    truth = long_run_capacity(BOUND_S)
+    with queue_server(delay_s=queues.SERVICE_S) as server, tempfile.TemporaryDirectory() as folder:
+        workload = {"model": "m", "rate": 20, "slo": {"p99": f"{BOUND_S}s"}}
+        scenario = Path(folder, "queue.yaml")
+        scenario.write_text(json.dumps({"workloads": [workload], "endpoints": [server.url]}))
+        started = time.monotonic()
+        flags = ["--json", "--out", Path(folder, "out"), "--max-time", "45s" if short else "3m"]
+        done = finish(start("migload", "capacity", scenario, *flags))
+        took_s = time.monotonic() - started
+    found = json.loads(done.stdout or "{}")
+    if not found.get("rps"):
+        sys.exit(done.stderr)
+    error = found["rps"] / truth - 1
+    measured = (
+        f"{found['rps']:.1f}/s ({found['low_rps']:.1f} to {found['high_rps'] or np.inf:.1f}), {error:+.1%}"
+    )
+    yield "Live queue, 10 ms service, P99 60 ms", f"within 7% of {truth:.1f}/s", measured, abs(error) <= 0.07
+    yield "Its time", "at most 180 s", f"{took_s:.0f} s, {len(found['trials'])} trials", took_s <= 180
+
+
+def search(short):
+    size = 30 if short else 300
+    results = [(queue, queue.search(SEARCH_S), truth) for queue, truth in queues.population(size, TRUTH)]
+    errors = np.array([found.rps / truth - 1 for _, found, truth in results])
+    error, load_s = np.sqrt(np.mean(errors**2)), np.mean([queue.load_s for queue, _, _ in results])
+    yield f"Search on {size} simulated queues", "", f"{error:.1%} RMS error in {load_s:.0f} s of load", None
+    for kind in queues.KINDS:
+        own = errors[[queue.kind == kind for queue, _, _ in results]]
+        yield f"Of those, {kind} service times", "", f"{np.mean(abs(own) <= 0.07):.0%} within 7%", None
+    held = np.mean([found.low_rps <= truth <= (found.high_rps or np.inf) for _, found, truth in results])
+    yield "Brackets that hold the truth", "", f"{held:.0%}", None
+    # The longest bisection that is still less exact: the one that is as exact takes longer yet.
+    beaten_s, factor = 0.0, 1.5
+    while factor < 20 and (rival := queues.best_bisection(size, TRUTH, factor * load_s))[0] > error:
+        beaten_s, factor = rival[1], factor * 1.12
+    share = load_s / beaten_s if beaten_s else np.inf
+    measured = f"at most {share:.0%} (bisection falls short with {beaten_s:.0f} s)"
+    yield "Load time against bisection at equal error", "at most 50%", measured, share <= 0.5
+
+
+def confidence(short):
+    runs = 60 if short else 900
+    for requests in (500, 2000, 20_000, 100_000):
+        rates = (0.002, 0.005, 0.008, 0.0125, 0.02, 0.05)
+        wrong = [queues.verdict_rates(requests, rate, runs, TRUTH)[1] for rate in rates]
+        worst = f"{max(wrong):.1%} at a true miss rate of {rates[np.argmax(wrong)]:.2%}"
+        measured = f"{np.mean(wrong):.1%} (worst: {worst})"
+        yield f"Conclusive and wrong, {requests:,} requests", "at most 5%", measured, np.mean(wrong) <= 0.05
+    for rates in ((0.0005, 0.0019, 0.051, 0.1), (0.0019, 0.051)):
+        sure = [queues.verdict_rates(20_000, rate, runs, TRUTH)[0] for rate in rates]
+        each = ", ".join(f"{share:.0%} at {rate:.2%}" for share, rate in zip(sure, rates, strict=True))
+        case = "Conclusive, 20,000 requests, " + ("far from 1%" if len(rates) > 2 else "just 5 times from 1%")
+        yield case, "at least 80%", f"{np.mean(sure):.0%} ({each})", np.mean(sure) >= 0.8
+
+
+def main():
+    parts = {part.__name__: part for part in (live, search, confidence)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", help="live, search or confidence; by default all")
+    parser.add_argument("--short", action="store_true")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"there is no part '{unknown.pop()}'")
+    print("| Case | Target | Measured | |\n|---|---|---|---|")
+    missed = False
+    for name in args.parts or parts:
+        for case, target, measured, met in parts[name](args.short):
+            print(
+                f"| {case} | {target} | {measured} | {'' if met is None else 'met' if met else 'MISSED'} |",
+                flush=True,
+            )
+            missed |= met is not None and not met
+    print(f"\n{os.cpu_count()} CPU cores ({platform.machine()}), Python {platform.python_version()}, no GPU.")
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,33 @@
+"""A study's reports, made again from its JSON file: for one that was killed before it wrote them."""
+
+from pathlib import Path
+
+from migload.common.errors import Exit
+from migload.common.files import read_document
+from migload.report.capacity import print_capacity, write_capacity_report
+from migload.report.compare import print_comparison, write_comparison_report
+from migload.results.studies import CapacityStudy, Comparison
+
+
+def report_study(folder: Path, *, as_json: bool = False) -> Exit | None:
+    """The study's exit status, or None if `folder` holds no capacity search or comparison."""
+    study: CapacityStudy | Comparison
+    if (folder / "capacity.json").is_file():
+        study = read_document(folder / "capacity.json", CapacityStudy)
+        write_capacity_report(study, folder)
+    elif (folder / "compare.json").is_file():
+        study = read_document(folder / "compare.json", Comparison)
+        write_comparison_report(study, folder)
+    else:
+        return None
+    show_study(study, folder, as_json=as_json)
+    return study.exit_status()
+
+
+def show_study(study: CapacityStudy | Comparison, folder: Path, *, as_json: bool = False) -> None:
+    if as_json:
+        print(study.model_dump_json(indent=2))
+    elif isinstance(study, Comparison):
+        print_comparison(study, folder)
+    else:
+        print_capacity(study, folder)
