@@ -5,6 +5,8 @@ import textwrap
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 from migload.models.entries import read_entries
 from migload.scenario.layout import SliceSpec
 from migload.serving.embedded import ensure_installed, stub_environment
@@ -77,3 +79,50 @@ def save_graph(graph, path):
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)])
     path.write_bytes(model.SerializeToString())
     return path
+
+
+def echo_model(repository, name, more_config=""):
+    """A Python-backend twin of `onnx_model`, which needs no CUDA even on a GPU slice."""
+    config = f"""
+        max_batch_size: 8
+        input {{ name: "INPUT" data_type: TYPE_FP32 dims: 64 }}
+        output {{ name: "OUTPUT" data_type: TYPE_FP32 dims: 64 }}
+        {more_config}
+    """
+    source = """
+        import triton_python_backend_utils as pb
+
+        class TritonPythonModel:
+            def execute(self, requests):
+                arrays = [request.inputs()[0].as_numpy() for request in requests]
+                return [pb.InferenceResponse([pb.Tensor("OUTPUT", array)]) for array in arrays]
+    """
+    return python_model(repository, name, config, source)
+
+
+def request_inputs(**arrays):
+    from tritonclient.grpc import InferInput
+    from tritonclient.utils import np_to_triton_dtype
+
+    return [
+        InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+        for name, array in arrays.items()
+    ]
+
+
+def infer(url, model, **arrays):
+    """One request through NVIDIA's own client. It returns the outputs by name."""
+    from tritonclient.grpc import InferenceServerClient
+
+    with InferenceServerClient(url) as client:
+        result = client.infer(model, request_inputs(**arrays), client_timeout=60)
+    return {output.name: result.as_numpy(output.name) for output in result.get_response().outputs}
+
+
+def leftovers(owner_pid):
+    """The processes, shared memory and temporary folders of the servers that this process started."""
+    mark = f"migload-{owner_pid}-"
+    running = [p.pid for p in psutil.process_iter(["cmdline"]) if mark in " ".join(p.info["cmdline"] or ())]
+    return running + [
+        path for top in ("/dev/shm", tempfile.gettempdir()) for path in Path(top).glob(f"{mark}*")
+    ]

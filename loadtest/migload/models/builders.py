@@ -20,6 +20,7 @@ from migload.scenario.servers import ModelSpec
 
 WEIGHTS_SEED = 0
 
+_HOW_TO_SAVE = "Save the weights with torch.save(model.state_dict(), FILE)."
 _STATE_KEYS = ("state_dict", "model_state_dict", "model")
 # What DataParallel, torch.compile and Lightning put before each name.
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.")
@@ -128,6 +129,8 @@ def _from_factory(source: str, folder: Path) -> tuple[Any, list[Path]]:
     if location.endswith(".py"):
         file = folder / Path(location).expanduser()
         folder, location = file.parent, file.stem
+    # It looks for a package called `triton`, and must not find a folder of the user's by that name.
+    importlib.import_module("torch._dynamo")
     sys.path[:0] = [str(folder), str(Path.cwd())]
     try:
         code = importlib.import_module(location)
@@ -160,7 +163,7 @@ def _load_weights(module: Any, path: Path) -> None:
     if isinstance(state, Mapping):
         state = next((state[key] for key in _STATE_KEYS if isinstance(state.get(key), Mapping)), state)
     if not isinstance(state, Mapping):
-        raise BadInput(f"{path} holds no state dict. Save one with torch.save(model.state_dict(), FILE).")
+        raise BadInput(f"{path} holds no state dict. {_HOW_TO_SAVE}")
     expected = set(module.state_dict())
     for prefix in _WRAPPER_PREFIXES:
         if not expected & set(state) and all(str(key).startswith(prefix) for key in state):
@@ -179,6 +182,4 @@ def _read_checkpoint(path: Path) -> Any:
         # A full unpickling would run whatever code the file holds.
         return torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
-        raise BadInput(
-            f"{path} is damaged, or holds more than tensors. Save it with torch.save(model.state_dict(), FILE)."
-        ) from error
+        raise BadInput(f"{path} is damaged, or holds more than tensors. {_HOW_TO_SAVE}") from error

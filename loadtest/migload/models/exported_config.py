@@ -23,7 +23,7 @@ def exported_config(
     queue_delay_s: float | None,
     existing: ModelConfig | None,
 ) -> ModelConfig:
-    """The graph sets the tensors. All else in an `existing` configuration stays, unless a setting is given."""
+    """The graph sets the tensors. All else in an `existing` configuration stays, unless it is given."""
     config = pb.ModelConfig(name=name) if existing is None else copy.deepcopy(existing)
     config.backend = ONNX_BACKEND
     is_batched = signature.is_batched

@@ -55,7 +55,7 @@ def explain(error: Exception, spec: ModelSpec) -> Failure:
     ]
     summary = next(iter(str(cause).strip().splitlines()), "")[:600]
     place = own[-1] if own and source_kind(spec.source) is Kind.FACTORY else ""
-    message = f"{type(cause).__name__}: {summary}{place}\nMend that, or give an .onnx file that loads as its source."
+    message = f"{type(cause).__name__}: {summary}{place}\nMend that, or choose another source."
     return Failure(message=message, is_bad_input=True)
 
 

@@ -109,7 +109,7 @@ def _embedding_rows(graph: Any) -> dict[str, int]:
 def _apply_given(inputs: list[Tensor], given: list[Tensor]) -> None:
     """The graph has the last word on types and ranks. The user's inputs give the usual sizes."""
     by_name = {tensor.name: tensor for tensor in inputs}
-    lengths = {}
+    lengths: dict[str, int] = {}
     for tensor in given:
         if not (actual := by_name.get(tensor.name)):
             raise BadInput(f"it has no input '{tensor.name}'.{did_you_mean(tensor.name, by_name)}")

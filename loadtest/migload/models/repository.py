@@ -1,5 +1,6 @@
 """Keeping a model repository in step with the models that a scenario asks for."""
 
+import os
 import shutil
 import sys
 import tempfile
@@ -127,7 +128,11 @@ def _export(repository: Path, specs: Mapping[str, ModelSpec]) -> None:
     try:
         write_document(workspace / JOBS_FILE, Jobs(specs=list(specs.values())))
         argv = [sys.executable, "-P", "-m", "migload.models.exporter", str(workspace)]
-        with Child(argv, log=workspace / "log", cleanup=["rm", "-rf", "--", str(workspace)]) as child:
+        # Export needs no GPU, and those of this host may be other people's.
+        env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        with Child(
+            argv, env=env, log=workspace / "log", cleanup=["rm", "-rf", "--", str(workspace)]
+        ) as child:
             for index, (name, spec) in enumerate(specs.items()):
                 with step(f"Exporting {name}" + ("" if name == spec.source else f" from {spec.source}")):
                     stamp = _await_stamp(child, workspace / str(index), name)
@@ -150,7 +155,7 @@ def _await_stamp(child: Child, draft: Path, name: str) -> Stamp:
         if status is not None:
             last = " ".join((draft.parent / "log").read_text(errors="replace").strip().splitlines()[-1:])
             raise CannotMeasure(
-                f"The export of '{name}' ended early with status {status}. Check the free memory and disk. {last}"
+                f"The export of '{name}' ended with status {status}. Check free memory and disk. {last}"
             )
         time.sleep(0.05)
 

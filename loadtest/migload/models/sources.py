@@ -99,7 +99,7 @@ def _check_hub_name(source: str) -> None:
         )
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         raise BadInput(
-            f"'{source}' is not a built-in model.{did_you_mean(source, BUILTINS)} Other sources are a Hugging "
-            "Face name with its owner (google-bert/bert-base-uncased), a saved model's folder, "
+            f"'{source}' is not a built-in model.{did_you_mean(source, BUILTINS)} Other sources are a "
+            "Hugging Face name with its owner (google-bert/bert-base-uncased), a saved model's folder, "
             "module:factory, and an .onnx file."
         )

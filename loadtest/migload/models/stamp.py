@@ -21,7 +21,7 @@ class Stamp(Document):
     """The size and the time of change of each local file that went into it."""
     signature: Signature
     difference: float | None = None
-    """ONNX Runtime's largest error against the source, as a share of the largest output. Null if unchecked."""
+    """ONNX Runtime's largest error against the source, as a share of the output. Null if unchecked."""
     warnings: list[str] = Field(default_factory=list)
     max_batch: int | None = None
     queue_delay_s: float | None = None

@@ -35,6 +35,10 @@ def export_module(spec: ModelSpec, folder: Path) -> Stamp:
     examples = [model.example(batch, _other_length(model, batch), seed=batch) for batch in CHECK_BATCHES]
     with torch.no_grad():
         expected = [[output.numpy() for output in model.module(*example)] for example in examples]
+    for part in model.module.modules():
+        # The exporter cannot take transformers' fused attention apart for every model, T5 among them.
+        if hasattr(part, "set_attn_implementation"):
+            part.set_attn_implementation("eager")
     _trace(model, _Half(model.module).eval() if spec.fp16 else model.module, folder / GRAPH_FILE)
 
     session = open_session(folder / GRAPH_FILE)

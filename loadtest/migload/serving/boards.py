@@ -61,7 +61,7 @@ def cpu_specs(layout: Layout) -> list[SliceSpec]:
 def boards_of(
     layout: Layout, devices: Sequence[int | str], gpu_type: str | None = None
 ) -> tuple[list[Board], Sequence[int | str]]:
-    """Each GPU of a legal layout, and the devices that it is for. `gpu_type` stands in where it names none."""
+    """Each GPU of a legal layout, and the devices that it is for. `gpu_type` is the default type."""
     if layout.mig_parted and layout.config:
         wishes, chosen = read_parted(layout.mig_parted, layout.config, gpu_type, devices)
         return [Board(wish, tuple(SliceSpec(slice=name) for name in wish.slices)) for wish in wishes], chosen
@@ -84,7 +84,7 @@ def paper_slices(board: Board, gpu: str) -> list[Slice]:
         return [Slice(board.specs[0], WHOLE_GPU, size, gpu=gpu, gpu_type=kind.name if kind else None)]
     if kind is None:
         raise BadInput(
-            "The layout does not say which GPU it is for. Give its GPUs a 'type', or use --gpu-type a100-80gb."
+            "The layout does not say which GPU it is for. Give it a 'type', or use --gpu-type a100-80gb."
         )
     return [
         Slice(spec, profile.name, profile.compute_slices, start, gpu, kind.name)

@@ -152,7 +152,7 @@ def _verify(wheel: Path) -> None:
     if digest != WHEEL_SHA256[platform.machine()]:
         raise CannotMeasure(
             f"{wheel.name} has the SHA-256 {digest}, which is not that of NVIDIA's wheel: the download was "
-            "cut off or altered. Nothing was installed. Run `pip cache remove 'nvidia_pytriton*'` and try again."
+            "cut off or altered. Nothing was installed. Try again, with PIP_NO_CACHE_DIR=1 if it recurs."
         )
 
 

@@ -23,7 +23,7 @@ from migload.serving.server import Recipe, Server
 from migload.serving.slices import FleetOptions, GpuRequest, Reservation, hold, plan_slices, reserve_slices
 from migload.serving.staging import tuned_entries
 
-__all__ = ["Fleet", "FleetOptions", "Server", "reserve_slices", "start_fleet"]
+__all__ = ["Fleet", "FleetOptions", "Server", "prepare_servers", "reserve_slices", "serve_on", "start_fleet"]
 
 MAX_LOCAL_SERVERS = 256
 
@@ -50,8 +50,20 @@ def start_fleet(
     """Check, export, partition and start, in that order, and undo all but the export on exit."""
     plan = plan_slices(scenario, layout_name, options)
     specs = plan.specs if isinstance(plan, GpuRequest) else [entry.spec for entry in plan.slices]
-    launcher = _prepare(scenario, specs, options, on_gpu=isinstance(plan, GpuRequest))
-    with hold(plan, log_folder, options) as held, ExitStack() as stack:
+    launcher = prepare_servers(scenario, specs, options, on_gpu=isinstance(plan, GpuRequest))
+    with (
+        hold(plan, log_folder, options) as held,
+        serve_on(scenario, held, launcher, log_folder, options) as fleet,
+    ):
+        yield fleet
+
+
+@contextmanager
+def serve_on(
+    scenario: Scenario, held: Reservation, launcher: Launcher, log_folder: Path, options: FleetOptions
+) -> Iterator[Fleet]:
+    """Ready servers on slices that are already held, with a launcher from `prepare_servers`."""
+    with ExitStack() as stack:
         log_folder.mkdir(parents=True, exist_ok=True)
         placed = _servers(scenario, held.slices, launcher, log_folder, options)
         servers = list(placed)
@@ -66,10 +78,10 @@ def start_fleet(
         yield Fleet(servers, held.slices, held.device, held.gpus, held.hardware, warnings)
 
 
-def _prepare(
+def prepare_servers(
     scenario: Scenario, specs: Sequence[SliceSpec], options: FleetOptions, *, on_gpu: bool
 ) -> Launcher:
-    """All that can be refused is refused before the export and the download, and those before any GPU changes."""
+    """Refuse what can be refused, then export and download. No GPU has changed yet."""
     if (count := sum(spec.servers for spec in specs)) > MAX_LOCAL_SERVERS:
         raise BadInput(
             f"The layout has {count} servers, and migload starts at most {MAX_LOCAL_SERVERS} on one machine. "
@@ -151,7 +163,7 @@ def _check_mps(held: Reservation, placed: dict[Server, Slice]) -> None:
 
 
 def _off_gpu_warnings(servers: Sequence[Server]) -> list[str]:
-    """A model that is to run on the GPU fails if it cannot. One that asks for the CPU gets it, with a warning."""
+    """A model that cannot have the GPU fails to load. One that asks for the CPU gets a warning."""
     on_cpu = {
         entry.name: None
         for server in servers

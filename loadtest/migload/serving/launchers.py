@@ -100,8 +100,8 @@ class Embedded(Launcher):
         for model, backend in backends.items():
             if backend not in (*_OUR_BACKENDS, "python", "ensemble"):
                 raise CannotMeasure(
-                    f"'{model}' needs Triton's {backend} backend, and the embedded server has only ONNX Runtime "
-                    "and Python. Use `server: {launcher: docker}`, with an 'image' that has it."
+                    f"'{model}' needs Triton's {backend} backend, and the embedded server has only ONNX "
+                    "Runtime and Python. Use `server: {launcher: docker}`, with an 'image' that has it."
                 )
         if ONNX_BACKEND in backends.values():
             require("Serving an ONNX model", "onnxruntime")

@@ -32,10 +32,11 @@ def find_cause(log: str) -> str | None:
             cause = re.sub(
                 r"^(Internal|Invalid argument|Not found): ", "", failure["cause"] or failure["reason"]
             )
-            return f"'{failure['model'] or failure['folder']}' did not load: {cause}"
+            hint = ". CUDA does not see the slice: run `migload doctor`." * ("no GPUs are available" in cause)
+            return f"'{failure['model'] or failure['folder']}' did not load: {cause}{hint}"
     errors = [line for line in lines if re.match(r"[EF]\d{4} ", line)]
     unformatted = [line for line in lines if re.search(r"(?i)^signal \(|error|unrecognized|invalid", line)]
-    unformatted = [line for line in unformatted if not re.match(r"[IW]\d{4} |[|+ ]", line)]
+    unformatted = [line for line in unformatted if not re.match(r"[IW]\d{4} |[|+\s]", line)]
     return _message((errors or unformatted)[-1]) if errors or unformatted else None
 
 

@@ -174,7 +174,7 @@ class _Run:
         while self.child.poll() is None:
             if self._answers():
                 self.server_pid = self.recipe.launcher.server_pid(self.launch, self.child.pid)
-                # Both ends hold the regions open by now. Without names, not even kill -9 can leave them behind.
+                # Both ends hold the regions open by now. Unnamed, they cannot outlast even a kill -9.
                 for region in _SHARED_MEMORY.glob(f"{self.launch.token}-*"):
                     region.unlink(missing_ok=True)
                 return True

@@ -152,7 +152,7 @@ def _pinned(specs: Sequence[SliceSpec]) -> Reservation:
         replace(entry, cpus=tuple(next(free) for _ in range(entry.size)), env=_cpu_env(entry.size))
         for entry in unpinned
     ]
-    crowded = "The slices take every core, so the load generator competes with them. Leave it one for finer figures."
+    crowded = "The slices take every core, so the load generator competes with them. Leave it one."
     return Reservation(slices, "cpu", warnings=[crowded] if needed == len(cpus) else [])
 
 

@@ -9,7 +9,7 @@ import ctypes
 import importlib
 from typing import Any
 
-import c_python_backend_utils
+import c_python_backend_utils  # type: ignore[import-not-found]
 import numpy as np
 from numpy.typing import NDArray
 
@@ -44,7 +44,7 @@ def _mend_inputs() -> None:
     door: Any = importlib.import_module("numpy.core.multiarray")
     capsule = door._ARRAY_API
     real = (_POINTER * _API_ENTRIES).from_address(_open_capsule(capsule, None))
-    new_array = _NewFromDescr(real[_NEW_FROM_DESCR])
+    new_array = ctypes.cast(real[_NEW_FROM_DESCR] or 0, _NewFromDescr)
     contiguous = _NewFromDescr(lambda *args: new_array(*args[:4], None, *args[5:]))
     table = type(real).from_buffer_copy(real)
     table[_NEW_FROM_DESCR] = ctypes.cast(contiguous, _POINTER)
@@ -79,7 +79,7 @@ def _mend_outputs(utils: Any) -> None:
 
 
 def _sized_view(array: NDArray[Any]) -> tuple[NDArray[Any], ctypes.c_uint64]:
-    """A view with a dtype of its own, whose flags hold the item size. It owns no data, so that is harmless."""
+    """A view with a dtype of its own, whose flags hold the item size. It owns no data for them to harm."""
     view = array.view(array.dtype.newbyteorder("|"))
     flags = ctypes.c_uint64.from_address(id(view.dtype) + _FLAGS_OFFSET)
     flags.value = array.itemsize

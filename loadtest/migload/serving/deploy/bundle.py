@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -68,11 +69,8 @@ class Bundle:
         ]
         blocks += [f"**Warning:** {warning}" for warning in self.warnings]
         for number, (text, commands) in enumerate(self.steps, 1):
-            blocks.append(f"{number}. {text}")
-            if commands:
-                blocks.append(
-                    "\n".join(f"   {line}" for line in ("```console", *(f"$ {c}" for c in commands), "```"))
-                )
+            listing = "\n".join(["```console", *(f"$ {command}" for command in commands), "```"])
+            blocks += [f"{number}. {text}", textwrap.indent(listing, " " * len(f"{number}. "))]
         return "\n\n".join(blocks) + "\n"
 
 

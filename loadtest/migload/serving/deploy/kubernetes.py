@@ -1,7 +1,6 @@
 """A layout on Kubernetes: from partitioning the node to fetching the results."""
 
 import json
-import shlex
 from pathlib import Path
 
 from migload.common.errors import BadInput
@@ -93,7 +92,7 @@ def _add_partitioning(bundle: Bundle, topology: Topology, settings: Settings) ->
     bundle.add_step(
         "Give the GPU Operator the layout.",
         "kubectl apply -f gpu-operator.yaml",
-        f"kubectl patch clusterpolicies.nvidia.com/cluster-policy --type merge -p {shlex.quote(json.dumps(patch))}",
+        f"kubectl patch clusterpolicies.nvidia.com/cluster-policy --type merge -p '{json.dumps(patch)}'",
     )
     for number, host in enumerate(topology.hosts):
         node = f"NODE_{number}" if len(topology.hosts) > 1 else "NODE"
@@ -128,7 +127,8 @@ def _add_storage(bundle: Bundle, topology: Topology, settings: Settings) -> None
     bundle.add_yaml("copy-models.yaml", pod)
     repository = bundle.quoted(topology.scenario.model_repository)
     # tar follows links, which `kubectl cp` would skip.
-    upload = f"(cd {repository} && tar -chf - -- */) | {_kubectl(settings)} exec -i {_MODELS_POD} -- tar -xf - -C {MODELS_PATH}"
+    unpack = f"{_kubectl(settings)} exec -i {_MODELS_POD} -- tar -xf - -C {MODELS_PATH}"
+    upload = f"(cd {repository} && tar -chf - -- */) | {unpack}"
     bundle.add_step("Copy the models to their volume.", *_through("copy-models.yaml", [upload]))
 
 
@@ -160,11 +160,12 @@ def _add_load(bundle: Bundle, topology: Topology, settings: Settings) -> None:
         ]
         bundle.add_step("Copy the files that the scenario reads.", *_through("copy-results.yaml", copies))
     pod = f"pod --selector job-name={MASTER}"
+    ended = "{.status.succeeded}{.status.failed}"
     exit_code = "{.items[0].status.containerStatuses[0].state.terminated.exitCode}"
     bundle.add_step(
-        "Run the test. The Job succeeds only if the SLOs are met, and the last command prints the exit status.",
+        "Run the test. The Job succeeds only if the SLOs are met. The last command prints the exit status.",
         "kubectl apply -f load.yaml",
-        f"until {kubectl} get job/{MASTER} -o jsonpath='{{.status.succeeded}}{{.status.failed}}' | grep -q 1; do sleep 5; done",
+        f"until {kubectl} get job/{MASTER} -o jsonpath='{ended}' | grep -q 1; do sleep 5; done",
         f"{kubectl} logs job/{MASTER} --container master",
         f"{kubectl} get {pod} -o jsonpath='{exit_code}'",
     )

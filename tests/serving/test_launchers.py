@@ -1,0 +1,185 @@
+"""GPU slices, against stand-ins for NVML, docker and MPS that record their calls and start the real Triton."""
+
+import csv
+import os
+import platform
+import shlex
+
+import numpy as np
+import psutil
+import pytest
+
+from migload.common.errors import BadInput, CannotMeasure
+from migload.scenario.servers import ServerSpec
+from migload.serving.fleet import FleetOptions
+from migload.serving.launchers import DEFAULT_IMAGE, Docker, Launch, choose_launcher
+from support.nvml import Host, uuid
+from support.triton import echo_model, embedded_command, infer, onnx_model
+
+YES = FleetOptions(yes=True)
+ROW = np.ones((1, 64), "float32")
+
+DOCKER = """
+printf '%s\\t' "$@" > "$CALLS/docker-$1-$$"
+case $1 in
+  image) [ -e "$CALLS/pulled" ] ;;
+  pull) touch "$CALLS/pulled" ;;
+  inspect) cat "$CALLS/$4" ;;
+  run) echo $$ > "$CALLS/$4"
+       while [ "$1" != tritonserver ]; do shift; done
+       shift; exec {triton} "$@" ;;
+esac
+"""
+# A client is whoever has the daemon's pipe folder in its environment, unless MPS_DEAF is set.
+LOCAL = """
+[ -z "$CUDA_MPS_PIPE_DIRECTORY" ] || echo $$ >> "$CUDA_MPS_PIPE_DIRECTORY/clients"
+exec {triton} "$@"
+"""
+MPS = """
+cd "$CUDA_MPS_PIPE_DIRECTORY"
+if [ "$1" = -f ]; then echo "$CUDA_VISIBLE_DEVICES" >> "$CALLS/daemons"; touch control; exec sleep 120; fi
+[ -e control ] || exit 1
+read -r command _
+case $command in
+  get_server_list) echo 77 ;;
+  get_client_list) [ -n "$MPS_DEAF" ] || cat clients ;;
+esac
+"""
+
+
+@pytest.fixture
+def calls(tmp_path, put_on_path, monkeypatch):
+    argv, env = embedded_command()
+    triton = shlex.join(["env", *(f"{key}={value}" for key, value in env.items()), *argv])
+    put_on_path("docker", DOCKER.format(triton=triton))
+    put_on_path("tritonserver", LOCAL.format(triton=triton))
+    put_on_path("nvidia-cuda-mps-control", MPS)
+    (tmp_path / "calls").mkdir()
+    monkeypatch.setenv("CALLS", str(tmp_path / "calls"))
+    return tmp_path / "calls"
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    host = Host(tmp_path, monkeypatch, "a100-80gb")
+    before = host.gpu.settings()
+    yield host
+    assert host.gpu.settings() == before
+
+
+def recorded(calls, command):
+    return [path.read_text().split("\t")[:-1] for path in calls.glob(f"docker-{command}-*")]
+
+
+def values(argv, flag):
+    return [argv[index + 1] for index, arg in enumerate(argv) if arg == flag]
+
+
+@pytest.mark.slow
+def test_docker_pulls_once_then_runs_and_removes_one_container_for_each_mig_device(
+    fleet_of, models, calls, host
+):
+    folder = echo_model(models, "m", "instance_group { kind: KIND_CPU }")
+    with fleet_of("4g+3g", YES, server={"launcher": "docker", "args": ["--log-verbose=0"]}) as fleet:
+        assert [(s.slice, s.gpu, s.launcher, s.backend) for s in fleet.servers] == [
+            (name, uuid(0), "docker", "native") for name in ("4g.40gb", "3g.40gb")
+        ]
+        assert all(infer(server.url, "m", INPUT=ROW) and server.pids() for server in fleet.servers)
+        assert any("KIND_CPU" in warning for warning in fleet.warnings)
+    runs = recorded(calls, "run")
+    assert recorded(calls, "pull") == [["pull", DEFAULT_IMAGE]]
+    assert sorted(values(run, "--gpus")[0] for run in runs) == [f'"device={uuid(0, at)}"' for at in (0, 4)]
+    for run in runs:
+        assert f"type=bind,source={folder},target={folder},readonly" in values(run, "--mount")
+        assert (values(run, DEFAULT_IMAGE), run[-1]) == (["tritonserver"], "--log-verbose=0")
+        assert "--grpc-address=127.0.0.1" in run
+        assert ["rm", "--force", *values(run, "--name")] in recorded(calls, "rm")
+
+
+@pytest.mark.slow
+def test_mps_inside_one_mig_slice_beside_time_slicing_in_another(fleet_of, models, calls, host):
+    echo_model(models, "m")
+    layout = [
+        {"slice": "4g", "servers": 2, "sharing": "mps", "mps_threads": 50},
+        {"slice": "3g", "servers": 2},
+    ]
+    with fleet_of(layout, YES, server={"launcher": "auto"}) as fleet:
+        seen = [
+            (s.sharing, s.weight, env["CUDA_VISIBLE_DEVICES"], env.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"))
+            for s in fleet.servers
+            for env in [psutil.Process(s.pid).environ()]
+        ]
+        assert {server.launcher for server in fleet.servers} == {"local"}
+    assert seen == [("mps", 2, uuid(0, 0), "50")] * 2 + [("time-slicing", 1.5, uuid(0, 4), None)] * 2
+    assert (calls / "daemons").read_text().split() == [uuid(0, 0)]
+
+
+@pytest.mark.slow
+def test_a_server_that_missed_the_mps_daemon_is_an_error(fleet_of, models, calls, host, monkeypatch):
+    echo_model(models, "m")
+    monkeypatch.setenv("MPS_DEAF", "1")
+    with (
+        pytest.raises(CannotMeasure, match="gpu-0 should use MPS"),
+        fleet_of({"slice": "gpu", "sharing": "mps"}, server={"launcher": "local"}),
+    ):
+        pass
+
+
+@pytest.mark.slow
+def test_an_onnx_model_on_a_gpu_slice_without_cuda_is_an_error(fleet_of, models, host):
+    onnx_model(models, "m")
+    with pytest.raises(CannotMeasure, match=r"'m' did not load.*migload doctor"), fleet_of(None):
+        pass
+
+
+def test_auto_prefers_a_native_server_on_a_gpu_and_pulls_nothing(calls, tmp_path, monkeypatch):
+    def chosen(on_gpu, backend="onnxruntime"):
+        return choose_launcher(ServerSpec(), [backend], on_gpu=on_gpu).name
+
+    (tmp_path / "bin/touch").symlink_to("/bin/touch")
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    assert [chosen(True), chosen(False), chosen(False, "tensorrt")] == ["local", "embedded", "local"]
+    (tmp_path / "bin/tritonserver").unlink()
+    assert chosen(True) == "embedded"
+    (calls / "pulled").touch()
+    assert [chosen(True), chosen(False)] == ["docker", "embedded"]
+    assert not recorded(calls, "pull")
+
+
+def test_a_docker_engine_that_is_down_is_reported_in_its_own_words(fleet_of, models, put_on_path):
+    echo_model(models, "m")
+    put_on_path("docker", "echo 'Is the docker daemon running?' >&2; exit 1")
+    with (
+        pytest.raises(CannotMeasure, match="daemon running"),
+        fleet_of("1cpu", server={"launcher": "docker"}),
+    ):
+        pass
+
+
+def docker_argv(tmp_path, env=None, cpus=None):
+    return Docker(None).command(Launch("token", tmp_path, [], env or {}, cpus, 9001, None, ())).argv
+
+
+def test_a_container_under_mps_shares_the_daemons_pipes_memory_and_user(tmp_path):
+    argv = docker_argv(tmp_path, {"CUDA_VISIBLE_DEVICES": "MIG-1", "CUDA_MPS_PIPE_DIRECTORY": "/pipes"})
+    assert "--ipc=host" in argv
+    assert values(argv, "--user") == [f"{os.getuid()}:{os.getgid()}"]
+    assert values(argv, "--env") == ["CUDA_MPS_PIPE_DIRECTORY=/pipes"]
+    assert "type=bind,source=/pipes,target=/pipes" in values(argv, "--mount")
+
+
+def test_a_container_on_a_mac_is_published_on_loopback_with_its_cores_and_no_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    argv = docker_argv(tmp_path, {"CUDA_VISIBLE_DEVICES": ""}, (2, 3))
+    assert [arg for arg in argv if arg.startswith(("--publish", "--gpus"))] == [
+        "--publish=127.0.0.1:9001:9001"
+    ]
+    assert values(argv, "--cpuset-cpus") == ["2,3"]
+
+
+def test_names_cannot_add_options_to_dockers_command_line(tmp_path):
+    folder = tmp_path / 'a,b"c'
+    (mount,) = csv.reader(values(docker_argv(folder), "--mount"))
+    assert mount == ["type=bind", f"source={folder}", f"target={folder}", "readonly"]
+    with pytest.raises(BadInput, match="not the name of an image"):
+        Docker("--privileged")
