@@ -1,3 +1,159 @@
+"""`migload power tune` and `migload power merge`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from migload.cli import options
+from migload.cli.gpu import device_list
+from migload.common.errors import BadInput, Exit
+
+if TYPE_CHECKING:
+    from migload.gpu.wishes import PowerSetting
+    from migload.scenario.schema import Scenario
+
 app = typer.Typer()
+power = typer.Typer(help="Tune power under the SLOs, or add a power log to a run.", no_args_is_help=True)
+app.add_typer(power, name="power")
+
+_TABLES = (".csv", ".tsv", ".txt", ".jsonl")
+_SETTLE_S = 10.0
+
+
+@power.command()
+def tune(
+    file: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="FILE",
+            help="A scenario. Or a recorded sweep: an earlier result folder, its sweep.csv, or Zeus's table.",
+            show_default=False,
+        ),
+    ] = None,
+    out: options.Out = None,
+    layout: options.LayoutName = None,
+    power_limits: Annotated[str, typer.Option(metavar="LIST", help="Try these limits: 200W,300W.")] = "",
+    clocks: Annotated[
+        str, typer.Option(metavar="LIST", help="Try these locked clocks: 900MHz,1200MHz.")
+    ] = "",
+    duration: Annotated[
+        str | None, typer.Option("--run-time", "-t", metavar="TIME", help="The measured time of each run.")
+    ] = None,
+    settle: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Load before each run. Default: the warm-up, and at least 10s."),
+    ] = None,
+    repeats: Annotated[
+        int | None, typer.Option(min=1, max=50, help="Runs of each setting. Default: 2.")
+    ] = None,
+    train: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL", help="Tune the training of a built-in model, or of one in FILE's models."
+        ),
+    ] = None,
+    batch: Annotated[int | None, typer.Option(min=1, max=10**6, help="For training. Default: 32.")] = None,
+    length: Annotated[int | None, typer.Option(min=1, max=10**6, help="For training on sequences.")] = None,
+    max_slowdown: Annotated[
+        str | None, typer.Option(metavar="SHARE", help="What training may lose to the default. Default: 5%.")
+    ] = None,
+    job: Annotated[
+        str | None, typer.Option(metavar="WORDS", help="Of a recorded sweep, only the jobs with these words.")
+    ] = None,
+    price_per_kwh: Annotated[float, typer.Option(metavar="PRICE", help="For the yearly cost.")] = 0.15,
+    processes: options.Processes = 1,
+    devices: options.Devices = None,
+    yes: options.Yes = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Find the power limit or clock that takes the least energy and still meets the SLOs."""
+    from migload.common.units import parse_share
+    from migload.report.power import print_power_study
+    from migload.scenario.layout import Neighbour
+    from migload.scenario.overrides import override
+    from migload.studies.power_tune import Goal, Sweep, tune_recorded, tune_serving, tune_training
+
+    goal = Goal(parse_share(max_slowdown or "5%"), price_per_kwh)
+    if not train:
+        _refuse({"--batch": batch, "--length": length}, "--train")
+    if file and (file.is_dir() or file.suffix.lower() in _TABLES):
+        live = {"--layout": layout, "--power-limits": power_limits, "--clocks": clocks, "-t": duration}
+        live |= {"--settle": settle, "--devices": devices, "--train": train}
+        _refuse(live | {"--repeats": repeats, "--dry-run": dry_run}, "a live sweep, and this one is recorded")
+        study, folder = tune_recorded(file, job, goal, out)
+    else:
+        _refuse({"--job": job}, "a recorded sweep")
+        how = Sweep(_settings(power_limits, clocks), repeats or 2, yes, dry_run, processes)
+        scenario = _scenario(file, train)
+        settling = settle or max(scenario.warmup, _SETTLE_S)
+        scenario = override(scenario, devices=devices, duration=duration, warmup=settling)
+        if train:
+            training = Neighbour(train=train, batch=batch or 32, length=length)
+            study, folder = tune_training(scenario, layout, training, how, goal, out)
+        else:
+            _refuse({"--max-slowdown": max_slowdown}, "training, and serving keeps to its SLOs")
+            study, folder = tune_serving(scenario, layout, how, goal, out)
+    if as_json:
+        print(study.model_dump_json(indent=2))
+    else:
+        print_power_study(study, folder)
+    raise typer.Exit(study.exit_status())
+
+
+def _scenario(file: Path | None, train: str | None) -> "Scenario":
+    from migload.scenario.files import build_scenario, load_scenario
+
+    if file:
+        return load_scenario(file)
+    if not train:
+        raise BadInput(
+            "Give a scenario, a recorded sweep, or --train with a built-in model such as resnet50."
+        )
+    return build_scenario({"workloads": [{"model": train, "rate": 1}]}, source="--train")
+
+
+def _settings(power_limits: str, clocks: str) -> "list[PowerSetting]":
+    from migload.common.units import parse_mhz, parse_watts
+    from migload.gpu.wishes import PowerSetting
+
+    settings = [PowerSetting(limit_w=parse_watts(text)) for text in power_limits.split(",") if text.strip()]
+    settings += [PowerSetting(clock_mhz=parse_mhz(text)) for text in clocks.split(",") if text.strip()]
+    if not all(map(any, settings)):
+        raise BadInput("A power limit or clock must be above 0. Remove the 0.")
+    return settings
+
+
+def _refuse(flags: Mapping[str, object], purpose: str) -> None:
+    for flag, value in flags.items():
+        if value:
+            raise BadInput(f"{flag} is for {purpose}. Remove it.")
+
+
+@power.command()
+def merge(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.", show_default=False)],
+    log: Annotated[
+        Path, typer.Argument(metavar="LOG", help="An nvidia-smi --format=csv log.", show_default=False)
+    ],
+    timezone: Annotated[
+        str | None, typer.Option(metavar="ZONE", help="The log's, if not this machine's: UTC, Europe/Berlin.")
+    ] = None,
+    devices: options.Devices = None,
+    as_json: options.Json = False,
+) -> None:
+    """Add the power in an nvidia-smi log to a finished run, and rebuild its reports."""
+    from migload.report.run import print_run, write_run_report
+    from migload.results.folder import open_run, rebuild_run
+    from migload.results.power import merge_log
+
+    merge_log(folder, open_run(folder).manifest, log, timezone, device_list(devices))
+    run = rebuild_run(folder)
+    write_run_report(run)
+    if as_json:
+        print(run.summary.model_dump_json(indent=2))
+    else:
+        print_run(run)
+    raise typer.Exit(run.summary.exit_status() if run.summary.power else Exit.NOT_MEASURED)

@@ -1,7 +1,6 @@
 """Power samples from a log of `nvidia-smi --query-gpu=... --format=csv`."""
 
 import re
-import tempfile
 from collections.abc import Sequence
 from datetime import tzinfo
 from pathlib import Path
@@ -49,7 +48,7 @@ def time_zone(name: str | None) -> tzinfo:
 
 def read_smi_log(path: Path, timezone: str | None, gpus: Sequence[int | str]) -> Any:
     """A pyarrow table of the chosen GPUs' samples, with `time_ns` counted from 1970."""
-    zone, table = time_zone(timezone), _read_whole_rows(path)
+    zone, table = time_zone(timezone), _read_rows(path)
     clock = find_time_column(table)
     if clock is None or table.find(*_POWER) is None:
         raise BadInput(f"{path} needs a header with 'timestamp' and 'power.draw'. Record it with: {COMMAND}")
@@ -73,34 +72,11 @@ def read_smi_log(path: Path, timezone: str | None, gpus: Sequence[int | str]) ->
     return pa.table(columns | figures).filter(chosen)
 
 
-def _read_whole_rows(path: Path) -> Table:
-    """A log that is still being written, or whose writer was killed, ends in the middle of a row."""
-    text, expect = read_text(path), ["timestamp", *_POWER]
-    if re.search(r"^\| NVIDIA-SMI|^=+NVSMI LOG|^# ?gpu +pwr", text[:100_000], re.MULTILINE):
-        raise BadInput(
-            f"{path} is nvidia-smi's screen output, not a log over time. Record one with: {COMMAND}"
-        )
-    whole, _, last = text.rpartition("\n")
-    earlier = whole.rpartition("\n")[2]
-    if not last.strip() or not _looks_cut(last, earlier):
-        return read_table(path, expect=expect)
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as copy:
-        copy.write(whole + "\n")
-        copy.flush()
-        try:
-            table = read_table(Path(copy.name), expect=expect)
-        except BadInput as error:
-            raise BadInput(str(error).replace(copy.name, str(path))) from None
-    return table
-
-
-def _looks_cut(last: str, earlier: str) -> bool:
-    """Whether a row has the shape of only the start of the row before it."""
-
-    def shape(row: str) -> str:
-        return re.sub(r"\d+(?=[., ]|$)", "0", re.sub(r"(?<=\.)\d+", lambda m: "d" * len(m[0]), row))
-
-    return shape(last) != shape(earlier) and last.count(",") <= earlier.count(",") and ", " in earlier
+def _read_rows(path: Path) -> Table:
+    if re.search(r"^\| NVIDIA-SMI|^=+NVSMI LOG|^# ?gpu +pwr", read_text(path)[:100_000], re.MULTILINE):
+        raise BadInput(f"{path} is nvidia-smi's screen output, not a log. Record one with: {COMMAND}")
+    # A log that is still being written, or whose writer was killed, ends in the middle of a row.
+    return read_table(path, expect=["timestamp", *_POWER], whole_lines=True)
 
 
 def _identities(table: Table, time_ns: NDArray[np.int64]) -> tuple[NDArray[np.str_], list[int | None]]:
