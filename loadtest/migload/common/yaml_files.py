@@ -32,6 +32,7 @@ class YamlFile:
 
 def read_yaml(path: Path) -> YamlFile:
     """A file's content by the YAML 1.2 core schema, and the line of each key and item."""
+    # Text copied from a web page may be indented with no-break spaces.
     text = read_text(path, MAX_BYTES).replace("\N{NO-BREAK SPACE}", " ")
     try:
         root = yaml.compose(text, Loader=yaml.BaseLoader)
@@ -49,7 +50,8 @@ def read_yaml(path: Path) -> YamlFile:
 
 def dump_yaml(content: Any) -> str:
     """YAML in which every string reads back as that string, here and in other tools."""
-    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
+    text = yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
+    return text.replace("\N{NO-BREAK SPACE}", "\\_")
 
 
 class _Dumper(yaml.SafeDumper):
@@ -58,7 +60,9 @@ class _Dumper(yaml.SafeDumper):
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
         ambiguous = any(re.fullmatch(pattern, data) for pattern, _ in _SCALARS)
-        style = '"' if ambiguous or "\N{NO-BREAK SPACE}" in data else "|" if "\n" in data else None
+        style = (
+            '"' if ambiguous or re.search("[\x85\xa0\u2028\u2029]", data) else "|" if "\n" in data else None
+        )
         return self.represent_scalar("tag:yaml.org,2002:str", data, style)
 
 
@@ -69,14 +73,22 @@ class _Builder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.lines: dict[Place, int] = {}
-        self.values = 0
+        self._sizes: dict[int, int] = {}
+
+    def size(self, node: yaml.Node, depth: int) -> int:
+        """The values that a node expands to, found without expanding it."""
+        if depth > MAX_DEPTH:
+            raise self._error(node, f"this is nested more than {MAX_DEPTH} deep. Flatten it.")
+        if isinstance(node, yaml.ScalarNode):
+            return 1
+        if id(node) not in self._sizes:
+            children = [pair[1] for pair in node.value] if isinstance(node, yaml.MappingNode) else node.value
+            self._sizes[id(node)] = 1 + sum(self.size(child, depth + 1) for child in children)
+        return self._sizes[id(node)]
 
     def build(self, node: yaml.Node, place: Place) -> Any:
-        self.values += 1
-        if self.values > MAX_VALUES:
+        if self.size(node, len(place)) > MAX_VALUES:
             raise self._error(node, f"aliases expand to over {MAX_VALUES:,} values. Use fewer of them.")
-        if len(place) > MAX_DEPTH:
-            raise self._error(node, f"this is nested more than {MAX_DEPTH} deep. Flatten it.")
         self.lines.setdefault(place, node.start_mark.line + 1)
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, place)

@@ -177,6 +177,8 @@ class _Link:
         outgoing.clear()
         self._write_due = False
         self._poller.writers.pop(self._descriptor, None)
+        if self.connection.retired and self.connection.idle:
+            self.close()
 
     def _read(self) -> None:
         connection = self.connection
@@ -194,9 +196,7 @@ class _Link:
             self._fail(error.strerror or "connection lost")
         except ProtocolError as error:
             self._fail(f"protocol error: {error}")
-        if connection.retired and connection.idle:
-            self.close()
-        elif connection.outgoing:
+        if connection.outgoing or connection.retired:
             self.flush_soon()
 
     def _fail(self, reason: str) -> None:

@@ -94,7 +94,7 @@ def _beside_scenario(path: Path, info: ValidationInfo) -> Path:
 
 
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | int | float) else value
+    return [value] if isinstance(value, str | int | float | Path) else value
 
 
 def _lower(value: Any) -> Any:

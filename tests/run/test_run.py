@@ -1,0 +1,96 @@
+"""`migload run` and the Python API."""
+
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from migload.run.preemption import plan_steps
+from migload.scenario.servers import Preemption
+from support.commands import migload
+from support.queue_server import queue_server
+from support.scenarios import requests_of, summary_of, write_scenario
+
+
+@pytest.mark.slow
+def test_json_output_secrets_and_an_inconclusive_verdict(tmp_path, out):
+    with queue_server(0, token="Bearer s3cr3t") as server:
+        workload = {"model": "m", "rate": 50, "slo": {"p99.9": "5s"}}
+        scenario = write_scenario(
+            tmp_path, workload, endpoints=[server.url], metadata={"authorization": "Bearer ${TOKEN}"}
+        )
+        done = migload(
+            "run", scenario, "--out", out, "--json", "--require-conclusive", env={"TOKEN": "s3cr3t"}
+        )
+    assert done.returncode == 4 and json.loads(done.stdout) == summary_of(out)
+    assert summary_of(out)["verdict"] == "met" and summary_of(out)["more_s"] > 1
+    assert not any(b"s3cr3t" in path.read_bytes() for path in out.rglob("*") if path.is_file())
+    again = migload("run", scenario, "--out", out)
+    assert again.returncode == 2 and "overwrites nothing" in again.stderr
+
+
+@pytest.mark.slow
+def test_until_conclusive_stops_once_it_is_sure(server, out):
+    flags = ["-H", server.url, "--model", "m", "--rate", 200, "--slo", "p90=5s", "--warmup", 0, "-t", 1]
+    assert (
+        migload("run", *flags, "--until-conclusive", "2m", "--require-conclusive", "--out", out).returncode
+        == 0
+    )
+    assert summary_of(out)["duration_s"] < 60 and json.loads((out / "run.json").read_text())["looks"] > 10
+
+
+@pytest.mark.slow
+def test_the_api_runs_in_a_thread_and_leaves_the_interpreter_unpatched(server, tmp_path, out):
+    scenario = write_scenario(
+        tmp_path, {"model": "m", "rate": 20, "arrivals": "constant"}, endpoints=[server.url]
+    )
+    script = f"""
+import sys, concurrent.futures, migload
+run = concurrent.futures.ThreadPoolExecutor().submit(migload.run_scenario, {str(scenario)!r}, out={str(out)!r}).result()
+assert migload.open_run(run.folder).summary == run.summary
+print(run.summary.workloads["m"].ok, sorted({{"gevent", "locust", "torch"}} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "20 []\n"
+
+
+@pytest.mark.slow
+def test_preempting_one_of_two_tritons_is_accounted_for_and_recovers(tmp_path, out, served):
+    workload = {"model": "m", "rate": 100, "arrivals": "constant", "slo": {"p99": "5s"}}
+    preemption = {"notice": "0.5s", "events": [{"at": "1s", "servers": [1], "back_after": "0.5s"}]}
+    scenario = write_scenario(tmp_path, workload, **served, preemption=preemption, duration="8s")
+    assert migload("run", scenario, "--out", out).returncode == 0
+    requests, (outage,) = requests_of(out), summary_of(out)["outages"]
+    assert sorted(requests["scheduled_ns"]) == [n * 10**7 for n in range(800)]
+    assert (outage["lost"], outage["recovery_s"]) == (0, 0)
+    taken = np.array(requests["scheduled_ns"])[np.array(requests["endpoint"]) == outage["endpoints"][0]] / 1e9
+    assert taken.min() < 0.5 and taken.max() > outage["back_s"]
+    assert not ((taken > outage["at_s"]) & (taken < outage["back_s"])).any()
+    assert "Recover" in (out / "summary.md").read_text()
+
+
+def test_an_availability_trace_takes_whole_gpus_away(tmp_path):
+    (trace := tmp_path / "t.json").write_text('{"metadata": {"gap_seconds": 60}, "data": [4, 2, 4]}')
+    servers = [SimpleNamespace(name=name, gpu=gpu) for name, gpu in (("a", "G0"), ("b", "G1"), ("c", "G1"))]
+    steps = plan_steps(Preemption(trace=trace, speed=10, notice="1s", cold_start="2s"), servers)
+    expected = [
+        (at_s, action, place)
+        for at_s, action in ((5, "notice"), (6, "lost"), (14, "return"))
+        for place in (1, 2)
+    ]
+    assert [(at_s, action, place) for at_s, _, action, place in steps] == expected
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, migload.cli.main; print(sorted({'numpy', 'pydantic', 'grpc', 'locust'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_a_mistyped_scenario_gets_one_message_and_no_folder(tmp_path):
+    done = migload("run", write_scenario(tmp_path, {"model": "m", "rat": 1}), cwd=tmp_path)
+    assert (
+        done.returncode == 2 and len(done.stderr.splitlines()) == 1 and "Did you mean 'rate'" in done.stderr
+    )
+    assert not (tmp_path / "results").exists()
