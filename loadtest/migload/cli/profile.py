@@ -1,3 +1,159 @@
+"""`profile run` and `profile import`."""
+
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from migload.cli import options
+from migload.common.errors import BadInput, did_you_mean
+
+if TYPE_CHECKING:
+    from migload.planning.profile import ProfileRow, Task
+
 app = typer.Typer()
+profile = typer.Typer(help="Measure each model on each slice once, for the planner.", no_args_is_help=True)
+app.add_typer(profile, name="profile")
+
+_TASKS: dict[str, "Task"] = {"inference": "inference", "training": "training"}
+
+
+def _list(flag: str, text: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(flag, metavar="LIST", help=text, show_default=False)
+    return option
+
+
+@profile.command("run")
+def run(
+    file: Annotated[
+        Path | None, typer.Argument(metavar="[FILE]", help="A scenario, whose models are profiled.")
+    ] = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--model",
+            metavar="MODEL",
+            help="A model of the scenario or the repository, or a source as for export. Can be repeated.",
+        ),
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="NAME:TYPE:DIMS", help="A factory's input: ids:int64:batch,seq."),
+    ] = None,
+    slices: Annotated[
+        str, _list("--slices", "Such as 1g,3g,7g or 1cpu,2cpu. Default: the layouts', or one of each size.")
+    ] = "",
+    batch: Annotated[str, _list("--batch", "Batch sizes. Default: 1,2,4,8,16,32.")] = "",
+    length: Annotated[str, _list("--length", "Sequence lengths. Default: the workload's or model's.")] = "",
+    instances: Annotated[str, _list("--instances", "Copies of the model on the slice. Default: 1.")] = "",
+    task: Annotated[str, _list("--task", "inference, training, or both. Default: inference.")] = "",
+    power_limits: Annotated[str, _list("--power-limits", "Also measure at these: 200W,300W.")] = "",
+    clocks: Annotated[str, _list("--clocks", "Also measure at these: 900MHz,1200MHz.")] = "",
+    duration: Annotated[
+        str, typer.Option("--duration", "-t", metavar="TIME", help="The least measured time of a point.")
+    ] = "3s",
+    out: options.Out = None,
+    resume: options.Resume = False,
+    emulate: options.Emulate = None,
+    gpu_type: options.GpuType = None,
+    processes: options.Processes = 1,
+    devices: options.Devices = None,
+    yes: options.Yes = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Sweep models over slices, batch sizes, lengths and instances, for inference or training."""
+    from migload.common.units import parse_mhz, parse_seconds, parse_watts
+    from migload.gpu.wishes import PowerSetting
+    from migload.report.profile import print_profile
+    from migload.run.bench import RunOptions
+    from migload.scenario.overrides import override
+    from migload.studies.profile import run_profile
+    from migload.studies.profile_setup import scenario_from_flags
+    from migload.studies.profile_sweep import Sweep
+
+    settings = [PowerSetting(limit_w=parse_watts(text)) for text in _listed(power_limits)]
+    sweep = Sweep(
+        slices=_listed(slices),
+        batches=_numbers("--batch", batch) or Sweep.batches,
+        lengths=_numbers("--length", length),
+        instances=_numbers("--instances", instances) or Sweep.instances,
+        tasks=_tasks(task) or Sweep.tasks,
+        settings=settings + [PowerSetting(clock_mhz=parse_mhz(text)) for text in _listed(clocks)],
+        duration_s=parse_seconds(duration, bare_is_seconds=True),
+    )
+    models = [name for text in model or () for name in _listed(text)]
+    scenario = override(
+        scenario_from_flags(file, models, inputs or [], emulated=bool(emulate)), devices=devices
+    )
+    how = RunOptions(yes=yes, dry_run=dry_run, processes=processes, emulate=emulate)
+    done = run_profile(scenario, sweep, out, how, resume=resume, gpu_type=gpu_type)
+    if as_json:
+        _print_json(done.rows, done.warnings, done.path, complete=done.complete)
+    else:
+        report = done.path.with_name("report.html")
+        print_profile(done.rows, done.warnings, done.path, report, complete=done.complete)
+    raise typer.Exit(done.exit_status())
+
+
+@profile.command("import")
+def import_(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A table, or a folder of them.")],
+    kind: Annotated[str, typer.Option("--format", metavar="TOOL", help="parvagpu or migperf.")],
+    gpu_type: Annotated[
+        str, typer.Option("--gpu-type", metavar="TYPE", help="What they were measured on, such as a100-80gb.")
+    ],
+    out: Annotated[
+        Path, typer.Option("--out", metavar="FILE", help="The profile to write. Its charts go beside it.")
+    ],
+    as_json: options.Json = False,
+) -> None:
+    """Turn ParvaGPU's or MIGPerf's tables into a profile."""
+    from migload.planning.profile import write_profile
+    from migload.planning.profile_import import import_profile
+    from migload.report.profile import print_profile, write_profile_report
+
+    if out.is_dir() or out.suffix.lower() == ".html":
+        raise BadInput(f"--out names the profile itself, and not {out}. Give a file such as profile.csv.")
+    report = out.with_suffix(".html")
+    for file in (out, report):
+        if file.exists():
+            raise BadInput(f"{file} already exists, and migload overwrites nothing. Choose another --out.")
+    rows, warnings = import_profile(kind, path, gpu_type)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(f"Cannot make {out.parent}: {error.strerror}. Choose another --out.") from error
+    write_profile(out, rows)
+    write_profile_report(rows, warnings, report)
+    if as_json:
+        _print_json(rows, warnings, out, complete=True)
+    else:
+        print_profile(rows, warnings, out, report)
+
+
+def _listed(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def _numbers(flag: str, text: str) -> list[int]:
+    items = text.replace(",", " ").split()
+    if wrong := [item for item in items if not re.fullmatch("[0-9]{1,9}", item)]:
+        raise BadInput(f"{flag} takes whole numbers, like 1,2,4, and not '{wrong[0]}'.")
+    return [int(item) for item in items]
+
+
+def _tasks(text: str) -> list["Task"]:
+    names = list(_TASKS) if text.strip().lower() == "both" else _listed(text.lower())
+    if wrong := [name for name in names if name not in _TASKS]:
+        raise BadInput(f"'{wrong[0]}' is not a task.{did_you_mean(wrong[0], [*_TASKS, 'both'])}")
+    return [_TASKS[name] for name in names]
+
+
+def _print_json(rows: list["ProfileRow"], warnings: list[str], path: Path, *, complete: bool) -> None:
+    from migload.common.files import FORMAT
+
+    content = {"format": FORMAT, "profile": str(path), "complete": complete, "warnings": warnings}
+    print(json.dumps(content | {"rows": [row.model_dump() for row in rows]}, indent=2))

@@ -12,9 +12,6 @@ from typing import Any
 import psutil
 import torch
 
-# The optimiser needs this. Later on, a `triton` folder beside the factory would pass for its compiler.
-import torch._dynamo
-
 from migload.common.channel import Channel, Closed, Message
 from migload.common.errors import BadInput, CannotMeasure, MigloadError
 from migload.models.builders import TorchModel, build_model

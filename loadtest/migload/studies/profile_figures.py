@@ -1,0 +1,72 @@
+"""A profile's figures, from the times at which batches or steps ended."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from migload.run.training import is_out_of_memory
+
+Floats = NDArray[np.float64]
+Figures = dict[str, Any]
+"""Some of the columns of a row."""
+
+# A point runs on past its duration until each instance has done about this many batches or steps.
+LEAST_BATCHES = 8
+
+_LEAST_FOR_P99 = 100
+
+
+def turns_s(ends_s: Floats, instances: int, start_s: float, end_s: float) -> Floats:
+    """For each batch that ended in the window, the time since its instance ended the one before.
+
+    Instances that are never idle finish in turn, so that one lies `instances` places back.
+    """
+    inside = (ends_s[instances:] > start_s) & (ends_s[instances:] <= end_s)
+    return (ends_s[instances:] - ends_s[:-instances])[inside]
+
+
+def batch_ends_s(done_s: Floats, batch: int) -> Floats:
+    """When each full batch was answered, from the times of its single responses."""
+    return np.sort(done_s)[batch - 1 :: batch]
+
+
+def timing(turns: Sequence[Floats], samples: int) -> Figures:
+    """From the turns of independent workers, each of which does `samples` in one of its turns."""
+    every_ms = 1000 * np.concatenate(turns)
+    return {
+        "latency_ms": float(every_ms.mean()),
+        "latency_std_ms": float(every_ms.std(ddof=1)) if len(every_ms) > 1 else None,
+        "latency_p50_ms": float(np.median(every_ms)),
+        "latency_p99_ms": float(np.percentile(every_ms, 99)) if len(every_ms) >= _LEAST_FOR_P99 else None,
+        "throughput": sum(samples / float(own.mean()) for own in turns),
+    }
+
+
+def split_overhead(figures: Figures, compute_ms: float) -> Figures:
+    """A turn is the batch's computing, by Triton's count, and the server's work around it."""
+    return {"latency_ms": compute_ms, "batch_overhead_ms": max(0.0, figures["latency_ms"] - compute_ms)}
+
+
+def energy(mean_w: float | None, idle_w: float | None, throughput: float) -> Figures:
+    if not mean_w:
+        return {}
+    return {"power_w": mean_w, "idle_w": idle_w or None, "energy_j_per_sample": mean_w / throughput}
+
+
+def gpu_activity(metrics: Mapping[str, float], instance_id: int | None) -> float | None:
+    """The share of time that the slice's engine was busy. The whole GPU's figure is no slice's."""
+    names = (
+        ["engine_active", "gpu_utilisation"]
+        if instance_id is None
+        else [f"instance{instance_id}_engine_active"]
+    )
+    return next((min(1.0, metrics[name]) for name in names if name in metrics), None)
+
+
+def failure(message: str) -> Figures:
+    return {
+        "status": "oom" if is_out_of_memory(message) else "failed",
+        "note": " ".join(message.split())[:500],
+    }
