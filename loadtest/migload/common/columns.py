@@ -28,7 +28,7 @@ def _proof(mark: str) -> str:
         rf"\d+{point}(\d{{1,2}}|\d{{4,}})",
         rf"(0|\d{{4,}})?{point}\d+",
         rf"\d+{point}\d+[eE][-+]?\d+",
-        rf"\d{{1,3}}({group}\d{{3}})+{point}\d+",
+        rf"\d{{1,3}}([{_OTHER_MARK[mark]} ']\d{{3}})+{point}\d+",
         rf"\d{{1,3}}({group}\d{{3}}){{2,}}",
     )
     return rf"^[-+]?({'|'.join(forms)})$"

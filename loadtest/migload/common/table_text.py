@@ -80,7 +80,8 @@ def data_rows(path: Path, text: str, layout: Layout) -> Iterator[Row]:
         if len(cells) != width:
             if len(cells) < width or _filled_width(cells) > width:
                 fix = "Quote cells that hold the separator" if len(cells) > width else "Complete the row"
-                raise BadInput(f"{path}, line {line}: {len(cells)} cells in a table of {width}. {fix}.")
+                found = f"{len(cells)} cell{'s' * (len(cells) > 1)}"
+                raise BadInput(f"{path}, line {line}: {found} in a table of {width}. {fix}.")
             cells = cells[:width]
         yield line, cells
 
@@ -108,11 +109,15 @@ def _find_separator(text: str) -> str:
     lines = list(itertools.islice((line for line in lines_of(text) if line.strip()), _SAMPLE_ROWS))
     if lines and (declared := re.fullmatch(r'(?i)"?sep=([,;|\t])"?\s*', lines[0])):
         return declared[1]
-    bare = [re.sub(r'"[^"]*"', "", line).strip(" \n") for line in lines if not line.startswith("#")]
+    sample = re.sub(r'"[^"]*"', "x", "".join(line for line in lines if not line.startswith("#")))
+    bare = [line.strip(" ") for line in sample.strip("\n").split("\n")]
     body = bare[len(bare) // 2 :]
     for separator in "\t;|":
         if 2 * sum(separator in line for line in body) > len(body):
-            return separator
+            # It is only text in a cell if commas split its rows, and a header without it, all alike.
+            commas = {line.count(",") for line in bare if separator in line}
+            headers = {line.count(",") for line in bare if separator not in line}
+            return "," if len(commas) == 1 and commas <= headers - {0} else separator
     # One named column of numbers with decimal commas has no separator at all.
     words = [line for line in bare if not re.fullmatch(r"[-+]?\d+(,\d+)?", line)]
     if words and "," not in words[-1] and bare[: len(words)] == words and len(words) < len(bare):
@@ -147,7 +152,7 @@ def _is_data(cells: list[str], value_columns: list[int]) -> bool:
 def _is_units(cells: list[str]) -> bool:
     given = [cell for cell in cells if cell not in ("", "-")]
     return bool(given) and all(
-        re.fullmatch(r"[(\[]\D.*[)\]]", cell) or any(same_unit(cell, unit) for unit in _UNITS)
+        re.fullmatch(r"[(\[](\D|1/).*[)\]]", cell) or any(same_unit(cell, unit) for unit in _UNITS)
         for cell in given
     )
 

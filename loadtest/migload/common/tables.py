@@ -1,7 +1,5 @@
 """The one reader for users' tables (CSV, TSV, JSON Lines), and a writer that is safe in spreadsheets."""
 
-import csv
-import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -95,15 +93,15 @@ def read_table(
 
 def csv_text(rows: Iterable[Sequence[object]]) -> str:
     """CSV in which no text can run as a formula: such text gets a leading `'`. None is an empty cell."""
-    output = io.StringIO()
-    csv.writer(output, lineterminator="\n").writerows(
-        [
-            f"'{cell}" if isinstance(cell, str) and re.match(FORMULA, cell.lstrip(" ")) else cell
-            for cell in row
-        ]
-        for row in rows
-    )
-    return output.getvalue()
+    return "".join(",".join(map(_csv_cell, row)) + "\n" for row in rows)
+
+
+def _csv_cell(cell: object) -> str:
+    if not isinstance(cell, str):
+        return "" if cell is None else str(cell)
+    text = f"'{cell}" if re.match(FORMULA, cell.lstrip(" ")) else cell
+    # The csv module leaves other separators bare, and a spreadsheet that splits on one would start a cell.
+    return '"' + text.replace('"', '""') + '"' if re.search(r'[,;|"\t\r\n]', text) else text
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

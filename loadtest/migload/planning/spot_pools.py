@@ -12,6 +12,8 @@ from migload.planning.prices import Floats
 MAX_WORKERS = 4096
 
 _SLACK = 1 + 1e-9
+# The sizes tried for the last iteration of a growing pool.
+_LAST_SIZES = np.geomspace(1, MAX_WORKERS - 0.5, 4000)
 
 
 @dataclass(frozen=True)
@@ -99,9 +101,11 @@ class Preemptible:
 
     def steady(self, errors: ErrorModel, deadline_s: float) -> Pool | None:
         """The cheapest number of workers and iterations, or the quickest if none meets the deadline."""
-        needed = (errors.iterations_needed(inverse) for inverse in self.mean_inverse.tolist())
-        pools = [Pool(iterations, size) for size, iterations in enumerate(needed, start=1) if iterations]
-        return self._best(pools, deadline_s)
+        needed = [errors.iterations_needed(inverse) for inverse in self.mean_inverse.tolist()]
+        steps = np.array([iterations or np.inf for iterations in needed]) / self._anyone
+        lateness_s = np.maximum(steps * self.step_s, deadline_s * _SLACK)
+        at = int(np.lexsort((steps * np.arange(1, MAX_WORKERS + 1), lateness_s))[0])
+        return Pool(iterations, at + 1) if (iterations := needed[at]) else None
 
     def growing(self, errors: ErrorModel, deadline_s: float) -> Pool | None:
         """The cheapest pool that grows by 1/sqrt(contraction), or the steady one if that is no dearer.
@@ -115,26 +119,19 @@ class Preemptible:
         most = min(2 * steady.iterations, deadline_s / self.step_s)
         lengths = np.unique(np.linspace(fewest, max(fewest, most), 150).astype(int))
         pools = [pool for length in lengths.tolist() if (pool := self._smallest(errors, length))]
-        return self._best([steady, *pools], deadline_s)
+        in_time = [pool for pool in pools if self.expected_time_s(pool) <= deadline_s * _SLACK]
+        return min([steady, *in_time], key=self.expected_cost)
 
     def _smallest(self, errors: ErrorModel, iterations: int) -> Pool | None:
         growth = errors.contraction**-0.5
-        lasts = np.geomspace(1, MAX_WORKERS - 0.5, 4000)
 
         def pool(at: int) -> Pool:
-            return Pool(iterations, float(lasts[at]) / growth ** (iterations - 1), growth)
+            return Pool(iterations, float(_LAST_SIZES[at]) / growth ** (iterations - 1), growth)
 
         at = bisect.bisect_left(
-            range(len(lasts)), True, key=lambda at: self.bound(pool(at), errors) <= errors.target
+            range(len(_LAST_SIZES)), True, key=lambda at: self.bound(pool(at), errors) <= errors.target
         )
-        return pool(at) if at < len(lasts) else None
-
-    def _best(self, pools: list[Pool], deadline_s: float) -> Pool | None:
-        return min(
-            pools,
-            key=lambda pool: (max(deadline_s * _SLACK, self.expected_time_s(pool)), self.expected_cost(pool)),
-            default=None,
-        )
+        return pool(at) if at < len(_LAST_SIZES) else None
 
     @cached_property
     def _anyone(self) -> Floats:

@@ -83,6 +83,10 @@ def plan_spot_serving(plan: Plan, market: Market, target: float) -> SpotServing:
         plan_on_spot=only_spot[0] if only_spot else None,
         frontier=_frontier(mixes),
     )
+    if "made-up" in plan.profile_origins:
+        result.warnings.append(
+            "The plan rests on a made-up profile, so this says nothing about real hardware."
+        )
     if len({gpu.type for gpu in plan.gpus}) > 1:
         result.warnings.append("The plan has several GPU types, and all are priced alike.")
     if isinstance(market.losses, TraceLosses):

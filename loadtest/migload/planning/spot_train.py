@@ -115,7 +115,7 @@ def plan_spot_training(history: PriceHistory, job: Job) -> SpotTraining:
     costs = {name: each.expected_cost or 0 for name, each in result.strategies.items() if each.feasible}
     result.cheapest = min(costs, key=lambda name: float(f"{costs[name]:.9g}"), default=None)
     quickest = workers.steady(job.errors, 0) if job.errors else steady
-    times_s = [bidding.work_s] * (allowed * _SLACK >= 1 / job.workers)
+    times_s = [bidding.work_s] if allowed * _SLACK >= 1 / job.workers else []
     result.earliest_deadline_s = min(
         times_s + ([workers.expected_time_s(quickest)] if quickest else []), default=None
     )

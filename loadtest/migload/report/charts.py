@@ -82,10 +82,14 @@ class Chart:
             ends = {"y0": y, "y1": y, "xref": "paper", "x0": 0, "x1": 1}
         if (at := y if x is None else x) is not None:
             options = self.layout["yaxis" if x is None else "xaxis"].setdefault("autorangeoptions", {})
-            options.setdefault("include", []).append(at * 1.04)
+            options.setdefault("include", []).append(at * 1.1)
         ink = colour or LIMIT_COLOUR
-        text = {"text": label, "font": {"color": ink, "size": 11}, "textposition": "start"}
-        text |= {"yanchor": "top", "xanchor": "left"} if x is None else {"textposition": "middle"}
+        text = {"text": label, "font": {"color": ink, "size": 11}}
+        text |= (
+            {"yanchor": "bottom", "xanchor": "right", "textposition": "end"}
+            if x is None
+            else {"textposition": "middle"}
+        )
         line = {"color": ink, "dash": "dash", "width": 1.5}
         self.layout["shapes"].append({"type": "line", "line": line, "label": text} | ends)
         return self

@@ -82,9 +82,10 @@ def run_page(run: Run) -> Page:
     page.section("Stages", tables.stages(summary))
     _add_latency(page, run)
     page.section("Traffic", charts.rates(run), charts.attainment(run))
+    power = sentences.power(summary)
     page.section(
         "Power",
-        f"Power: {sentences.power(summary)}",
+        power[0].upper() + power[1:],
         charts.power(run),
         tables.gpus(summary),
         tables.power_shares(summary),
@@ -107,7 +108,10 @@ _ON_BOUNDS = (
     "target. MLPerf's rule for its Server scenario takes requests as independent; it gives the run length "
     "at which this many misses would pass."
 )
-_ON_OUTAGES = "An outage lasts from the loss of its servers until the traffic is within its SLOs again."
+_ON_OUTAGES = (
+    "Recovery is the time from the loss until the traffic is within its SLOs again, on the survivors or on "
+    "the servers that came back. It is 0 where the survivors took the load without a break."
+)
 _ON_TIME = (
     "Queue and compute time are Triton's own means, which include other clients' requests. Client time is "
     "migload's lateness in sending and reading. Network is the rest: the wire, and gRPC on both sides."

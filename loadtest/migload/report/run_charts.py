@@ -80,7 +80,9 @@ def attainment(run: Run) -> Chart:
             targets.add(max(bound.percentile for bound in workload.bounds))
     for target in sorted(targets):
         chart.limit(f"target {target:.10g}%", y=target)
-    chart.layout["yaxis"]["rangemode"] = "normal"
+    lowest = min([*targets, *(y for trace in chart.traces for y in trace["y"] if y is not None)], default=0)
+    margin = max(0.01, (100 - lowest) / 8)
+    chart.layout["yaxis"]["range"] = [max(-2, lowest - margin), 100 + margin]
     return chart
 
 

@@ -16,7 +16,7 @@ def lead(summary: Summary) -> str:
     if not any(workload.scheduled for workload in workloads.values()):
         return "No verdict: no request fell in the measured time."
     if summary.verdict == "invalid" and not summary.complete:
-        return f"No verdict: the run ended early, after {duration(summary.duration_s)} of measured time."
+        return "No verdict: the run is incomplete, and its figures cover only the part that ran."
     if summary.verdict == "invalid":
         return "No verdict: the run is invalid, so its figures do not stand for the servers."
     if summary.verdict == "none":
@@ -25,8 +25,9 @@ def lead(summary: Summary) -> str:
     load += "" if summary.complete else ", until the run ended early"
     judged = {name: w for name, w in workloads.items() if w.verdict == summary.verdict}
     if summary.verdict == "met":
-        who = f"{listing(list(judged))} met {'its SLO' if len(judged) == 1 else 'their SLOs'}"
-        return f"SLO met at {load}: {who if len(judged) > 1 else _evidence(*next(iter(judged.items())))}."
+        if len(judged) > 1:
+            return f"SLO met at {load}: {listing(list(judged))} stayed within their bounds."
+        return f"SLO met at {load}: {_evidence(*next(iter(judged.items())))}."
     if not judged:
         return f"SLO missed at {load}."
     worst = min(judged, key=lambda name: judged[name].attainment or 0)

@@ -49,15 +49,21 @@ def add_slo_tab(environment: Any, snapshot: Callable[[], dict[str, Any]]) -> Non
             tag = b'<script type="module" src="./slo/tab.js"></script>'
             response.set_data(response.get_data().replace(b"</body>", tag + b"</body>"))
         elif response.status_code == 200 and request.path.endswith("/stats/requests"):
-            stats = response.get_json()
-            rows = [_row(workload) for workload in snapshot()["workloads"]]
-            others = [table for table in stats.get("extended_stats", []) if table["key"] != _KEY]
-            # Locust may hand out this response again from its cache, with our table already in it.
-            response.set_data(json.dumps(stats | {"extended_stats": [*others, {"key": _KEY, "data": rows}]}))
+            response.set_data(json.dumps(_with_slos(response.get_json(), snapshot())))
         return response
 
     web_ui.app.register_blueprint(routes)
     web_ui.app.after_request(extend)
+
+
+def _with_slos(stats: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
+    # Locust may hand out a response again from its cache, with our table already in it.
+    tables = [table for table in stats.get("extended_stats", []) if table["key"] != _KEY]
+    tables.append({"key": _KEY, "data": [_row(workload) for workload in run["workloads"]]})
+    # Locust is not yet running while servers start. Told so, its page would stop asking and show the form.
+    begun = stats["state"] == "ready" and run["state"] not in ("idle", "finished")
+    starting = begun or run["state"] == "starting servers"
+    return stats | {"extended_stats": tables, "state": "spawning" if starting else stats["state"]}
 
 
 def _script(source: str) -> Response:
