@@ -60,6 +60,16 @@ def test_surviving_a_loss_takes_as_few_gpus_as_brute_force(seed):
             assert sum(s.capacity_rps for s in left if s.model == workload.model) >= workload.rate * 0.99999
 
 
+@pytest.mark.slow
+def test_a_fleet_too_large_to_solve_exactly_still_survives():
+    scenario, rows = random_case(3)
+    result = plan(scenario.scaled(300), Profile(rows), latency_share=0.45, survive_gpu_loss=True)
+    assert 100 < result.lower_bound <= result.gpu_count <= result.lower_bound + 6
+    for name, model in result.models.items():
+        worst = max(sum(s.capacity_rps for s in gpu.slices if s.model == name) for gpu in result.gpus)
+        assert model.capacity_rps - worst >= model.rate * 0.99999
+
+
 def test_a_fleet_that_is_exactly_full_gets_no_extra_gpu_and_the_rule_is_warned_of():
     result = by_rule(700)
     assert result.gpu_count == 1

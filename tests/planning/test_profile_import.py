@@ -10,7 +10,8 @@ PARVAGPU = """Mig instance,Batch size,Workload Number,Throughput,Latency
 2,8,4,0,0
 3,8,1,800,0.1
 """
-MIGPERF = """,model_name,batch_size,seq_length,latency,latency_std,throughput,mig_profile,gract_mean,fb_used_mean
+MIGPERF = """\
+,model_name,batch_size,seq_length,latency,latency_std,throughput,mig_profile,gract_mean,fb_used_mean
 0,net,4,64,8.0,0.1,500,7g.80gb,0.5,2000
 1,net,8,64,10.0,0.1,300,7g.80gb,0.6,2100
 2,net,16,64,0,0,0,7g.80gb,0,0

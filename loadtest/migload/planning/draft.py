@@ -12,7 +12,8 @@ from migload.planning.demand import Demand
 from migload.planning.forecast import Forecast, forecast
 from migload.planning.market import Market
 from migload.planning.offers import Offer
-from migload.planning.packing import Gpu, Packing, pack
+from migload.planning.packing import Packing, pack
+from migload.planning.placement import Gpu
 from migload.planning.plan import Plan, PlannedGpu, PlannedModel, PlannedSlice, Rules
 from migload.planning.profile import ProfileRow
 from migload.planning.servers import backend_warnings, intended_backends
@@ -62,9 +63,7 @@ class Draft:
     def _worst_case(self) -> dict[str, Forecast]:
         """With the headroom used up, and with each model's weightiest GPU lost if it is to survive that."""
         lost = {
-            model: max(
-                self.packing.gpus, key=lambda gpu: sum(c.share for c in gpu.slices if c.model == model)
-            )
+            model: max(self.packing.gpus, key=lambda gpu: gpu.share(model))
             for model in (self.market.demands if self.rules.survive_gpu_loss else ())
         }
         return self._forecasts(self.market.demands, self._by_model(lost))
@@ -99,11 +98,10 @@ class Draft:
             for model, offers in by_model.items()
         }
         busy = {model: iter(result.busy) for model, result in forecasts.items()}
-        idle_w = {machine.hardware: machine.idle_w for machine in self.market.machines()}
         gpus = []
         for gpu in self.packing.gpus:
             offers = self._offers(gpu)
-            watts = idle_w[gpu.hardware] + sum(o.added_w * min(1, next(busy[o.site.model])) for o in offers)
+            watts = gpu.machine.idle_w + sum(o.added_w * min(1, next(busy[o.site.model])) for o in offers)
             gpus.append(_planned_gpu(offers, models, watts if self.market.metered else None))
         used = list(dict.fromkeys(offer for offers in by_model.values() for offer in offers))
         rows = list(dict.fromkeys(row for offer in used for curve in offer.curves for row in curve.rows))

@@ -89,7 +89,7 @@ class Market:
         return [
             Machine(
                 hardware,
-                _layouts(hardware.gpu_type, {offer.site.slice for offer in offers}),
+                tuple(_layouts(hardware.gpu_type, {offer.site.slice for offer in offers})),
                 self._rules.prices.get(hardware.gpu_type, 1.0),
                 sum(offer.watts("idle_w") or 0 for offer in offers) / len(offers),
             )

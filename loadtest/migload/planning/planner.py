@@ -71,7 +71,8 @@ def make_plan(scenario: Scenario, profile: Profile, gpu_types: Sequence[str], ru
         if row.status == "suspect" and row.model in scenario.model_names and row.gpu_type in types
     ]
     market = Market(scenario, profile, types, rules)
-    if suspects and rules.latency_share and rules.minimise == "gpus" and not rules.gpu_budget:
+    plain = rules.minimise == "gpus" and not rules.gpu_budget and not rules.survive_gpu_loss
+    if suspects and rules.latency_share and plain:
         # The rule is there to compare with ParvaGPU, which plans with every row of its tables.
         trusting = Market(scenario, profile.trusting(), types, rules)
         without, with_them = (fewest_gpus(m.choices(), m.machines(), rules) for m in (market, trusting))

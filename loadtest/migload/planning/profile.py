@@ -95,6 +95,7 @@ class ProfileRow(BaseModel):
 
 COLUMNS = tuple(ProfileRow.model_fields)
 _REQUIRED = ("model", "gpu_type", "slice", "batch", "latency_ms", "origin")
+_UNITS = {"ms": "ms", "w": "W", "mhz": "MHz", "mib": "MiB"}
 _KEYWORDS = ("task", "status", "origin", "sharing", "launcher", "backend")
 _TEXTS = ("model", "gpu_type", "slice", "source", "note")
 
@@ -176,7 +177,8 @@ def _values(name: str, column: Column) -> list[Any]:
         return [text.lower() for text in column.texts(missing=True)]
     if name in _TEXTS:
         return column.texts(missing=True)
-    return ["" if math.isnan(number) else number for number in column.numbers(missing=True).tolist()]
+    numbers = column.numbers(missing=True, unit=_UNITS.get(name.rpartition("_")[2]))
+    return ["" if math.isnan(number) else number for number in numbers.tolist()]
 
 
 def _check_distinct(table: Table, rows: list[ProfileRow]) -> None:

@@ -57,7 +57,8 @@ def _parvagpu(file: Path, label: str, gpu_type: str) -> Iterator[ProfileRow]:
     """One model a file. Throughput is for each process, and latency is rounded to the millisecond."""
     table = _read(file, _PARVAGPU_COLUMNS, "ParvaGPU's prof_data")
     sizes, batches, counts = (table.column(n).integers(minimum=1).tolist() for n in _PARVAGPU_COLUMNS[:3])
-    rates, latencies = (table.column(name).numbers(minimum=0).tolist() for name in _PARVAGPU_COLUMNS[3:])
+    rates = table.column("Throughput").numbers(minimum=0).tolist()
+    latencies = table.column("Latency").numbers(minimum=0, unit="s").tolist()
     points = list(zip(sizes, batches, counts, strict=True))
     rate_of = dict(zip(points, rates, strict=True))
     for at, (size, batch, count) in enumerate(points):
@@ -87,7 +88,8 @@ def _migperf(file: Path, label: str, gpu_type: str) -> Iterator[ProfileRow]:
     task = _migperf_task(file)
     models, slices = table.column("model_name").texts(), table.column("mig_profile").texts()
     batches = table.column("batch_size").integers(minimum=1).tolist()
-    latencies, rates = (table.column(name).numbers(minimum=0).tolist() for name in ("latency", "throughput"))
+    latencies = table.column("latency").numbers(minimum=0, unit="ms").tolist()
+    rates = table.column("throughput").numbers(minimum=0).tolist()
     length, spread, activity, memory = (
         _optional(table, name) for name in ("seq_length", "latency_std", "gract_mean", "fb_used_mean")
     )

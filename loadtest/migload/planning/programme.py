@@ -1,7 +1,6 @@
 """The integer programme: how many GPUs get each legal layout, and how many slices each model gets."""
 
 import contextlib
-import math
 import os
 import sys
 from collections import defaultdict
@@ -34,7 +33,7 @@ class Machine(NamedTuple):
     """A kind of GPU that can be had."""
 
     hardware: Hardware
-    layouts: Sequence[tuple[str, ...]]
+    layouts: tuple[tuple[str, ...], ...]
     price: float = 1.0
     idle_w: float = 0.0
 
@@ -42,7 +41,7 @@ class Machine(NamedTuple):
 class Pool(NamedTuple):
     """GPUs of one kind by their layouts, and the slices to put on them."""
 
-    hardware: Hardware
+    machine: Machine
     layouts: list[tuple[str, ...]]
     choices: list[Choice]
 
@@ -60,14 +59,18 @@ class Programme:
     """Every model gets `scale` times its rate.
 
     GPUs of a kind are alike, so they are counted and not named, and the size of the programme does not grow
-    with the fleet. Surviving a loss depends on what shares a GPU, which counts cannot tell: `reserve` then
-    asks for a share on top, never less than the model's largest slice. With `named` GPUs of each kind
-    instead, survival is exact and the programme is far harder.
+    with the fleet.
+
+    Surviving a loss depends on what shares a GPU, which counts cannot tell. With a `reserve`, a slice is
+    discounted as if its model, at a scale of `near`, will lose that reserve or a slice like it, whichever is
+    more. Every fleet that survives passes with an empty reserve, so that gives a lower bound. With `named`
+    GPUs of each kind instead, survival is exact and the programme is far harder.
     """
 
     choices: Sequence[Choice]
     machines: Sequence[Machine]
     reserve: Mapping[str, float] | None = None
+    near: float = 1.0
     named: int = 0
     _columns: dict[Hashable, int] = field(default_factory=dict, init=False)
 
@@ -82,7 +85,7 @@ class Programme:
     ) -> Solution | None:
         """The least `goal`, or the greatest scale. None if no solution exists or was found in time."""
         self._columns = {"scale": 0}
-        rows = [*self._supply(), *self._demand(*scale)]
+        rows = [*self._supply(), *self._demand(scale[1])]
         rows += [(self._measure(measure), most * (1 + 1e-9)) for measure, most in at_most.items()]
         cost = np.zeros(len(self._columns))
         for column, value in self._measure(goal).items():
@@ -95,7 +98,7 @@ class Programme:
         with _stdout_silenced():
             result = optimize.milp(
                 cost,
-                integrality=np.array([isinstance(k, tuple) and k[0] != "loss" for k in self._columns], int),
+                integrality=np.minimum(np.arange(len(cost)), 1),
                 bounds=optimize.Bounds(lower, upper),
                 constraints=optimize.LinearConstraint(matrix, ub=[most for _, most in rows]),
                 options={"time_limit": seconds, "mip_rel_gap": gap},
@@ -138,35 +141,23 @@ class Programme:
         yield from ((terms, 0) for terms in rows.values())
         yield from ((terms, 1) for terms in counts.values() if self.named)
 
-    def _demand(self, least: float, most: float) -> Iterator[tuple[Terms, float]]:
+    def _demand(self, most: float) -> Iterator[tuple[Terms, float]]:
         by_model: dict[str, list[tuple[int, int, Choice]]] = defaultdict(list)
         for column, pool, choice in self._slices():
             by_model[choice.model].append((column, pool, choice))
-        for model, slices in by_model.items():
-            # Capacity beyond the whole demand is of no use, and leaving it out tightens the relaxation.
-            shares = {column: min(choice.share, most) for column, _, choice in slices}
-            row = {0: 1.0} | {column: -share for column, share in shares.items()}
-            if self.named:
-                for lost in range(len(self._pools)):
-                    yield row | {column: 0 for column, pool, _ in slices if pool == lost}, 0
-            elif self.reserve is not None:
-                yield from self._reserved(
-                    model, row, shares, most if most < math.inf else 100 * max(least, 1)
-                )
-            else:
-                yield row, 0
+        for slices in by_model.values():
+            row = {0: 1.0} | {column: -self._worth(choice, most) for column, _, choice in slices}
+            for lost in range(len(self._pools)) if self.named else [None]:
+                yield row | {column: 0 for column, pool, _ in slices if pool == lost}, 0
         if self.reserve is not None:
             yield {column: -1 for column, *_ in self._gpus()}, -2
 
-    def _reserved(self, model: str, row: Terms, shares: Terms, scale: float) -> Iterator[tuple[Terms, float]]:
-        loss = self._column("loss", model)
-        reserve = (self.reserve or {}).get(model, 0.0)
-        yield row | {loss: 1}, 0
-        yield {loss: -1}, -reserve
-        for column, share in shares.items():
-            used = self._column("used", column)
-            yield {column: 1, used: -math.ceil((scale + reserve + max(shares.values())) / share)}, 0
-            yield {used: share, loss: -1}, 0
+    def _worth(self, choice: Choice, most: float) -> float:
+        # Capacity beyond the whole demand is of no use, and leaving it out tightens the relaxation.
+        if self.reserve is None or self.named:
+            return min(choice.share, most)
+        share = min(choice.share, self.near)
+        return share * self.near / (self.near + max(share, self.reserve.get(choice.model, 0)))
 
     def _measure(self, measure: Measure) -> Terms:
         if measure == "scale":
@@ -179,7 +170,7 @@ class Programme:
         return {column: machine.price if measure == "cost" else 1 for column, _, machine, _ in self._gpus()}
 
     def _read(self, counts: list[int]) -> list[Pool]:
-        pools = [Pool(machine.hardware, [], []) for machine in self._pools]
+        pools = [Pool(machine, [], []) for machine in self._pools]
         for column, pool, _, layout in self._gpus():
             pools[pool].layouts.extend([layout] * counts[column])
         for column, pool, choice in self._slices():

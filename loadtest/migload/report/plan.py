@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from migload.gpu.catalogue import GPU_TYPES
+from migload.planning.curves import Hardware
 from migload.planning.plan import LAYOUT, SCENARIO_FILE, Plan, PlannedGpu
 from migload.planning.plan_files import PROFILE_FILE, alike_gpus
 from migload.report.blocks import BarSlice, Cell, Code, Facts, GpuBar, Grid, Notices, Tone, verdict_cell
@@ -100,9 +101,12 @@ def _facts(plan: Plan) -> Facts:
     return Facts(items)
 
 
+def _hardware(gpu: PlannedGpu) -> str:
+    return str(Hardware(gpu.type, gpu.power_limit_w, gpu.clock_mhz))
+
+
 def _label(gpu: PlannedGpu, count: int) -> str:
-    limit = f" at {gpu.power_limit_w:g} W" if gpu.power_limit_w else ""
-    return f"{count} x {gpu.type}{limit}" + (f" at {gpu.clock_mhz} MHz" if gpu.clock_mhz else "")
+    return f"{count} x {_hardware(gpu)}"
 
 
 def _bar(gpu: PlannedGpu, count: int) -> GpuBar:
@@ -134,7 +138,7 @@ def _slices(plan: Plan) -> Grid:
     kinds = Counter(
         (
             s.model,
-            _label(gpu, 1).removeprefix("1 x "),
+            _hardware(gpu),
             s.slice,
             s.max_batch,
             s.instances,
