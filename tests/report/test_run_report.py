@@ -126,7 +126,7 @@ def test_every_kind_of_ending_gets_its_sentence_and_its_files(tmp_path, capsys, 
     write_run_report(run)
     print_run(run)
     assert lead in " ".join(capsys.readouterr().out.split())
-    assert "Not measured. No power was recorded." in (tmp_path / "summary.md").read_text()
+    assert f"Not measured. {run.summary.power_absent}" in (tmp_path / "summary.md").read_text()
     assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("errors") == errors
 
 

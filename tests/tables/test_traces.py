@@ -45,6 +45,13 @@ def test_a_column_picks_the_model_and_the_workloads_stay_in_step(read):
         read(content, ("resnat",), model_column="model")
 
 
+@pytest.mark.parametrize("label", ["bert.", ""])
+def test_rows_that_may_be_the_models_are_not_left_out_in_silence(read, label):
+    times = read(f"time_s,model\n0,bert\n1,{label}\n2,vit\n3,bert\n", ("bert",), model_column="model")
+    assert times.offsets_s.tolist() == [0, 3]
+    assert "line 3:" in times.warnings[0]
+
+
 @pytest.mark.parametrize(
     ("content", "keys"),
     [
@@ -89,6 +96,7 @@ def test_a_stray_date_is_pointed_out(read):
     [
         ("timestamp\n0\n3000\n", {}, "has no unit.*`unit: s`"),
         ("100000\n200000\n", {}, "may be times, counts or gaps"),
+        ("0,5\n1,25\n", {"kind": "timestamps", "unit": "s"}, "line 1: the columns have no names"),
         ("size,seen\n1,2\n3,4\n", {}, "no column named like a time"),
         ("time_s\n4\n4\n", {}, "spans no time"),
         ("count\n0\n0\n", {}, "counts no requests"),

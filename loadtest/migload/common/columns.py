@@ -147,8 +147,8 @@ class Column:
         point, group = f"[{mark}]", f"[{_OTHER_MARK[mark]} ']"
         number = rf"^-?((\d+|[1-9]\d{{0,2}}({group}\d{{3}})+)({point}\d*)?|{point}\d+)([eE][-+]?\d+)?$"
         if (row := first_match(cells, number, invert=True)) is not None:
-            kind = f"a number of {unit}" if unit else "a number"
-            raise self.error(row, f"is not {kind} like 12{mark}5. Correct it or remove the row.")
+            example = f"12{mark}5 {unit or ''}".strip()
+            raise self.error(row, f"is not a number like {example}. Correct it or remove the row.")
         return pc.replace_substring(pc.replace_substring_regex(cells, group, ""), mark, ".")
 
     def _decimal_mark(self, cells: Any) -> str:

@@ -37,7 +37,7 @@ class Times:
 
     def offsets_s(self) -> NDArray[np.float64]:
         """Seconds since the earliest row."""
-        return (self.ns - self.ns.min()) / NS_PER_S
+        return np.asarray((self.ns - self.ns.min()) / NS_PER_S)
 
 
 def find_time_column(table: Table) -> Column | None:

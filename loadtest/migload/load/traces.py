@@ -1,14 +1,15 @@
 """Recorded traffic: a time for each request, a count for each step of time, or the gaps between requests."""
 
+import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from migload.common.columns import Column
 from migload.common.errors import BadInput, did_you_mean
-from migload.common.table_text import name_keys
+from migload.common.table_text import name_key, name_keys
 from migload.common.tables import MAX_ROWS, Table, read_table
 from migload.common.times import TIME_NAMES, Times, find_time_column, read_times, stated_unit
 from migload.common.units import NS_PER_S
@@ -42,7 +43,7 @@ def read_trace(trace: Trace, names: Sequence[str], seed: int) -> TraceTimes:
     """
     chosen = [name for name in (trace.column, trace.count_column, trace.model_column) if name]
     table = read_table(trace.file, expect=[*chosen, *TIME_NAMES, *_COUNT_NAMES, *_GAP_NAMES])
-    mine = _own_rows(table, trace, names)
+    mine, warnings = _own_rows(table, trace, names)
     kind = trace.kind or _kind(table, trace)
     random = np.random.default_rng([seed, *"/".join(names).encode()])
     if kind == "counts":
@@ -55,7 +56,7 @@ def read_trace(trace: Trace, names: Sequence[str], seed: int) -> TraceTimes:
         raise BadInput(f"{trace.file} counts no requests. Give a trace with some traffic.")
     if times.length_s <= 0:
         raise BadInput(f"{trace.file} spans no time. Give it at least two rows with different times.")
-    return times
+    return replace(times, warnings=warnings + times.warnings)
 
 
 def _kind(table: Table, trace: Trace) -> str:
@@ -80,19 +81,29 @@ def _kind(table: Table, trace: Trace) -> str:
     )
 
 
-def _own_rows(table: Table, trace: Trace, names: Sequence[str]) -> NDArray[np.bool_]:
+def _own_rows(table: Table, trace: Trace, names: Sequence[str]) -> tuple[NDArray[np.bool_], list[str]]:
+    """The workload's rows, and a warning about others that may have been meant for it."""
     if not trace.model_column and not trace.match:
-        return np.ones(len(table), bool)
+        return np.ones(len(table), bool), []
     column = table.column(trace.model_column or "model")
     labels, label_of_row = column.categories()
+    keys = [_label_key(label) for label in labels]
     wanted = [trace.match] if trace.match else names
-    for name in wanted:
-        if matching := [at for at, label in enumerate(labels) if label.casefold() == name.casefold()]:
-            return np.isin(label_of_row, matching)
+    for name in filter(lambda name: _label_key(name) in keys, wanted):
+        key = _label_key(name)
+        mine = np.array([other == key for other in keys])[label_of_row]
+        doubtful = np.array([not other or name_key(other) == name_key(key) for other in keys])[label_of_row]
+        rows = np.flatnonzero(doubtful & ~mine)
+        problem = f"is not '{name}', so it is left out, as one of {len(rows):,} such rows. Check them."
+        return mine, [str(column.error(row, problem)) for row in rows[:1].tolist()]
     raise BadInput(
         f"{table.path} has no row with '{wanted[0]}' in column '{column.name}'."
         f"{did_you_mean(wanted[0], labels[:1000])} Give the trace the value as `match`."
     )
+
+
+def _label_key(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold()
 
 
 def _time_column(table: Table, trace: Trace) -> Column:
@@ -122,6 +133,8 @@ def _from_timestamps(
     table: Table, trace: Trace, mine: NDArray[np.bool_], random: np.random.Generator
 ) -> TraceTimes:
     column = _time_column(table, trace)
+    if not table.has_header and not trace.column and len(table.columns) > 1:
+        raise table.error(0, "the columns have no names. Add a header, or give the trace `column: 1`.")
     all_s = _times(column, trace).offsets_s()
     order = np.argsort(all_s, kind="stable")
     gaps_s = np.diff(all_s[order])

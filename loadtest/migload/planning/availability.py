@@ -96,7 +96,7 @@ def _from_samples(path: Path, text: str) -> _Steps:
     if not (sound := (counts >= 0) & (counts <= MAX_GPUS) & (counts == np.floor(counts))).all():
         at = int(np.argmin(sound))
         raise BadInput(f"{path}: item {at + 1} of 'data' is {samples[at]!r}, which is no count. Correct it.")
-    return np.arange(len(counts)) * gap_s, counts.astype(np.int64), len(counts) * gap_s
+    return np.arange(len(counts), dtype=np.float64) * gap_s, counts.astype(np.int64), len(counts) * gap_s
 
 
 def _number(value: Any) -> float:

@@ -52,7 +52,8 @@ class Bidding:
     def lowest_bid(self, share: float) -> float:
         """The inverse of F: the lowest price that runs for at least `share` of the time."""
         prices, shares, _ = self._distribution
-        return float(prices[min(np.searchsorted(shares[1:], share * (1 - _SLACK)), len(prices) - 1)])
+        at = int(np.searchsorted(shares[1:], share * (1 - _SLACK)))
+        return float(prices[min(at, len(prices) - 1)])
 
     def expected_time_s(self, bids: Bids) -> float:
         return self.work_s / self.share_running(bids.high)

@@ -96,7 +96,8 @@ def _holds(groups: tuple[tuple[int, int], ...], slack: int) -> Chances:
         taken = np.arange(min(size, slack // share) + 1)
         gone, lost = np.add.outer(gone, taken * share).ravel(), np.add.outer(lost, taken).ravel()
         ways = np.outer(ways, np.exp(log_choose(size, taken))).ravel()
-        gone, lost, ways = (values[gone <= slack] for values in (gone, lost, ways))
+        within = gone <= slack
+        gone, lost, ways = gone[within], lost[within], ways[within]
         if len(gone) > _MAX_STATES:
             # Nearly equal losses merge into the largest of them, which can only overstate the risk.
             grain = max(1, slack // 250)

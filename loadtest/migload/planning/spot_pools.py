@@ -79,7 +79,7 @@ class Preemptible:
         sums = [0.0]
         for size, anyone in enumerate(self._anyone.tolist(), start=1):
             sums.append(self.absence * sums[-1] + anyone / size)
-        return np.array(sums[1:]) / self._anyone
+        return np.asarray(np.divide(sums[1:], self._anyone))
 
     def expected_time_s(self, pool: Pool) -> float:
         return float(self.step_s * np.sum(np.diff(pool.ends()) / self._anyone[: pool.last]))

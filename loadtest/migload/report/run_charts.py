@@ -42,7 +42,7 @@ def distribution(run: Run, name: str) -> Chart:
         return chart
     # The slowest request stands at the last percentile that so many requests can show.
     shares = [min(share, 1 - 1 / max(2, workload.ok)) for share in spread.shares]
-    hover = {
+    hover: dict[str, Any] = {
         "customdata": spread.shares,
         "hovertemplate": "%{customdata:.3~%} within %{y:.3~r} ms<extra></extra>",
     }
