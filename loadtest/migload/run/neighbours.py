@@ -47,7 +47,7 @@ class Neighbours:
         return {cpu for where, _ in self._jobs for cpu in where.cpus or ()}
 
     def pids(self) -> set[int]:
-        return {trainer.pid for trainer in list(self._trainers.values())}
+        return {trainer.pid for trainer in list(self._trainers.values()) if not trainer.failure()}
 
     def start(self) -> None:
         """Return once every job is stepping. One that has died is started again."""

@@ -124,13 +124,13 @@ def _lengths(scenario: Scenario, model: str, sweep: Sweep) -> Sequence[int | Non
 
 
 class Ledger:
-    """The rows so far. A point that failed in an earlier sitting is tried again."""
+    """The rows so far. A point that an earlier sitting left failed or suspect is tried again."""
 
     def __init__(self, rows: Sequence[ProfileRow] = ()) -> None:
         self._rows = {Point.of(row): row for row in rows}
         self._answered: dict[Point, set[int | None]] = {}
         for row in rows:
-            if row.status != "failed":
+            if row.status in ("ok", "oom"):
                 self._answer(Point.of(row))
 
     @property

@@ -39,7 +39,7 @@ def paced():
         time.sleep(0.002 * len(x))
         if trace := os.environ.get("NETS_TRACE"):
             with Path(trace).open("a") as file:
-                print(sorted(os.sched_getaffinity(0)), net.layer.bias.sum().item(), sep=";", file=file)
+                print(sorted(os.sched_getaffinity(0)), net.layer.bias[0].item(), sep=";", file=file)
 
     return _net(before)
 
@@ -57,4 +57,9 @@ def pretend_cuda():
 
 def on_stand_in():
     pretend_cuda()
+    if limits := os.environ.get("NETS_LIMITS"):
+        from support.nvml import attach
+
+        with Path(limits).open("a") as file:
+            print(attach().gpus[0].limit_mw, os.environ["CUDA_VISIBLE_DEVICES"], file=file)
     return paced()
