@@ -209,6 +209,19 @@ def test_a_journal_outlives_a_failed_restore_and_a_reboot_needs_consent(host, mo
     assert host.gpu.settings() == before
 
 
+@pytest.mark.slow
+def test_power_settings_are_restored_under_a_server_that_still_runs(host):
+    host.state.kill_at_change, before = 1, host.gpu.settings()
+    script = HOLDER.replace(repr(SPLIT), repr(GpuWish(("gpu",), power_limit_w=200)))
+    assert (
+        subprocess.run([sys.executable, "-c", script, "0"], capture_output=True).returncode == -signal.SIGKILL
+    )
+    host.gpu.run(STRANGER)
+    assert host.gpu.limit_mw == 200_000
+    restore()
+    assert host.gpu.settings() == before
+
+
 def test_idle_matching_instances_need_no_privileges_and_no_consent(host):
     host.gpu.cut(at0="2g.20gb", at2="2g.20gb", at4="3g.40gb")
     host.gpu.run(STRANGER, start=0)

@@ -1,13 +1,3 @@
-import pytest
+from support.hosts import host, make_host
 
-from support.nvml import Host
-
-
-@pytest.fixture
-def make_host(tmp_path, monkeypatch):
-    return lambda *types: Host(tmp_path, monkeypatch, *types)
-
-
-@pytest.fixture
-def host(make_host):
-    return make_host("a100-80gb")
+__all__ = ["host", "make_host"]

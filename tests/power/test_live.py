@@ -82,6 +82,21 @@ def test_seven_slices_get_seven_servers_and_one_meter(host, tmp_path):
     assert (host.gpu.settings(), host.journals()) == (before, [])
 
 
+def test_kill_9_of_a_run_leaves_a_layout_that_restore_undoes_and_power_that_report_reads(host, tmp_path):
+    before = host.gpu.settings()
+    file = scenario(tmp_path, duration="60s", layouts={"capped": {"slices": "3g", "power_limit": "200W"}})
+    process = start("migload", "run", file, "--yes", "--out", tmp_path / "out")
+    wait_until(lambda: process.poll() or host.gpu.work_j > 400)
+    process.kill()
+    finish(process)
+    assert (host.gpu.mode, host.gpu.limit_mw) == (1, 200_000)
+    rebuilt = migload("report", tmp_path / "out", "--json")
+    assert "migload restore" in rebuilt.stderr
+    assert json.loads(rebuilt.stdout)["power"]["mean_w"] == pytest.approx(80 + 10 * 12, rel=0.25)
+    assert migload("restore").returncode == 0
+    assert (host.gpu.settings(), host.journals()) == (before, [])
+
+
 def test_the_tuner_finds_the_optimum_and_rejects_a_cheaper_setting_that_misses(host, tmp_path):
     before = host.gpu.settings()
     file = scenario(tmp_path, layouts={"half": "3g"})

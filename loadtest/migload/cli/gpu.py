@@ -118,7 +118,7 @@ def restore(yes: Yes = False, dry_run: DryRun = False) -> None:
 def doctor(devices: Devices = None, as_json: Json = False) -> None:
     """Check the driver, MIG, permissions, the servers, and torch and ONNX Runtime on each slice."""
     from migload.report.blocks import Tone
-    from migload.report.terminal import say
+    from migload.report.terminal import say, say_path
     from migload.run.doctor import Checkup, examine
 
     tones: dict[str, Tone] = {"ok": "good", "note": "warn", "failed": "bad"}
@@ -128,7 +128,7 @@ def doctor(devices: Devices = None, as_json: Json = False) -> None:
         if not as_json:
             say(f"{check.name}: {check.found}", tones[check.status], label=f"{check.status:<7}")
             if check.fix:
-                say(check.fix, label="  Fix: ")
+                say_path("       Fix", check.fix)
     if as_json:
         print(checkup.model_dump_json(indent=2))
     if any(check.status == "failed" for check in checkup.checks):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from migload.gpu.nvml import Code, Gpu, NvmlFailure, call, optional
 
 # A container may hide other people's processes, but not their memory. An idle GPU uses far less.
 _HIDDEN_TENANT_BYTES = 1 << 30
+_LINGER_S = 1.5
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,15 @@ def occupant(gpu: Gpu, device: MigDevice | None = None, own_pids: Collection[int
         if used > _HIDDEN_TENANT_BYTES
         else None
     )
+
+
+def wait_for_the_dead(gpu: Gpu) -> None:
+    """The driver lists a process for a moment after its end, which makes a GPU that we left look busy."""
+    deadline = time.monotonic() + _LINGER_S
+    while time.monotonic() < deadline:
+        if all(psutil.pid_exists(pid) for handle in all_handles(gpu) for pid in process_ids(handle)):
+            return
+        time.sleep(0.1)
 
 
 def name_processes(pids: Collection[int]) -> str:

@@ -10,7 +10,7 @@ from migload.common.progress import step
 from migload.gpu.choice import Choice, assign, choose
 from migload.gpu.claims import Claim, claim, taken_by_another
 from migload.gpu.consent import ask, show_dry_run
-from migload.gpu.devices import MigDevice, mig_devices, mig_enabled, mig_mode, occupant
+from migload.gpu.devices import MigDevice, mig_devices, mig_enabled, mig_mode, occupant, wait_for_the_dead
 from migload.gpu.geometry import place, placement_name
 from migload.gpu.limits import check_setting, power_range
 from migload.gpu.locks import Lock, held_alone
@@ -67,6 +67,8 @@ def partition(
     with session(), ExitStack() as stack:
         choices = choose(devices) if wishes is None else assign(wishes, choose(devices))
         claims = [stack.enter_context(claim(choice.gpu)) for choice in choices]
+        for choice in choices:
+            wait_for_the_dead(choice.gpu)
         wishes = wishes or [_as_it_is(choice) for choice in choices]
         jobs = [_plan(*entry) for entry in zip(choices, claims, wishes, strict=True)]
         if dry_run:

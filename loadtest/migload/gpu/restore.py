@@ -1,13 +1,16 @@
 """Finishing the clean-up of a migload that was killed."""
 
 import os
+import time
 
 from migload.common.errors import CannotMeasure, MigloadError
 from migload.common.files import read_document
 from migload.common.progress import note
 from migload.common.signals import shielded
-from migload.gpu.claims import Claim, Journal, boot_id, put_back
+from migload.gpu import mig
+from migload.gpu.claims import Journal, boot_id, needing_root, put_back, taken_by_another
 from migload.gpu.consent import ask, show_dry_run
+from migload.gpu.devices import occupant
 from migload.gpu.journal import abandoned, journal_path
 from migload.gpu.locks import Lock
 from migload.gpu.nvml import Gpu, gpus, session
@@ -35,7 +38,8 @@ def restore(*, yes: bool = False, dry_run: bool = False) -> None:
 def _restore(gpu: Gpu, *, yes: bool, dry_run: bool) -> None:
     path = journal_path(gpu.uuid)
     with Lock(gpu.uuid) as lock:
-        Claim(gpu, lock).take_whole()
+        if not lock.acquire():
+            raise taken_by_another(gpu)
         journal = read_document(path, Journal)
         changes = [f"{gpu} goes back to: {_describe(journal)}."]
         if dry_run:
@@ -48,9 +52,23 @@ def _restore(gpu: Gpu, *, yes: bool, dry_run: bool) -> None:
         if path.lstat().st_uid not in (0, os.geteuid(), int(os.getenv("SUDO_UID", "0"))):
             doubts.append("The journal was written by another user.")
         ask([*changes, *doubts], yes=yes or not doubts)
+        with needing_root(gpu):
+            if journal.mig_state and journal.mig_state != mig.read_state(gpu):
+                _wait_until_idle(gpu)
         with shielded():
             put_back(gpu, journal)
         note(f"{gpu} is as it was.")
+
+
+def _wait_until_idle(gpu: Gpu) -> None:
+    """The servers of a killed run take a few seconds to end."""
+    deadline = time.monotonic() + 2 * mig.RELEASE_S
+    while other := occupant(gpu):
+        if time.monotonic() >= deadline:
+            raise CannotMeasure(
+                f"{gpu} is in use by {other}, so its layout stays. Try again once it is idle."
+            )
+        time.sleep(0.1)
 
 
 def _describe(journal: Journal) -> str:

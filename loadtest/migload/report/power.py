@@ -95,6 +95,8 @@ def _notices(study: PowerStudy) -> list[str]:
         name = f"{job.job}: " if len(study.jobs) > 1 else ""
         if job.best and not job.confirmed and study.origin.kind == "measured":
             notices.append(f"{name}The sweep ended before fresh runs confirmed this choice. Run it again.")
+        if len(job.points) == 1:
+            notices.append(f"{name}There is only one setting, so nothing was compared. Check the job's rows.")
         if job.best and not job.conclusive:
             notices.append(f"{name}Some runs were too short to be sure of the SLOs. Lengthen them with -t.")
         if job.j_per_unit and job.j_per_unit.interval and job.j_per_unit.interval[1] >= 0:

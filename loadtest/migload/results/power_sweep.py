@@ -114,7 +114,7 @@ def _zeus_trials(table: Table) -> list[Trial]:
         for name in _ZEUS_JOB
         if (column := table.find(name))
     ]
-    jobs = [" ".join(words) for words in zip(*parts, strict=True)] or [table.path.stem] * len(table)
+    jobs = [" ".join(words).lower() for words in zip(*parts, strict=True)] or [table.path.stem] * len(table)
     limits_w = _positive(table.column("power_limit"), "W")
     seconds, watts = (
         _positive(table.column("time_per_epoch"), "s"),

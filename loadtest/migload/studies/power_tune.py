@@ -213,7 +213,7 @@ def _agree(
     plan = [
         f"On {control}, migload will try these beside the present {default}:",
         f"  {', '.join(map(str, others.values()))}",
-        f"That is up to {runs} runs, or about {duration(runs * (scenario.warmup + run_length_s(scenario)))}. "
+        f"That is about {runs} runs, with {duration(runs * (scenario.warmup + run_length_s(scenario)))} of load.",
         "Afterwards it puts the limit back and leaves the clock unlocked.",
     ]
     if how.dry_run and others:

@@ -60,14 +60,14 @@ class NvmlSource:
         for sensor in self._sensors:
             try:
                 row = sensor.power() | {"time_ns": time.monotonic_ns()}
-                rows.append(row)
-                row |= {"gpu": sensor.gpu.uuid, "gpu_index": sensor.gpu.index}
-                if slow_too:
-                    with suppress(NvmlFailure):
-                        row |= sensor.conditions()
-                        self._look_for_tenants(sensor)
             except NvmlFailure as failure:
                 self._warn(f"Power readings of {sensor.gpu} failed during the run: {failure}")
+                continue
+            if slow_too:
+                with suppress(NvmlFailure):
+                    row |= sensor.conditions()
+                    self._look_for_tenants(sensor)
+            rows.append(row | {"gpu": sensor.gpu.uuid, "gpu_index": sensor.gpu.index})
         return rows
 
     def _look_for_tenants(self, sensor: Sensor) -> None:

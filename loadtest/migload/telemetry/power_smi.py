@@ -89,18 +89,20 @@ def _identities(table: Table, time_ns: NDArray[np.int64]) -> tuple[NDArray[np.st
         return np.array(other.texts(), str), indexes
     if index:
         return np.array(indexes, str), indexes
-    # nvidia-smi prints all GPUs in a burst, and then waits.
-    gaps_ns = np.abs(np.diff(time_ns))
-    if (
-        len(gaps_ns) > 3
-        and np.mean(gaps_ns * 5 < np.mean(gaps_ns)) > 0.4
-        and np.mean(gaps_ns > np.mean(gaps_ns)) > 0.05
-    ):
+    if _comes_in_bursts(time_ns):
         raise BadInput(
             f"{table.path} seems to hold several GPUs, and does not say which a row is of. "
             f"Record it with: {COMMAND}"
         )
     return np.full(len(table), "gpu"), indexes
+
+
+def _comes_in_bursts(time_ns: NDArray[np.int64]) -> bool:
+    """nvidia-smi prints all its GPUs at once and then waits, whereas one GPU's rows are evenly spaced."""
+    gaps_ns = np.abs(np.diff(time_ns))
+    if len(gaps_ns) < 4:
+        return False
+    return bool(np.mean(gaps_ns < gaps_ns.mean() / 2) > 0.4 and np.mean(gaps_ns > gaps_ns.mean()) > 0.05)
 
 
 def _check_clock(table: Table, time_ns: NDArray[np.int64], rows: NDArray[np.intp]) -> None:
