@@ -55,7 +55,7 @@ def write_capacity_report(study: CapacityStudy, folder: Path) -> None:
     outcome: Outcome = (
         "error" if study.rps is None or not study.complete else "passed" if study.rps else "failure"
     )
-    case = Case("migload.capacity", "some rate meets the SLOs", outcome, f"{study.answer} [{study.origin}]")
+    case = Case("migload.capacity", "some rate meets the SLOs", outcome, parts.labelled_answer(study))
     write_junit(folder / "junit.xml", "migload capacity", [case], sum(trial.cost_s for trial in study.trials))
 
 

@@ -69,6 +69,7 @@ def _page(study: Comparison) -> Page:
         *_sizing(study),
         _ranking(study, wide=True),
         Notices(_failures(study), "bad"),
+        Notices([*study.warnings, *([] if study.tuned else [_UNTUNED])]),
         charts.capacities(ranked, study.base_rps, _MOST_CHARTED_LAYOUTS),
     )
     page.section("Layouts", *(bar for layout in ranked for bar in gpu_bars(layout.endpoints, layout.name)))
@@ -81,7 +82,6 @@ def _page(study: Comparison) -> Page:
     if ranked:
         _add_measurements(page, study, ranked)
     page.section("Interference", _interference(study))
-    page.section("Warnings", Notices([*study.warnings, *([] if study.tuned else [_UNTUNED])]))
     page.section(
         "How to read it",
         f"{_ON_RANKS} {parts.ON_BRACKETS}",
@@ -202,7 +202,7 @@ def _csv_row(study: Comparison, layout: LayoutResult) -> dict[str, object]:
 
 def _cases(study: Comparison) -> Iterator[Case]:
     outcome = {0: "met", 1: "missed"}.get(study.exit_status(), "invalid")
-    answer = f"{study.answer} [{study.origin}]"
+    answer = parts.labelled_answer(study)
     yield Case("migload.compare", "some layout meets the SLOs", OUTCOME_OF_VERDICT[outcome], answer)
     for layout in study.layouts:
         if not layout.workloads:

@@ -98,7 +98,11 @@ def layout_notation(layout: Layout, *, settings: bool = False) -> str:
 
 
 def badges(study: Study, *more: str) -> list[str]:
-    return [str(study.origin), *more, *([] if study.complete else ["partial"])]
+    return [str(study.origin or "nothing measured"), *more, *([] if study.complete else ["partial"])]
+
+
+def labelled_answer(study: Study) -> str:
+    return f"{study.answer} [{', '.join(badges(study))}]"
 
 
 def unfinished(study: Study) -> str:
@@ -164,7 +168,7 @@ def print_ending(study: Study, tone: Tone, folder: Path, *lines: str) -> None:
         say_path("To continue, run it again with", f"--resume --out {shlex.quote(str(folder))}")
     say_path("Report", folder / "report.html")
     say()
-    say(f"{study.answer} [{', '.join(badges(study))}]", tone, bold=True)
+    say(labelled_answer(study), tone, bold=True)
     for line in lines:
         say(line)
 

@@ -145,7 +145,8 @@ class Study(Document):
     interrupted: bool = False
     stopped_by: str | None = None
     """The error that ended it early."""
-    origin: Origin = Field(default_factory=Origin)
+    origin: Origin | None = None
+    """Null until a trial has ended."""
     started_at: str
     base_rps: float
     """The scenario's own rate."""

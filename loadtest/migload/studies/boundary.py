@@ -17,16 +17,23 @@ from migload.results.studies import Check, Observation
 
 Floats = NDArray[np.float64]
 
-_POWERS = np.geomspace(3, 300, 9)[:, None]
+# From a lightly used queue to a cliff.
+_POWERS = np.append(np.geomspace(3, 300, 9), 10_000)[:, None]
 _GRID_STEP = 0.003
 # The curve is trusted between these multiples of the allowed odds. Below lie a host's hiccups.
 _FLOOR, _CEILING = 1 / 3, 10
 # The least likelihood that a trial can give, so that no single one has the last word. A noisy
 # neighbour can make a trial fail, but hardly make it pass.
 _FLUKE_FAILURE, _FLUKE_PASS = 0.004, 0.001
+# A collapse is believed until it is tried again and refuted.
+_FLUKE_COLLAPSE = 0.0003
 # Overload can lower the throughput itself, so the throughput seen in it is only a hint of a ceiling.
 _ABOVE_THROUGHPUT = 0.05
 _CLEAR_STRAIN = 2.0
+# However long two trials at one rate are, their miss rates differ by about this share.
+_DRIFT = 0.2
+# A trial that fits no curve still tells on which side of it the boundary lies.
+_RIGHT_SIDE = 0.02
 
 
 @dataclass(frozen=True)
@@ -110,10 +117,11 @@ def _likelihood(trial: Observation, check: Check, effect: float, grid: Floats) -
     elif check.at_ease and trial.passed:
         fit *= excess < 0
     if not _failed(trial, check):
-        return fit + _FLUKE_PASS
+        return np.maximum(fit, np.where(excess < 0, _RIGHT_SIDE, _FLUKE_PASS))
+    fit = np.maximum(fit, _RIGHT_SIDE * (excess > 0))
     if trial.served_share:
         fit *= np.where(excess + np.log(trial.served_share) > 0, 1, _ABOVE_THROUGHPUT)
-    return fit + _FLUKE_FAILURE
+    return np.maximum(fit, _FLUKE_COLLAPSE if hopeless(check) else _FLUKE_FAILURE)
 
 
 def _fit(check: Check, effect: float, excess: Floats) -> Floats:
@@ -123,7 +131,7 @@ def _fit(check: Check, effect: float, excess: Floats) -> Floats:
     seen = min(check.misses / check.requests, ceiling)
     expected = np.clip(expit(logit(allowed) + _POWERS * excess), min(seen, floor), ceiling)
     divergence = rel_entr(seen, expected) + rel_entr(1 - seen, 1 - expected)
-    return np.asarray(np.exp(-divergence * check.requests / effect))
+    return np.asarray(np.exp(-divergence / (effect / check.requests + allowed * _DRIFT**2)))
 
 
 def _allowed(check: Check) -> float:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from migload.common.errors import MigloadError
+from migload.common.errors import BadInput, MigloadError
 from migload.common.files import write_atomically
 from migload.common.progress import note, warn
 from migload.load.schedule import run_length_s
@@ -53,6 +53,8 @@ def compare_layouts(scenario: Scenario, out: Path | None, options: StudyOptions)
         contest = _Contest(study, folder, scenario, entries, limits, replace(options, yes=True))
         with ending(study, contest.finish):
             contest.run()
+    if all(isinstance(entry.error, BadInput) for entry in entries):
+        raise BadInput(str(entries[0].error))
     return study, folder.path
 
 

@@ -17,11 +17,15 @@ from migload.studies.options import StudyOptions
 
 def check_layout(scenario: Scenario, layout: str | None, options: StudyOptions) -> None:
     """Refuse what is sure to fail. Whether a model loads shows only on its server."""
-    if options.emulate:
+    if options.profile:
+        from migload.planning.inputs import check_simulable
+
+        check_simulable(scenario)
+    elif options.emulate:
         from migload.planning.emulation import emulation
 
         emulation(options.emulate, scenario, layout)
-    elif not scenario.endpoints and not options.profile:
+    elif not scenario.endpoints:
         from migload.models.repository import check_models
         from migload.serving.slices import FleetOptions, plan_slices
 

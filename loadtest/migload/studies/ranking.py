@@ -17,13 +17,13 @@ def pooled_capacity(repeats: Sequence[Sequence[Observation]], limits: Limits) ->
     """The trials of all repeats together. Where the repeats disagree, the bracket holds them all."""
     pooled = conclude([trial for trials in repeats for trial in trials], limits)
     each = [conclude(trials, limits) for trials in repeats] if len(repeats) > 1 else []
-    rates = [found.rps for found in each if found.rps and found.limit == "slo"]
-    if len(rates) > 1 and pooled.low_rps and pooled.high_rps:
-        low, high = min(pooled.low_rps, *rates), max(pooled.high_rps, *rates)
-        if (low, high) != (pooled.low_rps, pooled.high_rps):
-            pooled.rps = statistics.geometric_mean(rates)
-            pooled.low_rps, pooled.high_rps, pooled.scale = low, high, pooled.rps / limits.base_rps
-    return pooled
+    spans = [(f.low_rps, f.rps, f.high_rps) for f in each if f.low_rps and f.rps and f.high_rps]
+    if len(spans) < 2 or all((pooled.low_rps or 0) <= rps <= (pooled.high_rps or 0) for _, rps, _ in spans):
+        return pooled
+    lows, rates, highs = zip(*spans, strict=True)
+    rps = statistics.geometric_mean(rates)
+    figures = {"rps": rps, "low_rps": min(lows), "high_rps": max(highs), "scale": rps / limits.base_rps}
+    return next(found for found in (pooled, *each) if found.limit == "slo").model_copy(update=figures)
 
 
 def pooled_points(runs: Sequence[Trial]) -> dict[str, Point]:
