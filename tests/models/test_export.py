@@ -44,9 +44,8 @@ model = nets.Tagger()
 torch.save({"epoch": 3, "state_dict": {"module." + k: v for k, v in model.state_dict().items()}}, "best.pt")
 tokens = torch.arange(35).reshape(5, 7)
 numpy.save("expected.npy", model(tokens, torch.ones(5, 1))["linear"].detach().numpy())
-config = transformers.BertConfig(
-    vocab_size=300, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16, num_labels=4
-)
+sizes = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16)
+config = transformers.BertConfig(vocab_size=300, num_labels=4, **sizes)
 transformers.BertForSequenceClassification(config).save_pretrained("saved")
 
 from migload.models.builders import build_model
@@ -56,9 +55,9 @@ from migload.scenario.servers import ModelSpec
 with torch.device("meta"):
     for name in BUILTINS:
         print(name, sum(p.numel() for p in load_transformer(ModelSpec(source=name), [])[0].parameters()))
-for source, inputs in [("nets:Taggr", "int64:batch"), ("netz:Tagger", "int64:batch"), ("nets:Tagger", "int64:batch")]:
+for source in ("nets:Taggr", "netz:Tagger", "nets:Tagger"):
     try:
-        build_model(ModelSpec(source=source, inputs={"x": inputs}))
+        build_model(ModelSpec(source=source, inputs={"x": "int64:batch"}))
     except ValueError as error:
         print("refused:", " ".join(str(error).split()))
 for weights in ("best.pt", "nets.py"):

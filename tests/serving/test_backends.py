@@ -43,7 +43,8 @@ def ensemble(repository):
     steps = [("echo", "INPUT", "middle"), ("batched", "middle", "OUTPUT")]
     (repository / "chain/config.pbtxt").write_text(
         'platform: "ensemble" max_batch_size: 8\n'
-        'input { name: "INPUT" data_type: TYPE_FP32 dims: 64 } output { name: "OUTPUT" data_type: TYPE_FP32 dims: 64 }\n'
+        'input { name: "INPUT" data_type: TYPE_FP32 dims: 64 }\n'
+        'output { name: "OUTPUT" data_type: TYPE_FP32 dims: 64 }\n'
         "ensemble_scheduling {"
         + "".join(
             f'step {{ model_name: "{model}" model_version: -1 input_map {{ key: "INPUT" value: "{source}" }} '

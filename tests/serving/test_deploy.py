@@ -1,7 +1,6 @@
 """Generated deployments, checked by Compose itself, by Kubernetes' client models and by the real Triton."""
 
 import json
-import os
 import re
 import shlex
 import shutil
@@ -233,7 +232,8 @@ class TestKubernetes:
             "mine",
         ]
         found = objects(deploy("7x1g", "kubernetes", *flags))
-        assert len(servers := pods(found, "Deployment")) == 7
+        servers = pods(found, "Deployment")
+        assert len(servers) == 7
         for pod in (server["spec"] for server in servers):
             assert pod["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "1"}
             assert pod["nodeSelector"] == {"example.com/pool": "1"}
@@ -300,4 +300,4 @@ def test_the_command_needs_no_gpu_or_models_and_overwrites_nothing(tmp_path):
         migload("deploy", "s.yaml", "--target", "compose", "--out", "d", cwd=tmp_path) for _ in range(2)
     )
     assert (first.returncode, second.returncode) == (0, 2)
-    assert "compose.yaml" in os.listdir(tmp_path / "d")
+    assert (tmp_path / "d/compose.yaml").exists()

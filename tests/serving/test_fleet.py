@@ -5,6 +5,8 @@ import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import psutil
@@ -222,8 +224,6 @@ def serving(tmp_path, models):
 
 @pytest.mark.slow
 def test_serve_answers_by_grpc_and_http_until_ctrl_c(serving, tmp_path):
-    from urllib.request import ProxyHandler, build_opener
-
     (endpoint,) = load_scenario(tmp_path / "up/scenario.yaml").endpoints
     np.testing.assert_array_equal(infer(endpoint.url, "m", INPUT=ROW)["OUTPUT"], ROW)
     http_url = next(word for word in serving.printed.split() if word.startswith("http://"))
@@ -236,9 +236,12 @@ def test_serve_answers_by_grpc_and_http_until_ctrl_c(serving, tmp_path):
 
 @pytest.mark.slow
 def test_kill_9_of_the_owner_leaves_no_server_stub_or_shared_memory(serving):
-    started = leftovers(serving.pid)
-    assert len([item for item in started if isinstance(item, int)]) >= 2
-    # Were the keeper killed too, no file in /dev/shm could remain.
-    assert not [item for item in started if str(item).startswith("/dev/shm")]
+    started = psutil.Process(serving.pid).children(recursive=True)
+    (stub,) = [process for process in started if process.name().startswith("triton_python")]
+    assert stub.pid in leftovers(serving.pid)
+    # The regions are in use but have no name, so none would remain were every process killed at once.
+    regions = [line for line in Path(f"/proc/{stub.pid}/maps").read_text().splitlines() if "/dev/shm" in line]
+    assert regions
+    assert all(region.endswith("(deleted)") for region in regions)
     serving.kill()
     wait_until(lambda: not leftovers(serving.pid), 20)

@@ -1,4 +1,4 @@
-"""GPU slices, against stand-ins for NVML, docker and MPS that record their calls and start the real Triton."""
+"""GPU slices, against stand-ins for NVML, docker and MPS that record calls and start the real Triton."""
 
 import csv
 import os

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -129,8 +130,7 @@ def _from_factory(source: str, folder: Path) -> tuple[Any, list[Path]]:
     if location.endswith(".py"):
         file = folder / Path(location).expanduser()
         folder, location = file.parent, file.stem
-    # It looks for a package called `triton`, and must not find a folder of the user's by that name.
-    importlib.import_module("torch._dynamo")
+    _settle_triton_compiler()
     sys.path[:0] = [str(folder), str(Path.cwd())]
     try:
         code = importlib.import_module(location)
@@ -144,6 +144,13 @@ def _from_factory(source: str, folder: Path) -> tuple[Any, list[Path]]:
     if not isinstance(module, torch.nn.Module):
         raise BadInput(f"{source} gave a {type(module).__name__}. It must return a torch.nn.Module.")
     return module.cpu(), _source_files(location.partition(".")[0], folder)
+
+
+def _settle_triton_compiler() -> None:
+    """torch keeps looking for the GPU compiler `triton`, and must not find a user's folder of that name."""
+    installed = find_spec("triton")
+    modules: dict[str, Any] = sys.modules
+    modules["triton"] = importlib.import_module("triton") if installed and installed.origin else None
 
 
 def _source_files(package: str, folder: Path) -> list[Path]:

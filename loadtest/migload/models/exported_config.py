@@ -26,6 +26,7 @@ def exported_config(
     """The graph sets the tensors. All else in an `existing` configuration stays, unless it is given."""
     config = pb.ModelConfig(name=name) if existing is None else copy.deepcopy(existing)
     config.backend = ONNX_BACKEND
+    config.ClearField("default_model_filename")
     is_batched = signature.is_batched
     for side, tensors in (("input", signature.inputs), ("output", signature.outputs)):
         config.ClearField(side)

@@ -54,6 +54,8 @@ def explain(error: Exception, spec: ModelSpec) -> Failure:
         if Path(frame.filename).is_relative_to(spec.folder) and "site-packages" not in frame.filename
     ]
     summary = next(iter(str(cause).strip().splitlines()), "")[:600]
+    if "DataDependent" in type(cause).__name__:
+        summary = "it branches on a tensor's value, which a graph cannot do without torch.where or torch.cond"
     place = own[-1] if own and source_kind(spec.source) is Kind.FACTORY else ""
     message = f"{type(cause).__name__}: {summary}{place}\nMend that, or choose another source."
     return Failure(message=message, is_bad_input=True)

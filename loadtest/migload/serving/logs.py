@@ -37,7 +37,9 @@ def find_cause(log: str) -> str | None:
     errors = [line for line in lines if re.match(r"[EF]\d{4} ", line)]
     unformatted = [line for line in lines if re.search(r"(?i)^signal \(|error|unrecognized|invalid", line)]
     unformatted = [line for line in unformatted if not re.match(r"[IW]\d{4} |[|+\s]", line)]
-    return _message((errors or unformatted)[-1]) if errors or unformatted else None
+    return (
+        f"the last error it logged was: {_message(found[-1])}" if (found := errors or unformatted) else None
+    )
 
 
 def _message(line: str) -> str:
