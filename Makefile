@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 RUNTIME ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 STAMP := $(VENV)/.installed-$(RUNTIME)
 
-.PHONY: setup demo test test-quick test-gpu lint pins
+.PHONY: setup demo test test-quick test-gpu lint schema pins
 
 setup: $(STAMP)
 
@@ -35,3 +35,11 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+schema: setup
+	$(BIN)/python -m migload.scenario.json_schema > loadtest/migload/scenario/scenario.schema.json
+
+# Resolves every extra for every supported Python and system. It needs uv.
+pins:
+	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate --no-header \
+		pyproject.toml --output-file constraints.txt

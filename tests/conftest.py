@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,3 +22,9 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public data sets are not in ../shared/data")
     return folder
+
+
+def pytest_collection_finish():
+    assert "gevent" not in sys.modules, (
+        "a test imports Locust, which patches this process: run it as a command"
+    )

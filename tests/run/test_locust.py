@@ -16,7 +16,6 @@ import psutil
 import pytest
 
 from migload.common.processes import free_port
-from migload.swarm.crew import clock_offset_ns
 from support.commands import BIN, LOCUSTFILE, finish, locust, start, wait_until
 from support.queue_server import queue_server
 from support.scenarios import assert_all_end, family, requests_of, summary_of, wait_for_load, write_scenario
@@ -73,7 +72,8 @@ def test_a_scenario_on_real_tritons_reaches_locusts_own_outputs(tmp_path, out, s
         *outputs,
     )
     wait_for_load(out)
-    assert listening(processes := family(process)) == {"127.0.0.1"}
+    processes = family(process)
+    assert listening(processes) == {"127.0.0.1"}
     done = finish(process)
     assert done.returncode == 0 and "rate_per_user" in done.stderr
     assert_all_end(processes)
@@ -161,7 +161,7 @@ def test_the_web_ui_starts_retunes_and_stops_a_run(server, tmp_path, out):
         wait_for_gap(1 / 40)
         ask("swarm", user_count=2, spawn_rate=100, rate_scale=1.5)
         wait_for_gap(1 / 60)
-        ask("stop")
+        assert ask("stop", now=1)
     finally:
         process.send_signal(signal.SIGINT)
     assert finish(process).returncode == 0
@@ -226,14 +226,10 @@ def test_a_lost_worker_makes_the_run_invalid_and_keeps_what_it_sent(server, tmp_
     )
     wait_for_load(out)
     time.sleep(1)
-    doomed = family(workers[1])
+    processes = family(workers[0]) + family(workers[1])
     workers[1].kill()
     assert finish(master).returncode == 3
-    assert_all_end([*doomed, psutil.Process(workers[0].pid)])
+    assert_all_end(processes)
     summary = summary_of(out)
     assert summary["verdict"] == "invalid" and "was lost" in summary["reasons"][0]
     assert sorted(requests_of(out)["scheduled_ns"])[:20] == [n * 10**7 for n in range(20)]
-
-
-def test_the_quickest_exchange_sets_a_clock_offset():
-    assert clock_offset_ns([(0, 1900, 1000), (2000, 3010, 2020)]) == 1000

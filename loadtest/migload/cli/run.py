@@ -74,14 +74,19 @@ def run(
 
 @app.command()
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.", show_default=False)],
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="The folder of a run or a study.", show_default=False)
+    ],
     require_conclusive: RequireConclusive = False,
     json: options.Json = False,
 ) -> None:
     """Rebuild a run's summary and reports from its records, also after a crash."""
     from migload.report.run import write_run_report
+    from migload.report.studies import report_study
     from migload.results.folder import rebuild_run
 
+    if (status := report_study(folder, as_json=json)) is not None:
+        raise typer.Exit(status)
     rebuilt = rebuild_run(folder)
     write_run_report(rebuilt)
     _close(rebuilt, json, require_conclusive)

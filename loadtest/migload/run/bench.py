@@ -28,6 +28,7 @@ from migload.scenario.schema import Scenario
 from migload.serving.fleet import Fleet, FleetOptions, start_fleet
 from migload.telemetry import triton_stats
 from migload.telemetry.power import PowerMeter
+from migload.telemetry.tenants import serving_pids
 
 IDLE_S = 2.0
 _SETTLE_TIMEOUT_S = 300.0
@@ -186,8 +187,10 @@ def open_bench(
         neighbours = stack.enter_context(
             Neighbours(scenario, fleet.slices if fleet else (), log_folder, emulated=bool(options.emulate))
         )
-        own_pids = (lambda: fleet.pids() | neighbours.pids()) if fleet else tuple
-        meter = stack.enter_context(PowerMeter.open(spec, gpus, own_pids))
+        attached = serving_pids(e.url for e in scenario.endpoints) if gpus and not fleet else set()
+        meter = stack.enter_context(
+            PowerMeter.open(spec, gpus, lambda: fleet.pids() | neighbours.pids() if fleet else attached)
+        )
         idle_w = meter.idle_w(IDLE_S) if fleet else None
         yield Bench(scenario, layout_name, options, fleet, targets, meter, neighbours, idle_w)
 

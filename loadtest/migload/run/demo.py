@@ -25,8 +25,8 @@ _IMAGES, _TEXT = "resnet18", "minilm"
 _TIMED_REQUESTS = 15
 # Each model keeps its own slice busy for this share of the time, under a bound of this many lone requests.
 _UTILISATION = 0.3
-_SLO_IN_REQUESTS = 10
-_LEAST_SLO_MS = 50
+_SLO_IN_REQUESTS = 15
+_LEAST_SLO_MS = 100
 _MOST_RPS = 1000
 
 
@@ -62,18 +62,22 @@ def _apart(*names: str) -> list[dict[str, Any]]:
 
 
 def _fitted(layouts: dict[str, Any]) -> Scenario:
+    # Small inputs give two cores enough requests for a verdict within seconds.
     content: dict[str, Any] = {
-        "duration": "20s",
-        "warmup": "2s",
+        "duration": "6s",
+        "warmup": "1s",
         "model_repository": str(platformdirs.user_cache_path("migload") / "demo-models"),
-        "models": {_IMAGES: _IMAGES, _TEXT: _TEXT},
-        "workloads": [{"model": _IMAGES, "rate": 1}, {"model": _TEXT, "rate": 1, "length": 32}],
+        "models": {
+            _IMAGES: {"source": _IMAGES, "inputs": {"pixel_values": "float32:batch,3,64,64"}},
+            _TEXT: _TEXT,
+        },
+        "workloads": [{"model": _IMAGES, "rate": 1}, {"model": _TEXT, "rate": 1, "length": 16}],
         "layouts": layouts,
     }
     for workload, alone_s in zip(content["workloads"], _time_alone(build_scenario(content)), strict=True):
         workload["rate"] = float(f"{min(_MOST_RPS, _UTILISATION / alone_s):.2g}")
         bound_ms = max(_LEAST_SLO_MS, 50 * math.ceil(_SLO_IN_REQUESTS * alone_s * 1000 / 50))
-        workload["slo"] = {"p95": f"{bound_ms}ms"}
+        workload["slo"] = {"p99": f"{bound_ms}ms"}
     return build_scenario(content)
 
 

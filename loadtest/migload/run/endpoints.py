@@ -7,6 +7,7 @@ from migload.gpu.notation import slice_size
 from migload.results.manifest import EndpointInfo
 from migload.scenario.schema import Scenario
 from migload.serving.fleet import Fleet
+from migload.telemetry.tenants import on_this_host
 
 
 def started_endpoints(fleet: Fleet) -> list[EndpointInfo]:
@@ -33,9 +34,8 @@ def given_endpoints(scenario: Scenario) -> list[EndpointInfo]:
 
 def named_gpus(scenario: Scenario) -> list[int | str]:
     """Another host's GPU 0 is not ours, so its index counts only where `power` says how to read it."""
-    here = ("127.", "localhost:", "[::1]:")
     named = [
-        e.gpu for e in scenario.endpoints if e.gpu is not None and (scenario.power or e.url.startswith(here))
+        e.gpu for e in scenario.endpoints if e.gpu is not None and (scenario.power or on_this_host(e.url))
     ]
     return list(dict.fromkeys([*named, *scenario.devices]))
 

@@ -52,7 +52,7 @@ class RunFlags(BaseModel):
         else:
             from migload.run.demo import demo_scenario
 
-            scenario = demo_scenario()
+            scenario = override(demo_scenario(), duration="20s")
         return override(
             self._with_workload_flags(scenario),
             host=self.host,

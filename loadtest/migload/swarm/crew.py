@@ -14,7 +14,7 @@ _CLOCK_ROUNDS = 8
 _CLOCK_TIMEOUT_S = 10
 
 
-def clock_offset_ns(exchanges: list[tuple[int, int, int]]) -> int:
+def _clock_offset_ns(exchanges: list[tuple[int, int, int]]) -> int:
     """Their clock minus ours, from (asked, their time, answered). The quickest exchange errs least."""
     asked_ns, theirs_ns, answered_ns = min(exchanges, key=lambda exchange: exchange[2] - exchange[0])
     return theirs_ns - (asked_ns + answered_ns) // 2
@@ -86,7 +86,7 @@ class Crew:
             self._answered.clear()
             self._order(worker, {"kind": "clock", "worker": worker, "asked_ns": time.monotonic_ns()})
             self._answered.wait(0.25)
-        return clock_offset_ns(exchanges) if exchanges else None
+        return _clock_offset_ns(exchanges) if exchanges else None
 
     def _order(self, worker: int, order: Message) -> None:
         self._runner.send_message(TO_WORKER, order, self._ids[worker])

@@ -1,0 +1,249 @@
+"""migload against perf_analyzer and plain Locust, in turns on one core, with the server on another.
+
+    python benchmarks/generator.py PERF_ANALYZER [cost] [rate] [stall] [report] [--rounds 3]
+
+PERF_ANALYZER is the path of NVIDIA's command. All parts together take about a quarter of an hour.
+"""
+
+import argparse
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import psutil
+from measuring import BIN, Table, measure, trivial_triton
+
+from migload.load.outcomes import NEVER, ROW
+from migload.results.folder import begin_run
+from migload.results.manifest import EndpointInfo, Manifest
+from migload.results.storage import append_batch
+from migload.scenario.files import build_scenario, scenario_content
+
+HERE = Path(__file__).parent
+SHORT_S, LONG_S = 2, 20
+HOLD_S = 3
+PLAIN_USERS = 50
+
+
+def migload(url, model, rate, seconds, arrivals="poisson", during=None):
+    with tempfile.TemporaryDirectory() as folder:
+        workload = {"model": model, "rate": rate, "arrivals": arrivals, "slo": {"p99": "1s"}}
+        scenario = {"workloads": [workload], "endpoints": [url], "duration": seconds, "warmup": 0}
+        Path(folder, "s.yaml").write_text(json.dumps(scenario))
+        run = measure([BIN / "migload", "run", f"{folder}/s.yaml", "--out", f"{folder}/out"], during=during)
+        summary = json.loads(Path(folder, "out", "summary.json").read_text())
+    result = summary["workloads"][model]
+    run.requests, run.p50_ms, run.lag_ms = (
+        result["ok"],
+        result["latency_ms"]["p50"],
+        summary["generator"]["send_lag_ms"],
+    )
+    return run
+
+
+def perf_analyzer(url, model, rate, seconds, arrivals="poisson"):
+    requests = round(rate * seconds)
+    flags = [
+        "--request-rate-range",
+        round(rate),
+        "--request-distribution",
+        arrivals,
+        "--request-count",
+        requests,
+    ]
+    run = measure(
+        [ARGS.perf_analyzer, "-m", model, "-u", url, "-i", "grpc", "--async", *flags],
+        limit_s=seconds * 5 + 30,
+    )
+    if not (p50 := re.search(r"p50 latency: (\d+) usec", run.output)):
+        sys.exit(f"perf_analyzer failed:\n{run.output}")
+    run.requests, run.p50_ms = int(re.search(r"Request count: (\d+)", run.output)[1]), int(p50[1]) / 1000
+    return run
+
+
+def plain_locust(url, model, rate, seconds, arrivals=None):
+    flags = [
+        "--headless",
+        "--only-summary",
+        "-H",
+        url,
+        "-u",
+        PLAIN_USERS,
+        "-r",
+        PLAIN_USERS,
+        "-t",
+        f"{seconds}s",
+    ]
+    env = {"MODEL": model, "RATE": str(rate), "USERS": str(PLAIN_USERS)}
+    run = measure([BIN / "locust", "-f", HERE / "plain_locust.py", *flags], env)
+    run.requests = int(re.search(r"Aggregated\s+(\d+)", run.output)[1])
+    return run
+
+
+def in_rounds(one_round):
+    """The median of each figure that a round yields."""
+    figures = defaultdict(list)
+    for _ in range(ARGS.rounds):
+        for name, value in one_round():
+            figures[name].append(value)
+            print(name, f"{value:.4g}", file=sys.stderr, flush=True)
+    return {name: median(values) for name, values in figures.items()}
+
+
+def cost(table, server):
+    cases = {("small", 2000): 0.8, ("small", 8000): 0.8, ("image", 300): 0.5}
+
+    def one_round():
+        for model, rate in cases:
+            for tool in (migload, perf_analyzer) + ((plain_locust,) if rate == 2000 else ()):
+                long_s = LONG_S if rate == 8000 else LONG_S // 2 + SHORT_S
+                short, long = (tool(server.url, model, rate, seconds) for seconds in (SHORT_S, long_s))
+                yield (
+                    (tool.__name__, rate),
+                    (long.cpu_s - short.cpu_s) / (long.requests - short.requests) * 1e6,
+                )
+                if rate == 2000 and tool is not plain_locust:
+                    yield (tool.__name__, "p50"), long.p50_ms
+                if (tool, rate) == (migload, 2000):
+                    yield from (("lag " + key, long.lag_ms[key]) for key in ("p50", "p99"))
+                if (tool, rate) == (migload, 8000):
+                    yield from (("short MB", max(short.memory_mb)), ("long MB", max(long.memory_mb)))
+
+    got = in_rounds(one_round)
+    for (model, rate), most in cases.items():
+        ours, theirs = got["migload", rate], got["perf_analyzer", rate]
+        plain = f"{got['plain_locust', rate]:.0f} µs" if rate == 2000 else ""
+        name = f"CPU per request, {'256 B' if model == 'small' else '602 KB'} at {rate:,}/s"
+        cells = f"{ours:.0f} µs ({ours / theirs:.2f} x)", f"{theirs:.0f} µs", plain
+        table.row(name, f"at most {most} x", *cells, met=ours <= most * theirs)
+    lag = got["lag p50"], got["lag p99"]
+    cells = "under 0.1 and 1 ms", "{:.3f} and {:.2f} ms".format(*lag), "", ""
+    table.row("Send lag at 2,000/s, median and P99", *cells, met=lag[0] < 0.1 and lag[1] < 1)
+    ours, theirs = got["migload", "p50"], got["perf_analyzer", "p50"]
+    cells = "at most 0.15 ms above", f"{ours:.3f} ms", f"{theirs:.3f} ms", ""
+    table.row("P50 of a trivial model at 2,000/s", *cells, met=ours <= theirs + 0.15)
+    short, long = got["short MB"], got["long MB"]
+    cells = "under 10% more", f"{short:.0f} and {long:.0f} MB", "", ""
+    table.row(f"Memory at 8,000/s, for {SHORT_S} s and {LONG_S} s", *cells, met=long < 1.1 * short)
+
+
+@contextmanager
+def sink():
+    command = [sys.executable, HERE / "sink.py"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        process.url = f"127.0.0.1:{int(process.stdout.readline())}"
+        yield process
+
+
+def rate(table, server):
+    def delivered(tool, offered):
+        """The rate that the sink counted once the tool was in its stride, and how busy the sink was."""
+        before = sum(psutil.Process(target.pid).cpu_times()[:2])
+        tool(target.url, "small", offered, HOLD_S, "constant")
+        print(file=target.stdin, flush=True)
+        tenths = json.loads(target.stdout.readline())
+        start = next(index for index, count in enumerate(tenths) if count > 10) + 5
+        busy = (sum(psutil.Process(target.pid).cpu_times()[:2]) - before) / (len(tenths[start - 5 :]) / 10)
+        return sum(tenths[start : start + 20]) / 2, busy
+
+    def highest(tool, beyond):
+        """Down from what it delivers flat out, in steps of 5%, to the first rate that it holds."""
+        offered = delivered(tool, beyond)[0]
+        if offered > 0.95 * beyond:
+            return highest(tool, 2 * beyond)
+        while (got := delivered(tool, offered := round(offered * 0.95)))[0] < 0.99 * offered:
+            offered = min(offered, got[0] / 0.95)
+        return offered, got[1]
+
+    def one_round():
+        for tool, beyond in ((migload, 150_000), (perf_analyzer, 40_000), (plain_locust, 10_000)):
+            yield from zip((tool.__name__, (tool.__name__, "sink")), highest(tool, beyond), strict=True)
+
+    with sink() as target:
+        got = in_rounds(one_round)
+    names = ("migload", "perf_analyzer", "plain_locust")
+    cells = [f"{got[name]:,.0f}/s (sink {got[name, 'sink']:.0%} busy)" for name in names]
+    met = got["migload"] >= max(got["perf_analyzer"], 4 * got["plain_locust"])
+    table.row("Highest rate held on one core", "perf_analyzer's, and 4 x plain Locust's", *cells, met=met)
+
+
+def stall(table, server):
+    def freeze(second):
+        if second in (2, 16):
+            os.kill(server.pid, signal.SIGSTOP if second == 2 else signal.SIGCONT)
+
+    def one_round():
+        try:
+            memory_mb = migload(server.url, "image", 300, 17, during=freeze).memory_mb
+        finally:
+            os.kill(server.pid, signal.SIGCONT)
+        yield from (("before", memory_mb[1]), ("stalled", max(memory_mb)))
+
+    got = in_rounds(one_round)
+    cells = "bounded: under 10% more", f"{got['before']:.0f} and {got['stalled']:.0f} MB", "", ""
+    table.row(
+        "Memory, 602 KB at 300/s, before and in a 14 s stall",
+        *cells,
+        met=got["stalled"] < 1.1 * got["before"],
+    )
+
+
+def write_log(folder, count):
+    """A made-up run of two workloads on seven servers, as the supervisor would have logged it."""
+    workloads = [{"model": name, "rate": 2500, "slo": {"p50": "20ms", "p99": "50ms"}} for name in "ab"]
+    endpoints = [EndpointInfo(name=f"server-{number}", models=["a", "b"]) for number in range(7)]
+    scenario = scenario_content(build_scenario({"workloads": workloads}))
+    begin_run(
+        folder, Manifest(scenario=scenario, endpoints=endpoints, duration_s=count / 5000, complete=True)
+    )
+    rng, size = np.random.default_rng(1), 1250
+    for start in range(0, count, size):
+        rows = np.zeros(size, ROW)
+        rows["workload"], rows["endpoint"] = rng.integers(0, 2, size), rng.integers(0, 7, size)
+        rows["scheduled_ns"] = (start + rng.random(size) * size) * 200_000
+        rows["late_ns"] = rng.exponential(50_000, size)
+        rows["sent_ns"] = rows["scheduled_ns"] + rows["late_ns"]
+        rows["done_ns"] = rows["sent_ns"] + rng.lognormal(16, 0.5, size)
+        rows["first_ns"] = rows["gap_ns"] = NEVER
+        append_batch(folder, rows.tobytes(), [""])
+
+
+def report(table, server):
+    def one_round():
+        with tempfile.TemporaryDirectory() as folder:
+            write_log(Path(folder), 10_000_000)
+            started = time.monotonic()
+            process = subprocess.Popen([BIN / "migload", "report", folder], stdout=subprocess.DEVNULL)
+            _, status, usage = os.wait4(process.pid, 0)
+            assert status == 0 and Path(folder, "report.html").exists()
+            yield from (("s", time.monotonic() - started), ("GB", usage.ru_maxrss * 1024 / 1e9))
+
+    got = in_rounds(one_round)
+    cells = "under 30 s and 2 GB", f"{got['s']:.1f} s and {got['GB']:.2f} GB", "", ""
+    table.row("Summary and report of 10 million made-up records", *cells, met=got["s"] < 30 and got["GB"] < 2)
+
+
+if __name__ == "__main__":
+    PARTS = {part.__name__: part for part in (cost, rate, stall, report)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("perf_analyzer")
+    parser.add_argument("parts", nargs="*", default=list(PARTS))
+    parser.add_argument("--rounds", type=int, default=3)
+    ARGS = parser.parse_args()
+    results = Table("Measure", "Target", "migload", "perf_analyzer", "Plain Locust")
+    with trivial_triton() as triton:
+        for name in ARGS.parts:
+            PARTS[name](results, triton)
+    results.close()

@@ -1,0 +1,98 @@
+"""What the generator's benchmarks share: a Triton on its own core, and a measured command on another."""
+
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from migload.run.provenance import host, usable_cpus
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from support.triton import python_model, triton
+
+SERVER_CPU, CLIENT_CPU = usable_cpus()[0], usable_cpus()[-1]
+BIN = Path(sys.executable).parent
+
+CONFIG = """
+max_batch_size: 128
+input {{ name: "INPUT" data_type: TYPE_FP32 dims: {dims} }}
+output {{ name: "OUTPUT" data_type: TYPE_FP32 dims: [1] }}
+dynamic_batching {{}}
+"""
+TRIVIAL = """
+import numpy as np
+import triton_python_backend_utils as pb
+
+ZERO = np.zeros((1, 1), np.float32)
+
+class TritonPythonModel:
+    def execute(self, requests):
+        return [pb.InferenceResponse([pb.Tensor("OUTPUT", ZERO)]) for _ in requests]
+"""
+
+
+@contextmanager
+def trivial_triton():
+    """Real Triton with the models `small` (256 bytes in) and `image` (602 KB in)."""
+    os.sched_setaffinity(0, [SERVER_CPU])
+    with tempfile.TemporaryDirectory() as repository:
+        for name, dims in (("small", [64]), ("image", [3, 224, 224])):
+            python_model(repository, name, CONFIG.format(dims=dims), TRIVIAL)
+        with triton(repository) as server:
+            yield server
+
+
+@dataclass
+class Measured:
+    output: str
+    cpu_s: float
+    """Of the command and all its descendants, each of which it waits for."""
+    memory_mb: list[float]
+    """The resident memory of them all, once a second while migload's engine runs."""
+
+
+def measure(argv, env=None, during=None, limit_s=900):
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    command = ["taskset", "--cpu-list", str(CLIENT_CPU), *map(str, argv)]
+    memory_mb, deadline = [], time.monotonic() + limit_s
+    with tempfile.TemporaryFile("w+") as output:
+        with subprocess.Popen(
+            command, env=os.environ | (env or {}), stdin=subprocess.DEVNULL, stdout=output, stderr=output
+        ) as process:
+            while process.poll() is None:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(1)
+                if time.monotonic() > deadline:
+                    process.kill()
+                with suppress(psutil.Error):
+                    family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
+                    if any("migload.load.engine" in member.cmdline() for member in family):
+                        memory_mb.append(sum(member.memory_info().rss for member in family) / 1e6)
+                        if during:
+                            during(len(memory_mb))
+        output.seek(0)
+        text = output.read()
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return Measured(text, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, memory_mb)
+
+
+class Table:
+    def __init__(self, *header):
+        self.missed = False
+        print("| " + " | ".join([*header, ""]) + " |\n" + "|---" * (len(header) + 1) + "|", flush=True)
+
+    def row(self, *cells, met):
+        self.missed |= not met
+        print("| " + " | ".join([*cells, "met" if met else "MISSED"]) + " |", flush=True)
+
+    def close(self):
+        machine, python = host(), sys.version.split()[0]
+        print(f"\n{os.cpu_count()} cores of {machine['cpu']}, {machine['system']}, Python {python}, no GPU.")
+        sys.exit(self.missed)
