@@ -17,7 +17,8 @@ from migload.studies.options import StudyOptions
 from migload.studies.trials import Lab
 from support.browser import browse, drawn_charts, fits_a_phone
 from support.commands import ROOT, finish, migload, start, wait_until
-from support.triton import onnx_model
+from support.nvml import Host
+from support.triton import onnx_model, python_model
 
 PROFILE = ROOT / "examples" / "made-up-profile.csv"
 TRAFFIC = {
@@ -196,3 +197,18 @@ def test_a_comparison_killed_half_way_resumes_without_repeating_a_trial(tmp_path
     assert len(list(out.glob("logs/*-a"))) == 1
     assert [results[name]["verdict"] for name in "abc"] == ["met", "met", "failed"]
     assert "broken" in results["c"]["reason"]
+
+
+def test_no_gpu_changes_without_consent_and_a_dry_run_shows_every_layout(tmp_path, monkeypatch, capsys):
+    host = Host(tmp_path, monkeypatch, "a100-80gb")
+    python_model(tmp_path / "models", "p", 'input { name: "IN" data_type: TYPE_FP32 dims: 1 }', "")
+    content = {"model_repository": "models", "workloads": [{"model": "p", "rate": 1, "slo": "p99=1s"}]}
+    content |= {"layouts": {"a": "7x1g", "b": "4g+3g"}, "server": {"launcher": "embedded"}}
+    scenario, before = build_scenario(content, tmp_path), host.gpu.settings()
+    with pytest.raises(BadInput, match="needs your consent"):
+        compare_layouts(scenario, tmp_path / "out", StudyOptions())
+    with pytest.raises(SystemExit):
+        compare_layouts(scenario, tmp_path / "out", StudyOptions(dry_run=True))
+    shown = capsys.readouterr().out
+    assert "1g.10gb" in shown and "4g.40gb" in shown
+    assert (host.gpu.settings(), (tmp_path / "out").exists()) == (before, False)

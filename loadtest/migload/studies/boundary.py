@@ -117,11 +117,11 @@ def _likelihood(trial: Observation, check: Check, effect: float, grid: Floats) -
     elif check.at_ease and trial.passed:
         fit *= excess < 0
     if not _failed(trial, check):
-        return np.maximum(fit, np.where(excess < 0, _RIGHT_SIDE, _FLUKE_PASS))
+        return np.asarray(np.maximum(fit, np.where(excess < 0, _RIGHT_SIDE, _FLUKE_PASS)))
     fit = np.maximum(fit, _RIGHT_SIDE * (excess > 0))
     if trial.served_share:
         fit *= np.where(excess + np.log(trial.served_share) > 0, 1, _ABOVE_THROUGHPUT)
-    return np.maximum(fit, _FLUKE_COLLAPSE if hopeless(check) else _FLUKE_FAILURE)
+    return np.asarray(np.maximum(fit, _FLUKE_COLLAPSE if hopeless(check) else _FLUKE_FAILURE))
 
 
 def _fit(check: Check, effect: float, excess: Floats) -> Floats:
