@@ -131,7 +131,7 @@ class Benchmark:
             own = [row for row in self.rows if row.model == base["model"] and row.status == "ok"]
             rows += [r.model_copy(update={"model": name, "latency_ms": r.latency_ms * slower}) for r in own]
             bound_ms = float(base["slo"]["p99"].removesuffix("ms")) * slower * rng.uniform(0.8, 1.3)
-            rate = base["rate"] / slower * rng.uniform(3, 11.5)
+            rate = base["rate"] / slower * rng.uniform(3, 12.1)
             workloads.append({"model": name, "rate": round(rate), "slo": {"p99": f"{bound_ms:.1f}ms"}})
         plan, took_s, _ = self.plan(workloads, self.saved("large", rows))
         gap = plan.gpu_count / plan.lower_bound - 1

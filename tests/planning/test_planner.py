@@ -86,7 +86,9 @@ def test_a_capacity_is_the_md1_rate_with_a_margin():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arrivals", [{"gamma": {"cv": 4}}, {"bursts": {"on": "1s", "off": "2s"}}])
+@pytest.mark.parametrize(
+    "arrivals", [{"gamma": {"cv": 4}}, {"bursts": {"on": "1s", "off": "2s"}}, {"daily": {}}]
+)
 def test_bursty_traffic_gets_more_slices_and_holds(arrivals):
     bursty = scenario(300, arrivals=arrivals)
     result = plan(bursty, Profile(SMALL))
@@ -146,6 +148,13 @@ def test_the_least_energy_takes_a_power_limit_where_it_saves(rate, limit_w):
     assert (
         build_scenario(planned_content(scenario(rate), result)).layouts["plan"].gpus[0].power_limit == limit_w
     )
+
+
+def test_a_gpu_that_cannot_be_partitioned_is_planned_whole():
+    rows = [row(gpu_type="l4", slice="gpu")]
+    result = by_rule(150, rows)
+    assert [(entry.slice, entry.start) for entry in slices(result)] == [("gpu", None)] * 2
+    assert len(replayed(scenario(150), result, rows).endpoints) == 2
 
 
 def test_instances_are_limited_and_an_mps_count_is_owned_up_to():

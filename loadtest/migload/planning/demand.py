@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from migload.common.errors import BadInput
 from migload.common.units import NS_PER_S
 from migload.load.schedule import arrival_times, mean_rate, run_length_s
 from migload.planning.batcher import Requests
@@ -36,12 +37,16 @@ class Sample(NamedTuple):
 class Demand:
     def __init__(self, scenario: Scenario, model: str) -> None:
         self.model = model
-        self.workloads = [workload for workload in scenario.workloads if workload.model == model]
         self.timeout_s = scenario.timeout
         self._scenario = scenario
         self._length_s = run_length_s(scenario)
+        self.workloads = [_whole_day(w, self._length_s) for w in scenario.workloads if w.model == model]
         self._rates = [w.rate or mean_rate(w, self._length_s) for w in self.workloads]
         self.rate = sum(self._rates)
+        if not self.rate:
+            raise BadInput(
+                f"'{model}' gets no request in the scenario's {self._length_s:g} s. Make it longer."
+            )
         self._pools = [lengths_of(workload) for workload in self.workloads]
         self.lengths = list(dict.fromkeys(length for pool in self._pools for length in pool))
         self.largest_request = max(workload.batch for workload in self.workloads)
@@ -111,6 +116,14 @@ class Demand:
         return Sample(
             Requests(at_s, size, shapes[(counts.cumsum() - counts)[owners] + draws % counts[owners]]), owners
         )
+
+
+def _whole_day(workload: Workload, length_s: float) -> Workload:
+    """A fleet has to hold a day's peak, though a short run would only see its trough."""
+    if not (daily := workload.arrivals.daily) or daily.period <= length_s:
+        return workload
+    arrivals = workload.arrivals.model_copy(update={"daily": daily.model_copy(update={"period": length_s})})
+    return workload.model_copy(update={"arrivals": arrivals})
 
 
 def _limits(index: int, workload: Workload, timeout_s: float) -> list[Limit]:

@@ -128,15 +128,10 @@ class Draft:
         warnings = provenance_warnings(rows) + self.market.warnings
         warnings += backend_warnings(rows, intended_backends(scenario, on_gpu=True))
         warnings += [d for o in used for c in o.curves for d in c.doubts_up_to(o.queue.batching.max_batch)]
-        warnings += trace_warnings(scenario, length_s := run_length_s(scenario))
+        warnings += trace_warnings(scenario, run_length_s(scenario))
         for workload in scenario.workloads:
             if not workload.slo:
                 warnings.append(f"'{workload.name}' has no SLO, so only the timeout bounds its latency.")
-            if workload.arrivals.daily and workload.arrivals.daily.period > length_s:
-                warnings.append(
-                    f"The run and the plan cover only the first {length_s:g} s of the day of "
-                    f"'{workload.name}'. To size for the peak, shorten the day's 'period' to the duration."
-                )
         missed = [name for name, prediction in result.predicted.items() if prediction.verdict == "missed"]
         if missed and self.rules.latency_share:
             warnings.append(

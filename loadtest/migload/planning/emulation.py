@@ -7,6 +7,7 @@ import numpy as np
 
 from migload.common.errors import BadInput
 from migload.common.progress import warn
+from migload.gpu.catalogue import GPU_TYPES
 from migload.planning.curves import Hardware, Profile
 from migload.planning.inputs import lengths_of
 from migload.planning.servers import chosen_layout, default_type, slices_of
@@ -48,4 +49,5 @@ def emulation(
         seconds = np.mean([curve.seconds("latency_ms", sizes) for curve in curves], axis=0)
         return dict(zip(sizes, seconds.tolist(), strict=True))
 
-    return Emulation(default_type(layout, profile, gpu_type), batch_seconds)
+    default = default_type(layout, profile, gpu_type)
+    return Emulation(default if default in GPU_TYPES else None, batch_seconds)

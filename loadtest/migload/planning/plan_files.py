@@ -8,6 +8,7 @@ from typing import Any
 from migload.common.files import write_atomically, write_document
 from migload.common.units import format_seconds
 from migload.common.yaml_files import dump_yaml
+from migload.gpu.catalogue import GPU_TYPES
 from migload.planning.plan import LAYOUT, PLAN_FILE, SCENARIO_FILE, Plan, PlannedGpu
 from migload.planning.profile import ProfileRow, write_profile
 from migload.scenario.files import scenario_content
@@ -62,7 +63,8 @@ def _gpu_content(scenario: Scenario, gpu: PlannedGpu) -> dict[str, Any]:
         )
         for entry in gpu.slices
     ]
-    return _given(type=gpu.type, power_limit=gpu.power_limit_w, clock=gpu.clock_mhz, slices=slices)
+    known = gpu.type if gpu.type in GPU_TYPES else None
+    return _given(type=known, power_limit=gpu.power_limit_w, clock=gpu.clock_mhz, slices=slices)
 
 
 def _given(**values: object) -> dict[str, Any]:

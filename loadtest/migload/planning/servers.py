@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from migload.common.errors import BadInput
+from migload.gpu.catalogue import GPU_TYPES
 from migload.planning.batcher import Batching, BatchTimes, Queue
 from migload.planning.curves import Curve, Hardware, Profile, Site, provenance_warnings
 from migload.planning.inputs import batching_of, lengths_of
@@ -110,15 +111,15 @@ def slices_of(
 ) -> list[tuple[Hardware, Slice]]:
     if layout.on_cpu:
         return [(Hardware(profile.choose_type(CPU)), paper_cpu_slice(spec)) for spec in cpu_specs(layout)]
-    boards, _ = boards_of(layout, scenario.devices, default_type(layout, profile, gpu_type))
-    return [
-        (
-            Hardware(profile.choose_type(board.wish.type), board.wish.power_limit_w, board.wish.clock_mhz),
-            where,
-        )
-        for number, board in enumerate(boards)
-        for where in paper_slices(board, f"simulated-{number}")
-    ]
+    default = default_type(layout, profile, gpu_type)
+    # A GPU that cannot be partitioned is in no catalogue, and needs none.
+    boards, _ = boards_of(layout, scenario.devices, default if default in GPU_TYPES else None)
+    slices = []
+    for number, board in enumerate(boards):
+        wish = board.wish
+        hardware = Hardware(profile.choose_type(wish.type or default), wish.power_limit_w, wish.clock_mhz)
+        slices += [(hardware, where) for where in paper_slices(board, f"simulated-{number}")]
+    return slices
 
 
 def intended_backends(scenario: Scenario, *, on_gpu: bool) -> list[str]:
