@@ -69,6 +69,8 @@ def serve(
     check_unused(out)
     prices = _positive("--on-demand-price", on_demand_price), _positive("--spot-price", spot_price)
     target = _positive("--attainment", attainment, parse_share)
+    if target == 1:
+        raise BadInput("--attainment: only on-demand GPUs are up all the time. Give a share like 99.99%.")
     recovery_s = _read("--recovery", recovery or "0", parse_seconds)
     availability = read_availability(trace) if trace else None
     losses: Losses

@@ -106,9 +106,8 @@ def _search(capacities: Capacities, market: Market, target: float) -> list[Chose
             if mix.holds:
                 ceiling = min(ceiling, _DEARER * mix.cost_per_hour)
             # All spot is followed until it holds or no spare helps, since it is shown whatever it costs.
-            hopeless = (
-                before is not None and attainments.sum() - before < 1e-7 and mix.cost_per_hour > ceiling
-            )
+            stalled = before is not None and attainments.sum() - before < 1e-7
+            hopeless = stalled and (mix.attainment > 0.01 or mix.cost_per_hour > ceiling)
             enough = mix.cost_per_hour > ceiling and (count > 0 or mix.holds)
             if enough or hopeless or 1 - mix.attainment <= _SAFER * (1 - target):
                 break
@@ -167,5 +166,9 @@ def _trace_warnings(result: SpotServing, losses: TraceLosses) -> list[str]:
         warnings.append(
             f"The trace never has more than {losses.pool} GPUs up, so no mix with more spot GPUs was tried. "
             "Use a trace of a larger pool, or --preemption-rate."
+        )
+    if losses.trace.length_s < 86400:
+        warnings.append(
+            "The trace covers less than a day, so it may lack the worst losses. Use a longer one."
         )
     return warnings

@@ -46,7 +46,8 @@ def doubt(summary: Summary) -> str | None:
         return "Not conclusive: the result is too close to the SLO to call. Treat this load as the limit."
     else:
         advice = f"Run about {duration(float(f'{summary.more_s:.2g}'))} longer"
-    return f"Not conclusive: another run could end the other way. {advice}, or add --until-conclusive."
+    live = "" if summary.origin.kind == "simulated" else ", or add --until-conclusive"
+    return f"Not conclusive: another run could end the other way. {advice}{live}."
 
 
 def badges(summary: Summary) -> list[str]:

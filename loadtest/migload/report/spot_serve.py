@@ -117,7 +117,7 @@ def _fleet(result: SpotServing, plan: Plan) -> Grid:
 def _risk(result: SpotServing) -> Chart:
     allowed = 100 * (1 - result.target)
     # A logarithmic axis has no place for no risk at all.
-    floor = (allowed or 0.01) / 100
+    floor = allowed / 100
     title = f"The cheapest mix for each risk (those under {number(floor, digits=1)}% are drawn at it)"
     chart = Chart(title, "Cost an hour", "Time short of capacity (%)", log_y=True, wide=True, height=360)
 
@@ -129,7 +129,7 @@ def _risk(result: SpotServing) -> Chart:
     for index, (name, mix) in enumerate(_named(result).items()):
         marker = {"size": 18, "symbol": "star"} if index == 0 else {"size": 11}
         chart.points(name, *place([mix]), colour=colour(index), marker=marker)
-    return chart.limit("allowed", y=max(floor, allowed))
+    return chart.limit("allowed", y=allowed)
 
 
 def _availability(trace: Availability) -> Chart:

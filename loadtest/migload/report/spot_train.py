@@ -12,7 +12,7 @@ from migload.report.blocks import Cell, Code, Grid, Notices, Toned
 from migload.report.charts import Chart, colour
 from migload.report.page import Page
 from migload.report.terminal import print_grid, say, say_path
-from migload.report.wording import ABSENT, count, duration, number, percent
+from migload.report.wording import ABSENT, count, duration, number, percent, plural
 
 _CHART_POINTS = 4000
 
@@ -33,8 +33,8 @@ def lead(result: SpotTraining) -> str:
         else ""
     )
     return (
-        f"The cheapest strategy is {_title(result.cheapest).lower()}: {_recipe(best)}, "
-        f"for an expected {_money(best.expected_cost)} in {duration(best.expected_time_s)}{against}."
+        f"{_title(result.cheapest)} is the cheapest strategy: {_recipe(best)}, "
+        f"at an expected cost of {_money(best.expected_cost)} in {duration(best.expected_time_s)}{against}."
     )
 
 
@@ -86,10 +86,11 @@ def _workers(each: Strategy) -> str:
 
 
 def _recipe(each: Strategy) -> str:
+    noun = "worker" if each.workers == 1 else "workers"
     if each.bid is None:
-        return f"{_workers(each)} preemptible workers over {count(each.iterations)} iterations"
+        return f"{_workers(each)} preemptible {noun} over {plural(each.iterations or 0, 'iteration')}"
     low = f" and {_bid(each.low_bid)} for {each.low_bid_workers} more" if each.low_bid else ""
-    return f"bid {_bid(each.bid)} for {each.workers} worker{'s' * (each.workers != 1)}{low}"
+    return f"bid {_bid(each.bid)} for {each.workers} {noun}{low}"
 
 
 def _strategies(result: SpotTraining) -> Grid:
@@ -98,7 +99,7 @@ def _strategies(result: SpotTraining) -> Grid:
         [
             _title(name),
             _workers(each),
-            "\n".join(_bid(bid) for bid in (each.bid, each.low_bid) if bid) or ABSENT,
+            ",\n".join(_bid(bid) for bid in (each.bid, each.low_bid) if bid) or ABSENT,
             count(each.iterations),
             _money(each.expected_cost),
             duration(each.expected_time_s),
