@@ -89,8 +89,10 @@ def test_out_of_memory_is_told_from_other_failures(message, verdict):
 def test_power_settings_come_besides_the_default_and_only_on_gpus():
     sweep = Sweep(batches=(4, 1, 4), settings=[PowerSetting(200)])
     points = points_of(scenario(), sweep, [("a100-80gb", "1g.10gb"), ("cpu", "1cpu")])
-    assert [(str(p.place), p.batch) for p in points] == [
-        (place, batch) for place in ("1g.10gb", "1g.10gb at 200 W", "1cpu") for batch in (1, 4)
+    assert list(map(str, points)) == [
+        f"m on {place}, batch {batch}"
+        for place in ("1g.10gb", "1g.10gb at 200 W", "1cpu")
+        for batch in (1, 4)
     ]
 
 

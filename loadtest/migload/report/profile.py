@@ -11,11 +11,17 @@ from migload.report.profile_charts import by_slice_size, charts_of, setting_of
 from migload.report.terminal import print_grid, say, say_path
 from migload.report.wording import count, listing, number, percent, plural
 
-_MOST_PRINTED_ROWS = 40
-_MOST_LISTED_ROWS = 100
+_MOST_LISTED_ROWS = 40
 _MOST_CHARTED_GROUPS = 40
 _MOST_NOTICES = 12
 _STATUS_WORDS = {"ok": "ok", "oom": "out of memory", "failed": "failed", "suspect": "suspect"}
+
+
+def describe_point(row: ProfileRow) -> str:
+    setting = f" at {setting_of(row)}" if any(setting_of(row)) else ""
+    parts = [f"{_name(row)} on {row.slice}{setting}", f"batch {row.batch}"]
+    parts += [f"length {row.length}"] if row.length else []
+    return ", ".join(parts + ([f"{row.instances} instances"] if row.instances > 1 else []))
 
 
 def outcome(row: ProfileRow) -> str:
@@ -29,7 +35,7 @@ def outcome(row: ProfileRow) -> str:
 def print_profile(
     rows: Sequence[ProfileRow], warnings: Sequence[str], path: Path, report: Path, *, complete: bool = True
 ) -> None:
-    shown = rows if len(rows) <= _MOST_PRINTED_ROWS else _fastest(rows, by_slice=False)
+    shown = rows if len(rows) <= _MOST_LISTED_ROWS else _fastest(rows, by_slice=False)
     if shown:
         say("" if shown is rows else "The point of each model with the most throughput:")
         print_grid(_grid(shown, brief=True))
@@ -61,6 +67,10 @@ def write_profile_report(
     page.write(path)
 
 
+def _name(row: ProfileRow) -> str:
+    return row.model + " training" * (row.task == "training")
+
+
 def _origins(rows: Sequence[ProfileRow]) -> list[str]:
     def origin(row: ProfileRow) -> str:
         device = "CPU" if row.gpu_type == CPU else "GPU"
@@ -88,8 +98,7 @@ def _notices(rows: Sequence[ProfileRow]) -> list[str]:
         if row.note and row.origin != "imported" and row.status != "oom":
             noted[row.note].append(row)
     notices = [
-        f"{own[0].model} on {own[0].slice} at batch {own[0].batch}"
-        f"{f' and {len(own) - 1} more' if len(own) > 1 else ''}: {note}"
+        f"{describe_point(own[0])}{f' and {len(own) - 1} more' if len(own) > 1 else ''}: {note}"
         for note, own in noted.items()
     ]
     more = len(notices) - _MOST_NOTICES
@@ -116,7 +125,7 @@ def _grid(rows: Sequence[ProfileRow], *, brief: bool) -> Grid:
 
 def _cells(row: ProfileRow) -> dict[str, Cell]:
     return {
-        "Model": row.model + " training" * (row.task == "training"),
+        "Model": _name(row),
         "Slice": row.slice,
         "Setting": str(setting_of(row)) if any(setting_of(row)) else "",
         "Length": count(row.length),

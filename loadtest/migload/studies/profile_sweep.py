@@ -10,6 +10,7 @@ from migload.common.errors import BadInput
 from migload.gpu.wishes import PowerSetting
 from migload.planning.inputs import lengths_of
 from migload.planning.profile import CPU, MAX_BATCH, MAX_INSTANCES, ProfileRow, Task
+from migload.report.profile import describe_point
 from migload.scenario.schema import Scenario
 
 MAX_POINTS = 10_000
@@ -59,9 +60,6 @@ class Place(NamedTuple):
     slice: str
     setting: PowerSetting = PowerSetting()
 
-    def __str__(self) -> str:
-        return self.slice + (f" at {self.setting}" if any(self.setting) else "")
-
 
 class Point(NamedTuple):
     place: Place
@@ -73,12 +71,7 @@ class Point(NamedTuple):
     """None asks for the model's usual length. In a row, it means that the model has none."""
 
     def __str__(self) -> str:
-        parts = [
-            f"{self.model}{' training' * (self.task == 'training')} on {self.place}",
-            f"batch {self.batch}",
-        ]
-        parts += [f"length {self.length}"] if self.length else []
-        return ", ".join(parts + ([f"{self.instances} instances"] if self.instances > 1 else []))
+        return describe_point(ProfileRow.model_construct(**self.columns))
 
     @classmethod
     def of(cls, row: ProfileRow) -> "Point":
