@@ -150,7 +150,7 @@ def test_training_gets_the_least_energy_within_its_slowdown(host, tmp_path):
         "source": f"{ROOT}/tests/support/factories/powered.py:build",
         "inputs": {"x": "float32:batch,16"},
     }
-    flags = ["--train", "net", "--batch", "4", "--clocks", "1200MHz,600MHz", "--max-slowdown", "70%"]
+    flags = ["--train", "net", "--batch", "4", "--clocks", "1200MHz,600MHz", "--max-slowdown", "100%"]
     flags += [
         "--settle",
         "0.2s",
@@ -167,7 +167,7 @@ def test_training_gets_the_least_energy_within_its_slowdown(host, tmp_path):
     assert done.returncode == 0, done.stderr
     (job,) = json.loads(done.stdout)["jobs"]
     assert (job["best"]["clock_mhz"], job["confirmed"]) == (1200, True)
-    assert job["j_per_unit"]["chosen"] == pytest.approx((3 + 5 * 0.021) / 4, rel=0.25)
+    assert job["j_per_unit"]["chosen"] == pytest.approx((3 + 5 * 0.042) / 4, rel=0.25)
     cheapest = min(job["points"], key=lambda point: point["j_per_unit"])
     assert (cheapest["setting"]["clock_mhz"], cheapest["rejected"]) == (600, "too slow")
     assert (host.gpu.settings(), host.journals()) == (before, [])

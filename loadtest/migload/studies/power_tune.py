@@ -210,10 +210,11 @@ def _agree(
         )
     others.pop(default, None)
     runs = planned_runs(len(others) + 1, how.rounds)
+    load_s = runs * (scenario.warmup + run_length_s(scenario))
     plan = [
         f"On {control}, migload will try these beside the present {default}:",
         f"  {', '.join(map(str, others.values()))}",
-        f"That is about {runs} runs, with {duration(runs * (scenario.warmup + run_length_s(scenario)))} of load.",
+        f"That is about {runs} runs, with {duration(load_s)} of load.",
         "Afterwards it puts the limit back and leaves the clock unlocked.",
     ]
     if how.dry_run and others:

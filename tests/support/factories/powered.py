@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 # The seconds and joules of a step. 0 is the unlocked clock, and the cheapest clock is too slow.
-COST = {0: (0.020, 8), 1200: (0.021, 3), 600: (0.060, 1)}
+COST = {0: (0.040, 8), 1200: (0.042, 3), 600: (0.200, 0.5)}
 
 
 def build():
