@@ -21,7 +21,8 @@ _MOST_CHARTED_LAYOUTS = 6
 
 _ON_RANKS = (
     "Layouts rank by SLOs met at the scenario's rate, then by capacity, energy per good request and cost. "
-    "Capacities whose brackets overlap count as level, and = marks a tie."
+    "Capacities whose brackets overlap count as level, and = marks a tie. A question mark says "
+    "that the run was too short to be sure of its verdict."
 )
 _UNTUNED = (
     "This ranking is untuned: each layout ran with the batching it was given. --tune fits that to each slice."
@@ -145,7 +146,7 @@ def _costs(study: Comparison) -> Grid:
             layout.name,
             number(sizing.target_rps),
             count(sizing.gpus or sizing.copies),
-            f"{sizing.headroom:.0%}",
+            ABSENT if sizing.headroom is None else f"{sizing.headroom:.0%}",
             number(sizing.price_per_hour),
             number(sizing.cost_per_million),
         ]

@@ -51,17 +51,16 @@ def _tie(tied: Sequence[LayoutResult]) -> str:
 
 
 def _why(best: LayoutResult, rival: LayoutResult, own_rate: str) -> str:
+    level = f"{'as does' if best.capacity.high_rps is None else 'about as much as'} {rival.name}"
     match best.ahead_by:
         case "slos":
             missed = listing([name for name, point in rival.workloads.items() if point.verdict == "missed"])
             return f"while {rival.name} already misses the SLO of {missed} at {own_rate}"
         case "energy" if best.j_per_good_request and rival.j_per_good_request:
             saving = 1 - best.j_per_good_request / rival.j_per_good_request
-            return f"about as much as {rival.name}, on {saving:.0%} less energy per good request"
+            return f"{level}, on {saving:.0%} less energy per good request"
         case "cost":
-            return (
-                f"about as much as {rival.name}, on {plural(best.gpus or 1, 'GPU')} in place of {rival.gpus}"
-            )
+            return f"{level}, on {plural(best.gpus or 1, 'GPU')} in place of {rival.gpus}"
     if not (best.capacity_rps and rival.capacity_rps):
         return f"while {rival.name} holds them at no rate"
     first = f", where {rival.capacity.workload} gives out first" if rival.capacity.workload else ""

@@ -16,6 +16,7 @@ from migload.scenario.layout import Layout, SliceSpec
 from migload.scenario.workload import Workload
 
 MOST_CHARTED_WORKLOADS = 8
+_LOAD_AXIS = "Total load (requests/s)"
 
 ON_BRACKETS = (
     "Capacity is the highest multiple of the traffic mix at which every workload meets its SLO. Its bracket "
@@ -47,6 +48,9 @@ def culprit(found: Capacity) -> str:
 
 
 def sizing_sentence(sizing: Sizing) -> str:
+    if sizing.headroom is None:
+        cost = number(sizing.cost_per_million)
+        return f"{number(sizing.target_rps)} requests/s, its capacity, cost {cost} per million."
     machines = (
         plural(sizing.gpus, "GPU") if sizing.gpus else f"{plural(sizing.copies, 'set')} of these servers"
     )
@@ -131,24 +135,33 @@ def interference_grid(by_layout: Mapping[str, Sequence[Interference]]) -> Grid:
 
 
 def latency_chart(workload: Workload, trials: Mapping[str, Sequence[Trial]]) -> Chart:
-    """`trials` are by layout."""
-    chart = Chart(f"{workload.name}: P99 against load", "Total load (requests/s)", "P99 (ms)", log_y=True)
+    """P99, or the percentile that the SLO bounds where it leaves P99 free. `trials` are by layout."""
+    bounds = [bound for bound in workload.slo.bounds if bound.metric == "latency"] if workload.slo else []
+    bound = max(bounds, key=lambda bound: (bound.percentile == 99, bound.percentile), default=None)
+    level = f"P{bound.percentile if bound else 99:g}"
+
+    def latency_ms(trial: Trial) -> float | None:
+        if not bound or bound.percentile == 99:
+            return trial.workloads[workload.name].p99_ms
+        check = next(c for c in trial.checks if (c.workload, c.label) == (workload.name, str(bound)))
+        return check.strain and check.strain * bound.limit_s * 1000
+
+    chart = Chart(f"{workload.name}: {level} against load", _LOAD_AXIS, f"{level} (ms)", log_y=True)
     for index, (name, own) in enumerate(trials.items()):
-        _plot(chart, name, own, [trial.workloads[workload.name].p99_ms for trial in _by_load(own)], index)
-    for bound in workload.slo.bounds if workload.slo and chart.traces else ():
-        if bound.metric == "latency" and bound in (
-            workload.slo and workload.slo.headline,
-            bound._replace(percentile=99),
-        ):
-            chart.limit(f"SLO: {bound}", y=bound.limit_s * 1000)
-    if marks := [ms for trace in chart.traces for ms in trace["y"] if ms]:
-        marks += [shape["y0"] for shape in chart.layout["shapes"]]
-        chart.layout["yaxis"]["range"] = [math.log10(min(marks) / 1.3), math.log10(max(marks) * 1.3)]
+        _plot(chart, name, own, [latency_ms(trial) for trial in _by_load(own)], index)
+    marks = [math.log10(ms) for trace in chart.traces for ms in trace["y"] if ms]
+    if bound and marks:
+        chart.limit(f"SLO: {bound}", y=bound.limit_s * 1000)
+        # The trials crowd the line at its right end.
+        chart.layout["shapes"][-1]["label"] |= {"textposition": "start", "xanchor": "left"}
+        marks.append(math.log10(bound.limit_s * 1000))
+        margin = 0.05 + 0.12 * (max(marks) - min(marks))
+        chart.layout["yaxis"]["range"] = [min(marks) - margin, max(marks) + margin]
     return chart
 
 
 def goodput_chart(trials: Mapping[str, Sequence[Trial]]) -> Chart:
-    chart = Chart("Goodput against load", "Total load (requests/s)", "Within the SLO (requests/s)")
+    chart = Chart("Goodput against load", _LOAD_AXIS, "Within the SLO (requests/s)")
     for index, (name, own) in enumerate(trials.items()):
         good = [sum(point.goodput_rps for point in trial.workloads.values()) for trial in _by_load(own)]
         _plot(chart, name, own, good, index)

@@ -125,8 +125,8 @@ class Sizing(Record):
     """Of the whole layout, or of the set of servers."""
     gpus: int | None
     """Null for CPU slices."""
-    headroom: float
-    """How far the traffic could grow on those copies, as a share of the target."""
+    headroom: float | None
+    """How far the traffic could grow, as a share of the target. Null where that is the capacity itself."""
     price_per_hour: float | None = None
     cost_per_million: float | None = None
 

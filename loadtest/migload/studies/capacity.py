@@ -65,7 +65,7 @@ def _announce(scenario: Scenario, limits: Limits, options: StudyOptions) -> None
         cap = "" if options.max_rps else " Cap it with --max-rate, or press Ctrl-C now."
         servers = listing([endpoint.url for endpoint in scenario.endpoints])
         warn(
-            f"this search overloads {servers} on purpose, and migload did not start that. "
+            f"this search overloads {servers} on purpose, which migload did not start. "
             f"Its users will feel it.{cap}"
         )
     runs = (len(scenario.workloads) + 1) * options.interference

@@ -18,16 +18,17 @@ def size(
     capacity: Capacity, gpus: int | None, target_rps: float | None, price: float | None
 ) -> Sizing | None:
     """With a price and no target, the cost is that of one copy kept full."""
-    if not capacity.low_rps or not (target_rps or price):
+    if not (capacity.rps and capacity.low_rps) or not (target_rps or price):
         return None
-    target_rps = target_rps or capacity.low_rps
-    copies = math.ceil(target_rps / capacity.low_rps)
+    copies = math.ceil(target_rps / capacity.low_rps) if target_rps else 1
+    headroom = copies * capacity.low_rps / target_rps - 1 if target_rps else None
+    target_rps = target_rps or capacity.rps
     per_hour = price * copies * (gpus or 1) if price else None
     return Sizing(
         target_rps=target_rps,
         copies=copies,
         gpus=copies * gpus if gpus else None,
-        headroom=copies * capacity.low_rps / target_rps - 1,
+        headroom=headroom,
         price_per_hour=per_hour,
         cost_per_million=per_hour / (target_rps * 3600) * 1e6 if per_hour else None,
     )

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from migload.common.errors import CannotMeasure
 from migload.common.progress import note, warn
 from migload.common.units import NS_PER_S
 from migload.load.schedule import arrival_times, run_length_s
@@ -74,7 +73,6 @@ class Rig:
         self._lab, self._stack = lab, stack
         self._bench: Bench | None = None
         self._cold = True
-        self._refusals = 0
 
     def as_written(self, alone: str | None = None) -> Trial:
         """The scenario's own run, or that of one of its workloads `alone`."""
@@ -144,7 +142,6 @@ class Rig:
         records = run.records()
         crashes = _crashes(bench)
         self._cold = bool(crashes)
-        self._check_answering(run.summary)
         bench.settle()
         trial = _digest(purpose, scale, scenario, run.summary, records, time.monotonic() - started_s)
         trial.abandoned = trial.duration_s < 0.99 * planned_s
@@ -165,18 +162,6 @@ class Rig:
         wanted = RunOptions(yes=options.yes, processes=options.processes, emulate=options.emulate, quiet=True)
         logs = self._lab.folder.new_log_folder(self.layout or "servers")
         return self._stack.enter_context(open_bench(self.scenario, self.layout, logs, wanted))
-
-    def _check_answering(self, summary: Summary) -> None:
-        """A server that has gone would otherwise pass for one with a very low capacity."""
-        results = summary.workloads.values()
-        refused = [r for r in results if r.scheduled and r.statuses.get("error") == r.scheduled]
-        self._refusals = self._refusals + 1 if refused else 0
-        if self._refusals > 1:
-            cause = max(refused[0].errors, key=refused[0].errors.__getitem__, default="no reason given")
-            raise CannotMeasure(
-                f"Every request to '{refused[0].model}' failed in two trials in a row ({cause}). "
-                "Check the server, then add --resume."
-            )
 
 
 def _given_up(scenario: Scenario, planned_s: float, progress: "Progress") -> bool:
