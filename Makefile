@@ -16,6 +16,7 @@ $(STAMP): pyproject.toml constraints.txt
 	@if test -f $(VENV)/.installed-$(if $(filter gpu,$(RUNTIME)),cpu,gpu); then \
 		$(BIN)/pip uninstall --quiet --yes onnxruntime onnxruntime-gpu && rm $(VENV)/.installed-*; fi
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[export,$(RUNTIME),dev]"
+	@$(BIN)/python -m compileall -q loadtest
 	@touch $@
 
 demo: setup

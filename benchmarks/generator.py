@@ -2,7 +2,7 @@
 
     python benchmarks/generator.py PERF_ANALYZER [cost] [rate] [stall] [report] [--rounds 3]
 
-PERF_ANALYZER is the path of NVIDIA's command. All parts together take about a quarter of an hour.
+PERF_ANALYZER is the path of NVIDIA's command. All parts together take about 20 minutes.
 """
 
 import argparse
@@ -72,6 +72,7 @@ def perf_analyzer(url, model, rate, seconds, arrivals="poisson"):
 
 
 def plain_locust(url, model, rate, seconds, arrivals=None):
+    """It gets a second more, since its timer includes its start."""
     flags = [
         "--headless",
         "--only-summary",
@@ -82,7 +83,7 @@ def plain_locust(url, model, rate, seconds, arrivals=None):
         "-r",
         PLAIN_USERS,
         "-t",
-        f"{seconds}s",
+        f"{seconds + 1}s",
     ]
     env = {"MODEL": model, "RATE": str(rate), "USERS": str(PLAIN_USERS)}
     run = measure([BIN / "locust", "-f", HERE / "plain_locust.py", *flags], env)
@@ -106,8 +107,7 @@ def cost(table, server):
     def one_round():
         for model, rate in cases:
             for tool in (migload, perf_analyzer) + ((plain_locust,) if rate == 2000 else ()):
-                long_s = LONG_S if rate == 8000 else LONG_S // 2 + SHORT_S
-                short, long = (tool(server.url, model, rate, seconds) for seconds in (SHORT_S, long_s))
+                short, long = (tool(server.url, model, rate, seconds) for seconds in (SHORT_S, LONG_S))
                 yield (
                     (tool.__name__, rate),
                     (long.cpu_s - short.cpu_s) / (long.requests - short.requests) * 1e6,

@@ -19,11 +19,14 @@ from migload.load import http2
 from migload.load.http2 import frame
 
 TENSOR = {"name": "INPUT", "datatype": "FP32", "shape": [-1, 64]}
+OUTPUT = {"name": "OUTPUT", "datatype": "FP32", "shape": [1, 1]}
 CONFIG = model_config_pb2.ModelConfig(name="small", max_batch_size=8, input=[{"name": "INPUT", "dims": [64]}])
 ANSWERS = {
     b"ModelMetadata": service_pb2.ModelMetadataResponse(name="small", versions=["1"], inputs=[TENSOR]),
     b"ModelConfig": service_pb2.ModelConfigResponse(config=CONFIG),
-    b"ModelInfer": service_pb2.ModelInferResponse(model_name="small", model_version="1"),
+    b"ModelInfer": service_pb2.ModelInferResponse(
+        model_name="small", model_version="1", outputs=[OUTPUT], raw_output_contents=[bytes(4)]
+    ),
 }
 FIRST, LAST = [(":status", "200"), ("content-type", "application/grpc")], [("grpc-status", "0")]
 HEAD = struct.Struct(">IBI")
@@ -37,11 +40,23 @@ def reply(stream_id, message, first, last):
     )
 
 
+def id_field(body):
+    """A request's id as its response must carry it. It follows the model's name and version, if at all."""
+    position = 5
+    while body[position : position + 1] in (b"\x0a", b"\x12"):
+        position += 2 + body[position + 1]
+    return (
+        body[position : position + 2 + body[position + 1]]
+        if body[position : position + 1] == b"\x1a"
+        else b""
+    )
+
+
 class Peer:
     def __init__(self, connection):
         self.connection, self.pending, self.skip = connection, b"", len(http2.PREFACE)
         self.encoder, self.decoder, self.known, self.methods = hpack.Encoder(), hpack.Decoder(), {}, {}
-        self.blocks, self.unacknowledged = None, 0
+        self.blocks, self.bodies, self.unacknowledged = None, {}, 0
         self.answers = {method: answer.SerializeToString() for method, answer in ANSWERS.items()}
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         window = frame(http2.WINDOW_UPDATE, 0, 0, (1 << 30).to_bytes(4))
@@ -67,13 +82,16 @@ class Peer:
                 self.methods[stream_id] = self.known.get(block) or self.method(block)
             elif kind == http2.DATA:
                 self.unacknowledged += word >> 8
+                body = self.bodies.pop(stream_id, b"") + data[position + 9 : end]
                 if flags & http2.END_STREAM:
                     method = self.methods.pop(stream_id)
                     inferences += method == b"ModelInfer"
                     # Once both blocks are in the client's table, they encode the same for ever.
                     blocks = self.blocks or (self.encoder.encode(FIRST), self.encoder.encode(LAST))
                     self.blocks = self.blocks or (self.encoder.encode(FIRST), self.encoder.encode(LAST))
-                    out.append(reply(stream_id, self.answers.get(method, b""), *blocks))
+                    out.append(reply(stream_id, self.answers.get(method, b"") + id_field(body), *blocks))
+                else:
+                    self.bodies[stream_id] = body
             elif kind in (http2.SETTINGS, http2.PING) and not flags & http2.ACK:
                 out.append(frame(kind, http2.ACK, 0, data[position + 9 : end] if kind == http2.PING else b""))
             position = end

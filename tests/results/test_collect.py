@@ -124,7 +124,9 @@ def test_a_log_that_a_crash_cut_off_keeps_its_whole_batches(tmp_path, tail):
 def test_a_run_folder_of_format_1_opens_and_a_newer_one_is_refused(tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "fixtures" / "format1" / "run", tmp_path / "run")
     stored = migload.open_run(folder)
-    rebuilt = rebuild_run(folder).summary.workloads["m"]
+    summary = rebuild_run(folder).summary
+    rebuilt = summary.workloads["m"]
+    assert summary.power.energy_j == pytest.approx(stored.summary.power.energy_j)
     assert len(stored.records()) == stored.manifest.scheduled == 150
     assert (rebuilt.scheduled, rebuilt.latency_ms) == (100, stored.summary.workloads["m"].latency_ms)
     assert rebuilt.mean_batch == stored.summary.workloads["m"].mean_batch
