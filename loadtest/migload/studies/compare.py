@@ -1,5 +1,6 @@
 """`migload compare`: the same traffic on each layout, then a ranking."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -221,5 +222,5 @@ def _estimate(scenario: Scenario, layouts: int, limits: Limits, options: StudyOp
         searches_s + LIVE_CANDIDATES * (_START_S + scenario.warmup + challenge_s(limits))
     )
     resumed = ", less the trials already done" if options.resume else ""
-    total = duration(round(layouts * each_s, -1))
+    total = duration(60 * math.ceil(layouts * each_s / 60))
     return f"Comparing {plural(layouts, 'layout')} takes up to about {total}{resumed}."
