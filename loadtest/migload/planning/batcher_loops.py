@@ -105,7 +105,7 @@ def run_slices(
                 _finish(requests, queues, instances[part.ending], part, busy_instances)
         for index in range(part.first_queue, part.end_queue):
             queue = queues[index]
-            while True:
+            while queue.head != NONE:
                 if queue.formed and queue.running < queue.instances:
                     draw = noise[started & (len(noise) - 1)]
                     _start(requests, queue, instances, part, busy_instances, mean, spread, draw)
@@ -237,6 +237,8 @@ def _find_next_event(queues: Rows, instances: Rows, part: Any) -> None:
         queue = queues[index]
         if queue.due < part.next:
             part.next, part.ending = queue.due, NONE
+        if not queue.running:
+            continue
         for slot in range(queue.first_instance, queue.first_instance + queue.instances):
             ends = part.at + max(0.0, instances[slot].ends - part.work) * part.busy_models
             if instances[slot].count and ends < part.next:
