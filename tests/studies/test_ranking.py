@@ -17,9 +17,11 @@ def layout(name, rps, *, met=True, joules=None, gpus=1, backend=None):
         layout={},
         verdict=verdict,
         slos_met=int(met),
-        workloads={"m": Point.model_construct(verdict=verdict)},
+        workloads={"m": Point.model_construct(verdict=verdict, conclusive=False)},
         capacity_rps=rps,
-        capacity=Capacity(rps=rps, low_rps=0.95 * rps, high_rps=1.05 * rps, limit="slo", workload="m"),
+        capacity=Capacity(
+            rps=rps, scale=rps / 100, low_rps=0.95 * rps, high_rps=1.05 * rps, limit="slo", workload="m"
+        ),
         j_per_good_request=joules,
         j_range=joules and (joules, joules),
         gpus=gpus,
@@ -54,6 +56,11 @@ def test_a_tie_is_called_a_tie_and_does_not_chain():
     )
     assert [(entry.name, entry.rank) for entry in result.layouts] == [("a", 1), ("b", 1), ("c", 3)]
     assert comparison_answer(result).startswith("a and b tie")
+
+
+def test_a_narrow_miss_that_the_search_refutes_does_not_decide():
+    result = study(layout("a", 200), layout("b", 300, met=False))
+    assert comparison_answer(result).startswith("b is best: it takes 300 requests/s")
 
 
 def test_when_every_layout_misses_the_answer_says_so_first():

@@ -14,7 +14,7 @@ def comparison_answer(study: Comparison) -> str:
     best = [layout for layout in ranked if layout.rank == 1]
     rival = next((layout for layout in ranked if layout.rank != 1), None)
     own_rate = f"the scenario's {number(study.base_rps)} requests/s"
-    if not any(layout.verdict == "met" for layout in best):
+    if not any(layout.verdict == "met" for layout in ranked):
         return unfinished(study) + _none_meets(best, own_rate)
     if len(best) > 1:
         answer = _tie(best)

@@ -91,7 +91,13 @@ def _groups(
 
 
 def _slos(layout: LayoutResult) -> tuple[float, float]:
-    unknown = sum(point.verdict == "invalid" for point in layout.workloads.values())
+    """A narrow miss decides nothing when the search, with far more requests, puts the capacity above it."""
+    found = layout.capacity
+    refuted = bool(found.rps and found.low_rps and found.scale and found.scale * found.low_rps > found.rps)
+    unknown = sum(
+        point.verdict == "invalid" or (point.verdict == "missed" and not point.conclusive and refuted)
+        for point in layout.workloads.values()
+    )
     return layout.slos_met, layout.slos_met + unknown
 
 
