@@ -22,11 +22,13 @@ $(STAMP): pyproject.toml constraints.txt
 demo: setup
 	$(BIN)/migload demo
 
+# Most slow tests wait more than they work, so two run at once.
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest -m "alone and not gpu"
+	$(BIN)/pytest -m "not alone and not gpu" --numprocesses 2 --dist loadfile
 
 test-quick: setup
-	$(BIN)/pytest -m "not slow and not gpu"
+	$(BIN)/pytest -m "not slow and not gpu" --numprocesses 2 --dist loadfile
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu -rs

@@ -39,6 +39,7 @@ def seen_by(server, workload, **keys):
     return driven, np.array(server.arrivals()[1:]) - driven.origin_s
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("arrivals", ["poisson", {"gamma": {"cv": 2}}], ids=["poisson", "gamma"])
 def test_the_server_sees_the_requested_process(server, arrivals):
     _, seen = seen_by(server, {"rate": 100, "arrivals": arrivals}, duration="2s")
@@ -51,6 +52,7 @@ def test_the_server_sees_the_requested_process(server, arrivals):
     assert stats.variation(np.diff(seen)) == pytest.approx(stats.variation(np.diff(wanted)), rel=0.25)
 
 
+@pytest.mark.alone
 def test_the_azure_trace_replays_with_each_request_in_its_place(server, shared_data):
     path = shared_data / "azure-llm-2023" / "AzureLLMInferenceTrace_code.csv"
     stamps = np.array([line.split(",")[0] for line in path.read_text().splitlines()[1:]], "datetime64[ns]")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from tritonclient.grpc import service_pb2
 
+from migload.common.processes import free_port
 from migload.load import http2
 from migload.load.direct import DirectTransport
 from migload.load.grpc_transports import UnaryTransport
@@ -28,11 +29,12 @@ def message(values, model="m"):
 
 
 class Caller:
-    def __init__(self, kind, url):
+    def __init__(self, kind, url, timeout_s=30):
         self.poller, self.ended = Poller(), {}
         build = DirectTransport if kind == "direct" else UnaryTransport
         self.transport = build(url, [] if kind == "direct" else Access(), self.poller, self)
         self.close = self.transport.close
+        self.connected = self.transport.connect(timeout_s)
 
     def succeeded(self, request, done_ns, response):
         output = service_pb2.ModelInferResponse.FromString(response).raw_output_contents[0]
@@ -134,6 +136,13 @@ def test_a_dead_server_fails_requests_and_is_found_again(kind):
             while caller.call(message([0]))[0] != Status.OK:
                 assert time.monotonic() < deadline
                 time.sleep(0.02)
+
+
+def test_connecting_tells_whether_a_server_is_there(kind, grpcio_server):
+    with closing(Caller(kind, grpcio_server.url.replace("127.0.0.1", "localhost"))) as there:
+        assert there.connected
+    with closing(Caller(kind, f"127.0.0.1:{free_port()}", timeout_s=0.1)) as absent:
+        assert not absent.connected
 
 
 def test_running_out_of_stream_ids_opens_a_new_connection(zoo):

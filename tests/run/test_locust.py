@@ -87,12 +87,14 @@ def test_a_scenario_on_real_tritons_reaches_locusts_own_outputs(tmp_path, out, s
     assert '"num_requests": 200' in (tmp_path / "locust.html").read_text()
 
 
+@pytest.mark.alone
 def test_p50_is_within_2_ms_of_a_known_delay(out):
     with queue_server(0.02, workers=0) as server:
         assert locust(*quick(server, out, rate=50, time="2s")).returncode == 0
     assert 20 <= summary_of(out)["workloads"]["m"]["latency_ms"]["p50"] <= 22
 
 
+@pytest.mark.alone
 def test_a_freeze_shows_in_p99_and_does_not_lower_the_load(server, out):
     process = start("locust", *quick(server, out, slo="p99=100ms", time="10s"))
     wait_for_load(out)

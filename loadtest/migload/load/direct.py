@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from urllib.parse import unquote
 
+from migload.common.units import NS_PER_S
 from migload.load.http2 import REFUSED_STREAM, Connection, ProtocolError, Stream
 from migload.load.outcomes import Status
 from migload.load.transport import INFER, Poller, Request, Sink, classify
@@ -40,11 +41,23 @@ class DirectTransport:
         self._down_until_ns = 0
         self._down_reason = ""
         self._read_ns = 0
-        self._link = self._connect()
+        self._link = self._new_link()
 
     @staticmethod
     def prepare(message: bytes) -> bytes:
         return b"\0" + len(message).to_bytes(4) + message
+
+    def connect(self, timeout_s: float) -> bool:
+        for attempt in range(len(self._addresses)):
+            link = self._link = self._new_link() if attempt else self._link
+            deadline_ns = time.monotonic_ns() + round(timeout_s * NS_PER_S)
+            while not link.closed and time.monotonic_ns() < deadline_ns:
+                if link.connection.greeted:
+                    return True
+                self._poller.poll(deadline_ns)
+            if not link.closed:
+                link.fail("no answer")
+        return False
 
     def send(self, request: Request, body: bytes, extra: bytes = b"", resends: int = 0) -> None:
         link = self._link
@@ -52,7 +65,7 @@ class DirectTransport:
             if (now_ns := time.monotonic_ns()) < self._down_until_ns:
                 self._sink.failed(request, now_ns, Status.ERROR, self._down_reason)
                 return
-            link = self._link = self._connect()
+            link = self._link = self._new_link()
         stream = Stream(request, body, request.checked is not None)
         request.handle = (link, stream, resends)
         link.connection.submit(stream)
@@ -67,7 +80,7 @@ class DirectTransport:
         for link in self._links:
             link.close()
 
-    def _connect(self) -> "_Link":
+    def _new_link(self) -> "_Link":
         family, _, _, _, address = self._addresses[0]
         link = _Link(self, self._poller, Connection(self._headers, self._ended), family, address)
         self._links = [*(old for old in self._links if not old.closed), link]
@@ -152,7 +165,7 @@ class _Link:
     def _connected(self) -> None:
         code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or self._connect_error
         if code not in (0, errno.EINPROGRESS):
-            self._fail(os.strerror(code))
+            self.fail(os.strerror(code))
             return
         self._poller.readers[self._descriptor] = self._read
         self._write()
@@ -166,7 +179,7 @@ class _Link:
         except BlockingIOError:
             sent = 0
         except OSError as error:
-            self._fail(error.strerror or "connection lost")
+            self.fail(error.strerror or "connection lost")
             return
         for index, buffer in enumerate(outgoing):
             if sent < len(buffer):
@@ -189,16 +202,16 @@ class _Link:
                 if len(data) < _READ_BYTES:
                     break
             else:
-                self._fail("the server closed the connection")
+                self.fail("the server closed the connection")
         except BlockingIOError:
             pass
         except OSError as error:
-            self._fail(error.strerror or "connection lost")
+            self.fail(error.strerror or "connection lost")
         except ProtocolError as error:
-            self._fail(f"protocol error: {error}")
+            self.fail(f"protocol error: {error}")
         if connection.outgoing or connection.retired:
             self.flush_soon()
 
-    def _fail(self, reason: str) -> None:
+    def fail(self, reason: str) -> None:
         self.close()
         self._owner._lost(self, reason)

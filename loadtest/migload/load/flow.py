@@ -2,12 +2,14 @@
 
 import heapq
 import itertools
+import socket
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from time import monotonic_ns
 from typing import TYPE_CHECKING
 
+from migload.common.errors import CannotMeasure
 from migload.common.units import NS_PER_S
 from migload.load.access import metadata
 from migload.load.direct import DirectTransport
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 _TOO_LATE_NS = 2 * NS_PER_S
 # A closed loop waits this long after a failure, or a dead server would make it spin.
 _PAUSE_NS = 10_000_000
+_CONNECT_TIMEOUT_S = 15
 
 
 @dataclass
@@ -74,6 +77,13 @@ class Flow:
 
             self._checker = checking.Checker(plan.check)
         self.route_around(())
+        # The supervisor has just reached each server, so a failure here must not count against one.
+        for endpoint, transport in self._transports.items():
+            if not transport.connect(_CONNECT_TIMEOUT_S):
+                raise CannotMeasure(
+                    f"{socket.gethostname()} cannot reach {job.urls[endpoint]}. "
+                    "Give 'endpoints' an address that every worker can reach."
+                )
 
     def _open(self, url: str) -> Transport:
         job, poller = self._context.job, self._context.poller

@@ -34,9 +34,13 @@ class _GrpcTransport:
         self._bell, self._button = socket.socketpair()
         self._button.setblocking(False)
         poller.readers[self._bell.fileno()] = self._collect
-        with suppress(grpc.FutureTimeoutError):
-            (ready := grpc.channel_ready_future(self._channel)).result(timeout=2)
-        ready.cancel()
+
+    def connect(self, timeout_s: float) -> bool:
+        try:
+            grpc.channel_ready_future(self._channel).result(timeout=timeout_s)
+        except grpc.FutureTimeoutError:
+            return False
+        return True
 
     @staticmethod
     def prepare(message: bytes) -> bytes:

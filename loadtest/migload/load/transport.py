@@ -40,6 +40,9 @@ class Sink(Protocol):
 class Transport(Protocol):
     """A way to one server. Each request comes back to the sink once, unless it is cancelled first."""
 
+    def connect(self, timeout_s: float) -> bool:
+        """Wait for the connection, before the clock starts. Later ones are made as they are needed."""
+
     def send(self, request: Request, body: bytes, extra: bytes = b"") -> None:
         """`body` comes from `prepare`. `extra` holds more fields of the message, for streams alone."""
 

@@ -109,10 +109,12 @@ class Bench:
                 stack.enter_context(self._neighbours.watching(manifest.warnings))
                 session.run(stack.enter_context(triton_stats.recording(folder, self._targets.statistics())))
         except KeyboardInterrupt:
-            manifest.interrupted, manifest.complete = True, False
+            manifest.interrupted, asked_to_stop = not manifest.complete, True
+        else:
+            asked_to_stop = manifest.interrupted
         manifest.warnings += self.meter.take_warnings()
         run = conclude(folder, manifest, report=report)
-        if manifest.interrupted:
+        if asked_to_stop:
             raise Interrupted(run)
         self._left_work = any(result.ok < result.scheduled for result in run.summary.workloads.values())
         return run

@@ -62,7 +62,9 @@ class Progress:
     def digest(self) -> list[dict[str, Any]]:
         """Each workload's attainment so far, and its rate and latency since the last call."""
         recent = Records.from_rows(np.concatenate(self._recent))
-        span_s, self._digested_s = self.now_s - self._digested_s, self.now_s
+        # Records come in batches, so the span is theirs and not the clock's.
+        last_s = int(recent.done_ns.max()) / NS_PER_S if len(recent) else self._digested_s
+        span_s, self._digested_s = last_s - self._digested_s, last_s
         self._recent = [np.empty(0, ROW)]
         rows = []
         for index, workload in enumerate(self._scenario.workloads):

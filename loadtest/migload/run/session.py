@@ -117,13 +117,11 @@ class Session:
     def _turn(self) -> None:
         message = self._channel.receive(max(0, min(0.25, self._servers.next_s - self._now_s())))
         now_s = self._progress.now_s = self._now_s()
-        if message:
+        while message:
             self._take(message)
-        else:
-            for worker in [
-                worker for worker, heard_s in self._heard_s.items() if now_s - heard_s > _SILENCE_S
-            ]:
-                self._lose(worker, f"it sent nothing for {_SILENCE_S} s")
+            message = self._channel.receive(0)
+        for worker in [worker for worker, heard_s in self._heard_s.items() if now_s - heard_s > _SILENCE_S]:
+            self._lose(worker, f"it sent nothing for {_SILENCE_S} s")
         if self._manifest.interrupted:
             self._abort()
         if not self._cut_short:

@@ -98,7 +98,8 @@ def run_scenario(
                 manifest = Manifest(scenario=scenario_content(scenario), layout=layout, origin=origin)
                 manifest.power_absent = "The run was interrupted before it began."
                 begin_run(folder, manifest)
-            manifest.interrupted, manifest.complete = True, False
+            # A run that was measured to its end keeps its verdict.
+            manifest.interrupted = not manifest.complete
             raise Interrupted(conclude(folder, manifest, report=True)) from None
 
 

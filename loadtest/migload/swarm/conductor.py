@@ -28,6 +28,7 @@ class Conductor:
         self.prepared, self.started, self.done = (gevent.event.Event() for _ in range(3))
         self._environment = environment
         self._listening, self._test_begun = gevent.event.Event(), gevent.event.Event()
+        self._interrupted = False
         self._crew: Crew | None = None
         self._feed: StatisticsFeed | None = None
         self._supervisor: subprocess.Popen[bytes] | None = None
@@ -71,11 +72,13 @@ class Conductor:
         self.done.wait()
 
     def interrupt(self) -> None:
-        if self._supervisor and not self.done.is_set():
-            gevent.wait([self._listening, self.done], count=1)
-            self._supervisor.terminate()
-        elif not self.done.is_set():
-            self._channel.send("halt", planned=False)
+        if not self._interrupted and not self.done.is_set():
+            self._interrupted = True
+            if self._supervisor:
+                gevent.wait([self._listening, self.done], count=1)
+                self._supervisor.terminate()
+            else:
+                self._channel.send("halt", planned=False)
         self.done.wait()
 
     def dismiss(self) -> None:

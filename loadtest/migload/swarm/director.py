@@ -9,7 +9,8 @@ import gevent
 from flask import request
 from werkzeug.datastructures import ImmutableMultiDict
 
-from migload.common.errors import Exit
+from migload.common.errors import BadInput, Exit
+from migload.common.progress import report_failure
 from migload.swarm.conductor import Conductor
 from migload.swarm.peers import TO_MASTER
 
@@ -36,22 +37,30 @@ class Director:
         events.quitting.add_listener(self._on_quitting)
         events.quit.add_listener(lambda **_: self._run and self._run.dismiss())
         # A KeyboardInterrupt would land in whichever greenlet happened to run, and could lose records.
-        gevent.signal_handler(signal.SIGINT, self._on_signal)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            gevent.signal_handler(number, self._on_signal)
         if environment.web_ui:
-            from migload.swarm.web_tab import add_slo_tab
-
-            environment.web_ui.app.before_request(self._take_run_time)
-            add_slo_tab(environment, self._snapshot)
+            self._prepare_web_ui()
         else:
             self._prepare_headless()
 
+    def _prepare_web_ui(self) -> None:
+        from migload.scenario.files import load_scenario
+        from migload.swarm.web_tab import add_slo_tab
+
+        try:
+            if self._options.scenario:
+                load_scenario(self._options.scenario).layout_name(self._options.layout or None)
+        except BadInput as error:
+            self._environment.runner.quit()
+            sys.exit(report_failure(error))
+        self._environment.web_ui.app.before_request(self._take_run_time)
+        add_slo_tab(self._environment, self._snapshot)
+
     def _prepare_headless(self) -> None:
         """Bring the servers up before Locust starts its clocks and prints its tables."""
-        terminate = gevent.signal_handler(signal.SIGTERM, self._on_signal)
         self._run = run = Conductor(self._environment, self._run_time)
         gevent.wait([run.prepared, run.done], count=1)
-        terminate.cancel()
-        gevent.signal_handler(signal.SIGTERM, self._on_signal)
         if run.done.is_set():
             self._leave_early()
         gevent.spawn(self._after, run)
