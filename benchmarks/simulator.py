@@ -2,8 +2,10 @@
 
     python benchmarks/simulator.py [--short] [--only speed|emulated|onnx]
 
-Each server is profiled by `migload profile run` before and after the scored runs. The two profiles are
-averaged, against drift in the machine's speed, and nothing from a scored run goes into them.
+Each server is profiled once by `migload profile run`. A shared machine's cores change speed by a quarter
+within a minute, so the scored runs are short, and between them a run at saturation gauges the speed. Each
+scored run is simulated from the profile, scaled by the gauges before and after it. Percentiles are over all
+rounds, and nothing from a scored run goes into a prediction.
 """
 
 import argparse
@@ -13,6 +15,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+import numpy as np
 
 from migload.planning.curves import Profile
 from migload.planning.simulate import simulate
@@ -25,15 +29,8 @@ EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 MADE_UP = EXAMPLES / "made-up-profile.csv"
 LOADS = (0.3, 0.6, 0.8)
 BATCHES = (1, 2, 4, 8)
-TOLERANCES = {"p50": 0.10, "p99": 0.20}
-TIMES = (
-    "latency_ms",
-    "latency_std_ms",
-    "batch_overhead_ms",
-    "request_overhead_ms",
-    "transit_ms",
-    "throughput",
-)
+TOLERANCES = {50: 0.10, 99: 0.20}
+ROUNDS = 3
 
 
 def row(case, target, measured, met):
@@ -63,35 +60,49 @@ def speed(short):
 
 
 def validate(name, content, emulate, work, short):
-    slice_ = content["layouts"]["one"]["slice"]
     options = RunOptions(emulate=emulate, quiet=True)
-    scenario = build_scenario(content | {"warmup": 2, "duration": 8 if short else 30}, work)
-    sweep = Sweep(slices=(slice_,), batches=BATCHES, instances=(1,), duration_s=1.5 if short else 3)
-    before = run_profile(scenario, sweep, work / f"{name}-before", options).rows
-    saturation_rps = max(before, key=lambda row: row.batch).throughput
+    scenario = build_scenario(content | {"warmup": 1, "duration": 7}, work)
+    sweep = Sweep(slices=(content["layouts"]["one"]["slice"],), batches=BATCHES, instances=(1,), duration_s=3)
+    rows = run_profile(scenario, sweep, work / f"{name}-profile", options).rows
+    profiled_rps = max(rows, key=lambda row: row.batch).throughput
+    predicted, seen = ({load: [] for load in LOADS} for _ in range(2))
     with open_bench(scenario, None, work, options) as bench:
-        runs = [
-            bench.measure(scenario.scaled(load * saturation_rps), work / f"{name}-{load}", report=False)
-            for load in LOADS
-        ]
-    after = before if short else run_profile(scenario, sweep, work / f"{name}-after", options).rows
-    profile = Profile(map(averaged, before, after))
-    for load, run in zip(LOADS, runs, strict=True):
-        simulation = simulate(scenario.scaled(load * saturation_rps), profile, emulated=bool(emulate))
-        (predicted,), (measured,) = simulation.summary().workloads.values(), run.summary.workloads.values()
-        for level, tolerance in TOLERANCES.items():
-            ours, real = getattr(predicted.latency_ms, level), getattr(measured.latency_ms, level)
+        gauges = [saturation_rps(bench, scenario, work / f"{name}-gauge")]
+        for seed, load in enumerate(LOADS * (1 if short else ROUNDS)):
+            scored = scenario.scaled(load * gauges[-1]).model_copy(update={"seed": seed})
+            run = bench.measure(scored, work / f"{name}-{seed}", report=False)
+            gauges.append(saturation_rps(bench, scenario, work / f"{name}-gauge-{seed}"))
+            profile = Profile(slowed(row, profiled_rps / np.mean(gauges[-2:])) for row in rows)
+            predicted[load].append(latencies_ms(simulate(scored, profile, emulated=bool(emulate)).records))
+            seen[load].append(latencies_ms(run.records()))
+    for load in LOADS:
+        for percentile, tolerance in TOLERANCES.items():
+            ours, real = (np.percentile(np.concatenate(ms[load]), percentile) for ms in (predicted, seen))
             yield row(
-                f"{name}, {load:.0%} of {saturation_rps:.0f}/s, {level.upper()}",
+                f"{name}, {load:.0%} of {min(gauges):.0f}-{max(gauges):.0f}/s, P{percentile}",
                 f"within {tolerance:.0%}",
                 f"{ours:.1f} ms predicted, {real:.1f} ms seen ({ours / real - 1:+.1%})",
                 abs(ours / real - 1) <= tolerance,
             )
 
 
-def averaged(one, other):
-    means = {key: ((getattr(one, key) or 0) + (getattr(other, key) or 0)) / 2 for key in TIMES}
-    return one.model_copy(update=means)
+def saturation_rps(bench, scenario, folder):
+    """From the gaps between full batches, in a closed loop that keeps the server fed."""
+    batch = BATCHES[-1]
+    loop = scenario.workloads[0].model_copy(update={"rate": None, "concurrency": 2 * batch})
+    gauge = scenario.model_copy(update={"workloads": (loop,), "warmup": 0.2, "duration": 2})
+    ends_ns = np.sort(bench.measure(gauge, folder, report=False).records().done_ns)[::batch][3:-2]
+    return float(batch * 1e9 / np.diff(ends_ns).mean())
+
+
+def slowed(row, factor):
+    return row.model_copy(
+        update={key: getattr(row, key) * factor for key in ("latency_ms", "latency_std_ms")}
+    )
+
+
+def latencies_ms(records):
+    return records.between(1, 8).values_ns() / 1e6
 
 
 def emulated(work, short):
