@@ -7,6 +7,7 @@ PERF_ANALYZER is the path of NVIDIA's command. All parts together take about 20 
 
 import argparse
 import json
+import math
 import os
 import re
 import signal
@@ -156,18 +157,21 @@ def rate(table, server):
         busy = (sum(psutil.Process(target.pid).cpu_times()[:2]) - before) / (len(tenths[start - 5 :]) / 10)
         return sum(tenths[start : start + 20]) / 2, busy
 
-    def highest(tool, beyond):
-        """Down from what it delivers flat out, in steps of 5%, to the first rate that it holds."""
-        offered = delivered(tool, beyond)[0]
-        if offered > 0.95 * beyond:
-            return highest(tool, 2 * beyond)
-        while (got := delivered(tool, offered := round(offered * 0.95)))[0] < 0.99 * offered:
-            offered = min(offered, got[0] / 0.95)
-        return offered, got[1]
+    def highest(tool, offered):
+        """Stride up or down until one rate holds and one does not, then bisect to within 6%."""
+        held, failed = (0, None), math.inf
+        while failed > 1.06 * held[0]:
+            got, busy = delivered(tool, offered)
+            held, failed = ((offered, busy), failed) if got >= 0.99 * offered else (held, offered)
+            if held[0] and failed < math.inf:
+                offered = round(math.sqrt(held[0] * failed))
+            else:
+                offered = round(offered * 1.5 if held[0] else offered / 1.5)
+        return held
 
     def one_round():
-        for tool, beyond in ((migload, 150_000), (perf_analyzer, 40_000), (plain_locust, 10_000)):
-            yield from zip((tool.__name__, (tool.__name__, "sink")), highest(tool, beyond), strict=True)
+        for tool, first in ((migload, 40_000), (perf_analyzer, 5000), (plain_locust, 1800)):
+            yield from zip((tool.__name__, (tool.__name__, "sink")), highest(tool, first), strict=True)
 
     with sink() as target:
         got = in_rounds(one_round)

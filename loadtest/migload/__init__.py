@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from migload.api import run_scenario
     from migload.common.errors import BadInput, CannotMeasure, MigloadError
+    from migload.planning.packing import NoPlan
     from migload.planning.plan import Plan
     from migload.planning.planner import plan
     from migload.results.folder import Run, open_run
@@ -21,6 +22,7 @@ __all__ = [
     "BadInput",
     "CannotMeasure",
     "MigloadError",
+    "NoPlan",
     "Plan",
     "Run",
     "Scenario",
@@ -35,6 +37,7 @@ _HOMES = {
     "BadInput": "common.errors",
     "CannotMeasure": "common.errors",
     "MigloadError": "common.errors",
+    "NoPlan": "planning.packing",
     "Plan": "planning.plan",
     "Run": "results.folder",
     "Scenario": "scenario.schema",

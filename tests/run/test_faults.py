@@ -123,6 +123,19 @@ def test_a_triton_that_crashes_is_named_and_its_requests_are_misses(tmp_path, ou
     assert any("died" in warning for warning in summary["warnings"])
 
 
+def test_a_wall_clock_that_leaps_changes_no_figure(server, tmp_path, out):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, time\n"
+        "real = time.time\n"
+        f"loading = lambda: os.path.exists({str(out / 'requests.log')!r})\n"
+        "time.time = lambda: real() + loading() * (time.monotonic() // 0.3) * 3600\n"
+    )
+    scenario = write_scenario(tmp_path, WORKLOAD, endpoints=[server.url], duration="3s")
+    done = migload("run", scenario, "--processes", 2, "--out", out, env={"PYTHONPATH": tmp_path})
+    summary = summary_of(out)
+    assert (done.returncode, summary["duration_s"], summary["workloads"]["m"]["good"]) == (0, 3, 300)
+
+
 def test_a_full_disk_ends_the_run_and_keeps_its_records(server, tmp_path, out):
     process = launch("migload", tmp_path, out, endpoints=[server.url])
     wait_for_load(out)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_DEMO_SEARCH_S = 35.0
+_DEMO_SEARCH_S = 28.0
 
 MaxRate = Annotated[
     str | None,

@@ -44,6 +44,8 @@ def print_comparison(study: Comparison, folder: Path) -> None:
             print_grid(grid)
     for failure in _failures(study):
         say(failure, "bad", label="Failed: ")
+    if any(layout.rank and not layout.conclusive for layout in study.layouts):
+        say("A question mark says that the run was too short to be sure of its verdict.")
     if not study.tuned:
         say(_UNTUNED)
     elif study.complete:

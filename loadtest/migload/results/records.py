@@ -60,15 +60,18 @@ class Records:
     @classmethod
     def from_rows(cls, rows: NDArray[np.void], errors: tuple[str, ...] = ("",)) -> Self:
         order = np.argsort(rows["scheduled_ns"], kind="stable")
-        columns: dict[str, Any] = {name: rows[name][order] for name in rows.dtype.names or ()}
+        # The fields of a packed row are unaligned, and indexing them in place is several times slower.
+        columns: dict[str, Any] = {name: rows[name].copy()[order] for name in rows.dtype.names or ()}
         return cls(**columns, errors=errors)
 
     def __len__(self) -> int:
         return len(self.scheduled_ns)
 
     def take(self, rows: Mask | NDArray[np.intp] | slice) -> Self:
-        if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():
-            return self
+        if isinstance(rows, np.ndarray) and rows.dtype == bool:
+            if rows.all():
+                return self
+            rows = np.flatnonzero(rows)
         columns: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(self)}
         columns = {n: c[rows] if isinstance(c, np.ndarray) else c for n, c in columns.items()}
         return type(self)(**columns)
