@@ -11,6 +11,7 @@ import platformdirs
 
 from migload.common import progress
 from migload.common.errors import MigloadError
+from migload.common.extras import require
 from migload.gpu.notation import WHOLE_GPU
 from migload.gpu.nvml import why_no_gpu
 from migload.gpu.partition import partition
@@ -32,6 +33,7 @@ _MOST_RPS = 1000
 
 def demo_scenario() -> Scenario:
     """It changes no GPU setting: a GPU is used as it is, or else CPU cores stand in for slices."""
+    require("The demo", "torch", "transformers", "onnx", "onnxscript", "onnxruntime")
     if why_no_gpu() is None:
         try:
             return _fitted(_gpu_layouts())
