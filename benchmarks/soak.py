@@ -49,4 +49,6 @@ table.row(
     f"{len(records):,}, of which {records.ok.sum():,} ok",
     met=np.array_equal(records.scheduled_ns, scheduled),
 )
+for message, count in run.summary.workloads["small"].errors.items():
+    print(f"{count:,} failed: {message}", file=sys.stderr)
 table.close()

@@ -93,6 +93,8 @@ def status_line(
     progress: Progress, duration_s: float | None, rows: list[dict[str, Any]], power_w: float | None
 ) -> str:
     clock = f"{progress.elapsed_s:.0f}" + (f"/{duration_s:.0f} s" if duration_s else " s")
+    if duration_s and progress.elapsed_s > duration_s + 0.5:
+        clock = "draining"
     parts = [f"{'warm-up' if progress.elapsed_s < 0 else clock:>10}"]
     for row in rows[:4]:
         tail = "" if row["p99_ms"] is None else f" P99 {row['p99_ms']:.1f} ms"
