@@ -144,12 +144,12 @@ def test_an_unknown_server_argument_is_shown(fleet_of, models):
 
 @pytest.mark.slow
 def test_ctrl_c_during_a_slow_load_leaves_nothing(fleet_of, models, tmp_path):
-    mark = tmp_path / "loading"
+    mark, others = tmp_path / "loading", set(leftovers(os.getpid()))
     python_model(models, "m", "", f"import time; open({str(mark)!r}, 'w').close(); time.sleep(200)")
     threading.Thread(target=lambda: wait_until(mark.exists) and os.kill(os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt), fleet_of("1cpu"):
         pass
-    wait_until(lambda: not leftovers(os.getpid()))
+    wait_until(lambda: set(leftovers(os.getpid())) <= others)
 
 
 @pytest.mark.parametrize(
