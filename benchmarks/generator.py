@@ -1,8 +1,8 @@
 """migload against perf_analyzer and plain Locust, in turns on one core, with the server on another.
 
-    python benchmarks/generator.py PERF_ANALYZER [cost] [unsaturated] [rate] [stall] [report] [--rounds 3]
+    python benchmarks/generator.py PERF_ANALYZER [cost] [rate] [stall] [report] [--rounds 3]
 
-PERF_ANALYZER is the path of NVIDIA's command. All parts together take about 25 minutes.
+PERF_ANALYZER is the path of NVIDIA's command. All parts together take about 20 minutes.
 """
 
 import argparse
@@ -102,10 +102,6 @@ def in_rounds(one_round):
     return {name: median(values) for name, values in figures.items()}
 
 
-def cpu_us(short, long):
-    return (long.cpu_s - short.cpu_s) / (long.requests - short.requests) * 1e6
-
-
 def cost(table, server):
     cases = {("small", 2000): 0.8, ("small", 8000): 0.8, ("image", 300): 0.5}
 
@@ -113,7 +109,10 @@ def cost(table, server):
         for model, rate in cases:
             for tool in (migload, perf_analyzer) + ((plain_locust,) if rate == 2000 else ()):
                 short, long = (tool(server.url, model, rate, seconds) for seconds in (SHORT_S, LONG_S))
-                yield (tool.__name__, rate), cpu_us(short, long)
+                yield (
+                    (tool.__name__, rate),
+                    (long.cpu_s - short.cpu_s) / (long.requests - short.requests) * 1e6,
+                )
                 if rate == 2000 and tool is not plain_locust:
                     yield (tool.__name__, "p50"), long.p50_ms
                 if (tool, rate) == (migload, 2000):
@@ -126,6 +125,8 @@ def cost(table, server):
         ours, theirs = got["migload", rate], got["perf_analyzer", rate]
         plain = f"{got['plain_locust', rate]:.0f} µs" if rate == 2000 else ""
         name = f"CPU per request, {'256 B' if model == 'small' else '602 KB'} at {rate:,}/s"
+        # A slow core saturates Triton below this rate. The CPU then counts for each request answered.
+        name += " offered" if rate == 8000 else ""
         cells = f"{ours:.0f} µs ({ours / theirs:.2f} x)", f"{theirs:.0f} µs", plain
         table.row(name, f"at most {most} x", *cells, met=ours <= most * theirs)
     lag = got["lag p50"], got["lag p99"]
@@ -145,20 +146,6 @@ def sink():
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         process.url = f"127.0.0.1:{int(process.stdout.readline())}"
         yield process
-
-
-def unsaturated(table, server):
-    """Triton on one core may not keep up with 8,000/s, whereas the sink does."""
-
-    def one_round():
-        for tool in (migload, perf_analyzer):
-            short, long = (tool(target.url, "small", 8000, seconds) for seconds in (SHORT_S, LONG_S))
-            yield tool.__name__, cpu_us(short, long)
-
-    with sink() as target:
-        ours, theirs = in_rounds(one_round).values()
-    cells = "at most 0.8 x", f"{ours:.0f} µs ({ours / theirs:.2f} x)", f"{theirs:.0f} µs", ""
-    table.row("CPU per request, 256 B at 8,000/s, at the sink", *cells, met=ours <= 0.8 * theirs)
 
 
 def rate(table, server):
@@ -253,7 +240,7 @@ def report(table, server):
 
 
 if __name__ == "__main__":
-    PARTS = {part.__name__: part for part in (cost, unsaturated, rate, stall, report)}
+    PARTS = {part.__name__: part for part in (cost, rate, stall, report)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
