@@ -145,3 +145,10 @@ def test_the_schema_takes_short_forms_and_refuses_typos(tmp_path):
     for content in examples:
         validator.validate(content)
     assert not validator.is_valid({"workloads": [{"model": "m", "rat": 1}]})
+
+
+def test_the_shape_flag_keeps_what_else_the_file_says_of_an_input(tmp_path):
+    file = tmp_path / "s.yaml"
+    file.write_text("workloads: [{model: m, rate: 1, inputs: {ids: {shape: [8], range: [5, 900]}}}]")
+    ids = RunFlags(scenario=file, shape="ids:128").read_scenario().workloads[0].inputs["ids"]
+    assert (ids.shape, ids.range) == ((128,), (5, 900))

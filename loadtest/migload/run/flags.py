@@ -1,7 +1,6 @@
 """What was asked on the command line, under `migload run` and bare Locust alike."""
 
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel
 
@@ -78,16 +77,16 @@ class RunFlags(BaseModel):
                 workload |= {"rate": self.rate, "rate_per_user": None, "concurrency": None}
             if self.slo:
                 workload["slo"] = self.slo
-            if self.shape:
-                workload["inputs"] = workload.get("inputs", {}) | _shapes(self.shape)
+            for name, shape in _shapes(self.shape or "").items():
+                workload.setdefault("inputs", {}).setdefault(name, {})["shape"] = shape
         return build_scenario(content, source="flags")
 
 
-def _shapes(text: str) -> dict[str, Any]:
+def _shapes(text: str) -> dict[str, list[int]]:
     shapes = {}
     for entry in text.split():
         name, _, sizes = entry.rpartition(":")
         if not name or not all(size.isdigit() for size in sizes.split(",")):
             raise BadInput(f"--shape takes an input and its sizes, like image:3,224,224, and not '{entry}'.")
-        shapes[name] = {"shape": [int(size) for size in sizes.split(",")]}
+        shapes[name] = [int(size) for size in sizes.split(",")]
     return shapes
