@@ -66,6 +66,7 @@ def test_on_hardware_only_chosen_gpus_that_pass_the_filter_are_covered(save, mak
         ("[1, 2]", "some", "cannot read 'some'"),
         ("3g.40gb", "1c.3g.40gb", "splits a GPU instance"),
         ("mig-configs", "configs", "not a mig-parted config"),
+        ("[1, 2]", "[1, 2]\n      Devices: [3]", "line 6: 'Devices' is given twice"),
         ("v1", "v2", "migload reads v1"),
     ],
 )

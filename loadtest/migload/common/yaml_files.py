@@ -54,6 +54,15 @@ def dump_yaml(content: Any) -> str:
     return text.replace("\N{NO-BREAK SPACE}", "\\_")
 
 
+def lower_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
+    lowered: dict[str, Any] = {}
+    for key, value in mapping.items():
+        if (name := str(key).strip().lower()) in lowered:
+            raise BadInput(f"'{key}' is given twice. Keep one.")
+        lowered[name] = value
+    return lowered
+
+
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True

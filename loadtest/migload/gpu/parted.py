@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from migload.common.errors import BadInput, did_you_mean
-from migload.common.yaml_files import read_yaml
+from migload.common.yaml_files import lower_keys, read_yaml
 from migload.gpu import catalogue
 from migload.gpu.choice import choose
 from migload.gpu.notation import WHOLE_GPU, parse_slices
@@ -98,7 +98,7 @@ def _read_config(path: Path, config: str) -> list[_Entry]:
 
 
 def _lowered(content: Any) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
+    return lower_keys(content) if isinstance(content, dict) else {}
 
 
 def _entry(where: str, content: dict[str, Any]) -> _Entry:

@@ -26,6 +26,7 @@ from migload.common.units import (
     parse_share,
     parse_watts,
 )
+from migload.common.yaml_files import lower_keys
 
 MAX_RATE = 10_000_000
 MAX_SECONDS = 31 * 86400
@@ -65,15 +66,6 @@ class Section(BaseModel):
                 if key not in cls.model_fields:
                     raise UnknownKey(key, list(cls.model_fields))
         return value
-
-
-def lower_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
-    lowered: dict[str, Any] = {}
-    for key, value in mapping.items():
-        if (name := str(key).strip().lower()) in lowered:
-            raise BadInput(f"'{key}' is given twice. Keep one.")
-        lowered[name] = value
-    return lowered
 
 
 def parse_address(value: object) -> str:

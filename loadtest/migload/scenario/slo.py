@@ -7,7 +7,8 @@ from pydantic import GetJsonSchemaHandler, model_serializer
 
 from migload.common.errors import BadInput, did_you_mean
 from migload.common.units import format_seconds, parse_seconds
-from migload.scenario.fields import Section, Share, lower_keys
+from migload.common.yaml_files import lower_keys
+from migload.scenario.fields import Section, Share
 
 Metric = Literal["latency", "first_response", "gap"]
 
