@@ -49,7 +49,7 @@ def make_run(folder, *, outage=True, slo="p99=50ms", count=4400, **manifest):
         "complete": True,
         "events": events * outage,
         "warnings": ["Mind the <i>gap</i>."],
-        "command": ["/somewhere/migload", "run", "my file.yaml"],
+        "command": ["/somewhere/migload", "run", "--out", "taken", "my file.yaml", "--out=taken"],
     }
     return save_run(folder, Manifest(**keys | manifest), records)
 
@@ -108,7 +108,7 @@ def test_markdown_renders_names_as_text(run):
     assert "<td>&lt;script&gt;alert(1)&lt;/script&gt;</td>" in html
     assert "<td>=1+1|[red]*a_model*_with" in html
     assert not any(tag in html for tag in ("<script", "<i>", "<b>", "<em>"))
-    assert "migload run 'my file.yaml'" in html
+    assert "migload run 'my file.yaml'\n" in html
 
 
 @pytest.mark.parametrize(

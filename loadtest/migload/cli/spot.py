@@ -1,7 +1,6 @@
 """`migload spot`: serving and training on GPUs that can be taken away."""
 
 import math
-import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -89,7 +88,7 @@ def serve(
         )
     fleet = read_plan(plan)
     result = plan_spot_serving(fleet, Market(*prices, losses), target)
-    folder = _save(out, "spot-serve", result, spot_serving_page(result, fleet, availability, _command()))
+    folder = _save(out, "spot-serve", result, spot_serving_page(result, fleet, availability, sys.argv))
     if json:
         print(result.model_dump_json(indent=2))
     else:
@@ -144,7 +143,7 @@ def train(
         raise BadInput("--absence: workers who are always absent train nothing. Give a share under 100%.")
     history = read_prices(prices, {"instance-type": instance_type, "product": product, "zone": zone})
     result = plan_spot_training(history, job)
-    folder = _save(out, "spot-train", result, spot_training_page(result, history, job, _command()))
+    folder = _save(out, "spot-train", result, spot_training_page(result, history, job, sys.argv))
     if json:
         print(result.model_dump_json(indent=2))
         note(lead(result))
@@ -209,10 +208,6 @@ def _error_model(*values: float | None) -> "ErrorModel | None":
     if errors.target >= errors.initial:
         raise BadInput("--error-target is met before the first step. Give one under --initial-error.")
     return errors
-
-
-def _command() -> str:
-    return shlex.join(["migload", *sys.argv[1:]])
 
 
 def _save(out: Path | None, name: str, result: "Document", page: "Page") -> Path:

@@ -9,6 +9,7 @@ from migload.report.charts import Chart
 from migload.report.gpus import gpu_bars
 from migload.report.junit import Case, Outcome, write_junit
 from migload.report.page import Page
+from migload.report.repeat import how_to_repeat
 from migload.report.terminal import print_grid, say
 from migload.report.wording import ABSENT, count, duration, number
 from migload.results.studies import CapacityStudy
@@ -95,7 +96,7 @@ def _page(study: CapacityStudy) -> Page:
             _trials(study),
         )
     page.section("Interference", parts.interference_grid({"": study.interference}))
-    return page.section("How to repeat it", *parts.how_to_repeat(study))
+    return page.section("How to repeat it", *how_to_repeat(study.command, study.scenario))
 
 
 def _bracketed(chart: Chart, study: CapacityStudy) -> Chart:

@@ -10,6 +10,7 @@ from migload.report.blocks import Cell, Grid, Notices, Tone, Toned, verdict_cell
 from migload.report.gpus import gpu_bars
 from migload.report.junit import OUTCOME_OF_VERDICT, Case, write_junit
 from migload.report.page import Page
+from migload.report.repeat import how_to_repeat
 from migload.report.terminal import print_grid, say
 from migload.report.wording import ABSENT, count, number, percent
 from migload.results.studies import Comparison, LayoutResult
@@ -89,7 +90,7 @@ def _page(study: Comparison) -> Page:
         "How to read it",
         f"{_ON_RANKS} {parts.ON_BRACKETS}",
     )
-    return page.section("How to repeat it", *parts.how_to_repeat(study))
+    return page.section("How to repeat it", *how_to_repeat(study.command, study.scenario))
 
 
 def _add_measurements(page: Page, study: Comparison, ranked: Sequence[LayoutResult]) -> None:

@@ -1,20 +1,18 @@
 """One run's results: in the terminal, and as report.html, summary.md, summary.csv and junit.xml."""
 
-import shlex
 from collections.abc import Iterator
-from pathlib import Path
 
 from migload.common.tables import write_csv
-from migload.common.yaml_files import dump_yaml
 from migload.load.outcomes import STATUS_NAMES
 from migload.report import run_charts as charts
 from migload.report import run_sentences as sentences
 from migload.report import run_tables as tables
-from migload.report.blocks import Cell, Code, Facts, Grid, Notices, verdict_tone
+from migload.report.blocks import Cell, Facts, Grid, Notices, verdict_tone
 from migload.report.gpus import gpu_bars
 from migload.report.junit import OUTCOME_OF_VERDICT, Case, write_junit
 from migload.report.page import Page
 from migload.report.prediction import prediction_grid
+from migload.report.repeat import how_to_repeat
 from migload.report.terminal import print_grid, say, say_path
 from migload.report.wording import count, number, percent, plural
 from migload.results.folder import Run
@@ -98,7 +96,7 @@ def run_page(run: Run) -> Page:
     )
     if (triton := tables.triton(summary)).rows:
         page.section("Where the time went", charts.time_split(run), triton, _ON_TIME)
-    page.section("How to repeat it", *_commands(run), _setup(run))
+    page.section("How to repeat it", *how_to_repeat(run.manifest.command, run.manifest.scenario), _setup(run))
     return page
 
 
@@ -145,13 +143,6 @@ def _facts(summary: Summary) -> Facts:
         items += [("Mean power", number(summary.power.mean_w, "W"))]
         items += [("Per good request", number(summary.power.j_per_good_request, "J"))]
     return Facts(items)
-
-
-def _commands(run: Run) -> list[Code]:
-    command = run.manifest.command
-    line = shlex.join([Path(command[0]).name, *command[1:]]) if command else ""
-    scenario = Code(dump_yaml(run.manifest.scenario), "The scenario, with its flags applied")
-    return [Code(line), scenario] if line else [scenario]
 
 
 def _setup(run: Run) -> Grid:

@@ -1,14 +1,16 @@
 """The result of `migload spot serve`."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from migload.planning.availability import Availability
 from migload.planning.plan import Plan
 from migload.planning.spot_serve import Mix, SpotServing
-from migload.report.blocks import Cell, Code, Facts, Grid, Notices, Toned
+from migload.report.blocks import Cell, Facts, Grid, Notices, Toned
 from migload.report.charts import QUIET_COLOUR, Chart, colour
 from migload.report.page import Page
+from migload.report.repeat import how_to_repeat
 from migload.report.terminal import print_grid, say, say_path
 from migload.report.wording import duration, number, percent, plural
 
@@ -47,7 +49,9 @@ def print_spot_serving(result: SpotServing, folder: Path) -> None:
     say_path("Report", folder / "report.html")
 
 
-def spot_serving_page(result: SpotServing, plan: Plan, trace: Availability | None, command: str) -> Page:
+def spot_serving_page(
+    result: SpotServing, plan: Plan, trace: Availability | None, command: Sequence[str]
+) -> Page:
     badges = [str(result.origin), *(f"{origin} profile" for origin in plan.profile_origins)]
     page = Page("Serving on spot GPUs", lead(result), "good", badges)
     facts = [
@@ -63,7 +67,7 @@ def spot_serving_page(result: SpotServing, plan: Plan, trace: Availability | Non
         ["Model", "Attainment"], [[m, percent(share, 3)] for m, share in result.best.models.items()]
     )
     page.section("What to run", _fleet(result, plan), models)
-    return page.section("How to repeat it", Code(command))
+    return page.section("How to repeat it", *how_to_repeat(command))
 
 
 def _cost(mix: Mix) -> str:

@@ -1,6 +1,7 @@
 """The result of `migload spot train`."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +9,10 @@ import numpy as np
 from migload.planning.prices import PriceHistory
 from migload.planning.spot_bids import Bidding, Bids
 from migload.planning.spot_train import Job, SpotTraining, Strategy
-from migload.report.blocks import Cell, Code, Grid, Notices, Toned
+from migload.report.blocks import Cell, Grid, Notices, Toned
 from migload.report.charts import Chart, colour
 from migload.report.page import Page
+from migload.report.repeat import how_to_repeat
 from migload.report.terminal import print_grid, say, say_path
 from migload.report.wording import ABSENT, count, duration, number, percent, plural
 
@@ -52,7 +54,7 @@ def print_spot_training(result: SpotTraining, folder: Path) -> None:
     say_path("Report", folder / "report.html")
 
 
-def spot_training_page(result: SpotTraining, history: PriceHistory, job: Job, command: str) -> Page:
+def spot_training_page(result: SpotTraining, history: PriceHistory, job: Job, command: Sequence[str]) -> Page:
     badges = [str(result.origin), *filter(None, [result.market]), f"{duration(result.history_s)} of prices"]
     page = Page("Training on spot workers", lead(result), "good" if result.cheapest else "bad", badges)
     page.section("", Notices([*_risk(result), *result.warnings]), _strategies(result), *_assumptions(result))
@@ -63,7 +65,7 @@ def spot_training_page(result: SpotTraining, history: PriceHistory, job: Job, co
         "run through the history itself, from start times spread evenly over it.",
         _replays(result),
     )
-    return page.section("How to repeat it", Code(command))
+    return page.section("How to repeat it", *how_to_repeat(command))
 
 
 def _title(name: str) -> str:

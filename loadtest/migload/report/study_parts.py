@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from migload.common.yaml_files import dump_yaml
-from migload.report.blocks import Cell, Code, Grid, Tone, Toned
+from migload.report.blocks import Cell, Grid, Tone, Toned
 from migload.report.charts import Chart, colour
 from migload.report.terminal import say, say_path
 from migload.report.wording import ABSENT, duration, number, percent, plural
@@ -168,11 +167,6 @@ def goodput_chart(trials: Mapping[str, Sequence[Trial]]) -> Chart:
     return chart
 
 
-def how_to_repeat(study: Study) -> list[Code]:
-    scenario = Code(dump_yaml(study.scenario), "The scenario, with its flags applied")
-    return [Code(_command(study)), scenario] if study.command else [scenario]
-
-
 def print_ending(study: Study, tone: Tone, folder: Path, *lines: str) -> None:
     say()
     for warning in study.warnings:
@@ -184,15 +178,6 @@ def print_ending(study: Study, tone: Tone, folder: Path, *lines: str) -> None:
     say(labelled_answer(study), tone, bold=True)
     for line in lines:
         say(line)
-
-
-def _command(study: Study) -> str:
-    """Without the result folder, which a second study could not use."""
-    words = [Path(study.command[0]).name, *study.command[1:]]
-    pairs = zip(["", *words], words, strict=False)
-    return shlex.join(
-        w for before, w in pairs if before != "--out" and w.split("=")[0] not in ("--out", "--resume")
-    )
 
 
 def _slice_notation(spec: SliceSpec, settings: bool) -> str:

@@ -1,7 +1,6 @@
 """`migload profile run`: measure each point of a sweep, and keep the profile up to date as it goes."""
 
 import itertools
-import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from migload.common.errors import BadInput, Exit, MigloadError
 from migload.common.files import write_document
+from migload.common.processes import own_command
 from migload.common.progress import note, warn
 from migload.common.signals import shielded
 from migload.gpu.consent import ask, show_dry_run
@@ -74,9 +74,11 @@ def run_profile(
     """Profile the models of the scenario's workloads. Ctrl-C ends it early, and is not raised."""
     if options.emulate and "training" in sweep.tasks:
         raise BadInput("--emulate holds a server's batches, and training has none. Remove one of them.")
-    command = [Path(sys.argv[0]).name, *sys.argv[1:]]
     record = SweepRecord(
-        settings=settings_of(scenario, options.emulate), command=command, versions=versions(), hardware=host()
+        settings=settings_of(scenario, options.emulate),
+        command=own_command(),
+        versions=versions(),
+        hardware=host(),
     )
     ledger = Ledger(earlier_rows(out, record, resume=resume))
     ground = survey(scenario, sweep, options.emulate, gpu_type)

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import gevent
@@ -14,6 +13,7 @@ import gevent.event
 from migload.common import progress
 from migload.common.channel import SUPERVISOR_VARIABLE, Channel, Closed, Message
 from migload.common.errors import Exit
+from migload.common.processes import own_command
 from migload.common.units import NS_PER_S
 from migload.swarm.crew import Crew
 from migload.swarm.options import run_flags
@@ -45,7 +45,7 @@ class Conductor:
                 flags=run_flags(options, environment.host, run_time),
                 open_ended=not options.headless or environment.shape_class is not None,
                 users=options.num_users,
-                command=[Path(sys.argv[0]).name, *sys.argv[1:]],
+                command=own_command(),
             )
         gevent.spawn(self._listen)
         gevent.spawn(self._watch)
