@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import time
 import urllib.parse
@@ -133,6 +134,16 @@ def test_every_request_has_a_record_when_the_server_dies_half_way(tmp_path, out)
 def test_bad_input_ends_locust_with_one_message(server, out, flags, status, message):
     done = locust(*quick(server, out), *(flag.format(port=free_port()) for flag in flags))
     assert done.returncode == status and message in done.stderr and not out.exists()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--web-port"], ["--headless", "--master", "--master-bind-host", "127.0.0.1", "--master-bind-port"]],
+)
+def test_a_port_that_is_taken_is_named_and_is_no_missed_slo(flags):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = locust(*flags, port := taken.getsockname()[1])
+    assert done.returncode == 3 and f"port {port}" in done.stderr and flags[-1] in done.stderr
 
 
 def test_the_web_ui_starts_retunes_and_stops_a_run(server, tmp_path, out):

@@ -109,7 +109,7 @@ class Director:
             self._quit()
 
     def _on_signal(self) -> None:
-        if self._run and not self._run.done.is_set():
+        if self._run:
             self._run.interrupt()
         if self._environment.web_ui:
             self._quit()

@@ -3,10 +3,7 @@
 import argparse
 from typing import Any
 
-from migload.common.processes import free_port
-
-_LOOPBACK = "127.0.0.1"
-_MASTER_PORT = 5557
+from migload.swarm.ports import settle_ports
 
 # Text options, and whether the web form shows each. What writes files or changes GPUs stays out of it.
 _TEXT = {
@@ -44,17 +41,7 @@ def add_options(parser: Any) -> None:
 
     # Locust binds its ports before any event shows us the options, so they are mended as they are parsed.
     parse = parser.parse_args
-    parser.parse_args = lambda *args, **keywords: _kept_to_loopback(parse(*args, **keywords))
-
-
-def _kept_to_loopback(options: argparse.Namespace) -> argparse.Namespace:
-    """Locust listens on every interface by default. Here only --master, or a named host, asks for that."""
-    options.web_host = options.web_host or _LOOPBACK
-    if options.processes and not options.master and not options.worker and options.master_bind_host == "*":
-        options.master_bind_host = _LOOPBACK
-        if options.master_bind_port == options.master_port == _MASTER_PORT:
-            options.master_bind_port = options.master_port = free_port()
-    return options
+    parser.parse_args = lambda *args, **keywords: settle_ports(parse(*args, **keywords))
 
 
 def run_flags(options: argparse.Namespace, host: str | None, run_time: str | None) -> dict[str, Any]:

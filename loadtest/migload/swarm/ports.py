@@ -1,0 +1,46 @@
+"""Where Locust listens."""
+
+import argparse
+import errno
+import socket
+import sys
+
+from migload.common.errors import CannotMeasure
+from migload.common.processes import free_port
+from migload.common.progress import report_failure
+
+_LOOPBACK = "127.0.0.1"
+_MASTER_PORT = 5557
+
+# Locust parses its options again for the web form, by when it holds the ports itself.
+_checked = False
+
+
+def settle_ports(options: argparse.Namespace) -> argparse.Namespace:
+    """Locust listens on every interface by default. Here only --master, or a named host, asks for that."""
+    global _checked
+    options.web_host = options.web_host or _LOOPBACK
+    if options.processes and not options.master and not options.worker and options.master_bind_host == "*":
+        options.master_bind_host = _LOOPBACK
+        if options.master_bind_port == options.master_port == _MASTER_PORT:
+            options.master_bind_port = options.master_port = free_port()
+    only_prints = options.list_commands or options.show_task_ratio or options.show_task_ratio_json
+    if not (_checked or options.worker or only_prints):
+        _checked = True
+        if options.headful or not options.headless:
+            _exit_if_taken("--web-port", options.web_host, options.web_port)
+        if options.master or options.processes:
+            _exit_if_taken("--master-bind-port", options.master_bind_host, options.master_bind_port)
+    return options
+
+
+def _exit_if_taken(flag: str, host: str, port: int) -> None:
+    """Left to Locust, this ends in a traceback, or with the exit status of a missed SLO."""
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host.strip("*[]"), port))
+    except OSError as error:
+        if error.errno in (errno.EADDRINUSE, errno.EACCES):
+            cause = f"Locust cannot listen on port {port}: {error.strerror}. Choose another with {flag}."
+            sys.exit(report_failure(CannotMeasure(cause)))
