@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from migload import BadInput, open_run
 from migload.run.preemption import plan_steps
 from migload.scenario.servers import Preemption
 from support.commands import migload
@@ -95,3 +96,19 @@ def test_a_mistyped_scenario_gets_one_message_and_no_folder(tmp_path):
         done.returncode == 2 and len(done.stderr.splitlines()) == 1 and "Did you mean 'rate'" in done.stderr
     )
     assert not (tmp_path / "results").exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "given", "hint"),
+    [
+        ("report.html", ".", "Its own report is .*report.html"),
+        ("trials/001/run.json", ".", "such as .*trials/001"),
+        ("a/run.json", "a/run.json", "such as .*/a\\.$"),
+        ("a/run.json", "b", "no such folder"),
+    ],
+)
+def test_what_is_not_a_run_folder_gets_a_pointer(tmp_path, file, given, hint):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).touch()
+    with pytest.raises(BadInput, match=hint):
+        open_run(tmp_path / given)

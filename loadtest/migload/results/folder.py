@@ -80,11 +80,20 @@ def open_run(folder: str | os.PathLike[str]) -> Run:
 
 
 def _manifest_path(folder: Path) -> Path:
-    if not (folder / MANIFEST_NAME).is_file():
-        raise BadInput(
-            f"{folder} is not a run folder: it has no {MANIFEST_NAME}. Give the folder that a run wrote."
-        )
-    return folder / MANIFEST_NAME
+    if (folder / MANIFEST_NAME).is_file():
+        return folder / MANIFEST_NAME
+    if not folder.exists():
+        raise BadInput(f"Cannot read {folder}: there is no such folder. Check the path.")
+    near = (
+        folder.parent / MANIFEST_NAME,
+        *folder.glob(f"*/{MANIFEST_NAME}"),
+        *folder.glob(f"*/*/{MANIFEST_NAME}"),
+    )
+    example = min((f", such as {path.parent}" for path in near if path.is_file()), default="")
+    own = f" Its own report is {folder / 'report.html'}." if (folder / "report.html").is_file() else ""
+    raise BadInput(
+        f"{folder} is not a run folder: it has no {MANIFEST_NAME}.{own} Give the folder of one run{example}."
+    )
 
 
 def _collect(folder: Path, manifest: Manifest, records: Records) -> Run:
