@@ -70,7 +70,7 @@ def validate(name, content, emulate, work, short):
         gauges = [saturation_rps(bench, scenario, work / f"{name}-gauge")]
         for seed, load in enumerate(LOADS * (1 if short else ROUNDS)):
             scored = scenario.scaled(load * gauges[-1]).model_copy(update={"seed": seed})
-            run = bench.measure(scored, work / f"{name}-{seed}", report=False)
+            run = bench.measure(scored, work / f"{name}-{seed}")
             gauges.append(saturation_rps(bench, scenario, work / f"{name}-gauge-{seed}"))
             profile = Profile(slowed(row, profiled_rps / np.mean(gauges[-2:])) for row in rows)
             predicted[load].append(latencies_ms(simulate(scored, profile, emulated=bool(emulate)).records))
@@ -91,7 +91,7 @@ def saturation_rps(bench, scenario, folder):
     batch = BATCHES[-1]
     loop = scenario.workloads[0].model_copy(update={"rate": None, "concurrency": 2 * batch})
     gauge = scenario.model_copy(update={"workloads": (loop,), "warmup": 0.2, "duration": 2})
-    ends_ns = np.sort(bench.measure(gauge, folder, report=False).records().done_ns)[::batch][3:-2]
+    ends_ns = np.sort(bench.measure(gauge, folder).records().done_ns)[::batch][3:-2]
     return float(batch * 1e9 / np.diff(ends_ns).mean())
 
 

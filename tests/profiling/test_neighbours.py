@@ -37,7 +37,7 @@ def test_a_run_says_that_it_had_a_neighbour_on_its_slice(tmp_path):
     echo_model(tmp_path / "model_repository", "m")
     scenario = beside("net", tmp_path)
     with open_bench(scenario, None, tmp_path / "logs", RunOptions(quiet=True)) as bench:
-        run = bench.measure(scenario, tmp_path / "run", report=False)
+        run = bench.measure(scenario, tmp_path / "run")
         (trainer,) = trainers()
         assert tuple(trainer.cpu_affinity()) == bench.fleet.servers[0].cpus
     (said,) = (warning for warning in run.summary.warnings if "neighbour" in warning)

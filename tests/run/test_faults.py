@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from migload import open_run, run_scenario
+from migload.run import closing
 from support.commands import finish, migload, start, wait_until
 from support.scenarios import (
     assert_all_end,
@@ -61,6 +63,28 @@ def test_a_signal_in_any_phase_leaves_a_partial_summary(tmp_path, out, served, p
     assert (summary["complete"], summary["verdict"]) == (False, "invalid")
     if phase == "load":
         assert summary["workloads"]["m"]["ok"] == json.loads((out / "run.json").read_text())["scheduled"] > 0
+
+
+@pytest.mark.parametrize("long", [False, True])
+def test_servers_end_before_the_summary_which_a_signal_cuts_only_if_it_is_long(
+    tmp_path, out, served, monkeypatch, capsys, long
+):
+    finish_run, others, left = closing.finish_run, set(psutil.Process().children()), []
+
+    def signalled(*arguments):
+        left.append(set(psutil.Process().children()) - others)
+        signal.raise_signal(signal.SIGINT)
+        return finish_run(*arguments)
+
+    monkeypatch.setattr(closing, "finish_run", signalled)
+    if long:
+        monkeypatch.setattr(closing, "_QUICK_REQUESTS", 99)
+    with pytest.raises(KeyboardInterrupt):
+        run_scenario(write_scenario(tmp_path, WORKLOAD, **served), out=out)
+    assert left == [set()]
+    assert (out / "report.html").exists() != long
+    assert (f"migload report {out}" in capsys.readouterr().err) == long
+    assert open_run(out).summary.verdict == "met"
 
 
 def test_a_signal_while_a_hung_server_is_drained_does_not_wait_for_it(server, tmp_path, out):

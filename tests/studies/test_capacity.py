@@ -4,6 +4,7 @@ import signal
 import pytest
 
 from migload.common.errors import BadInput
+from migload.results.storage import locked
 from migload.scenario.files import build_scenario
 from migload.studies.capacity import find_capacity
 from migload.studies.options import StudyOptions
@@ -48,6 +49,8 @@ def test_ctrl_c_leaves_a_partial_result_of_a_search_that_warned_and_kept_to_its_
             "migload", "capacity", scenario, "-H", server.url, "--max-rate", 30, "--out", out, "--json"
         )
         wait_until(lambda: list(out.glob("trials/002-*/run.json")))
+        with pytest.raises(BadInput, match="still writing"), locked(next(out.glob("trials/002-*"))):
+            pass
         process.send_signal(signal.SIGINT)
         done = finish(process)
     study = json.loads((out / "capacity.json").read_text())

@@ -54,6 +54,12 @@ def append_batch(folder: Path, rows: bytes, errors: Sequence[str]) -> None:
         log.write(msgpack.packb({"format": FORMAT, "rows": rows, "errors": errors}))
 
 
+def logged_requests(folder: Path) -> int:
+    """Going by the log's size, so a few too many."""
+    log = folder / LOG_NAME
+    return log.stat().st_size // ROW.itemsize if log.exists() else 0
+
+
 class ErrorTable:
     """Joins the error lists of many batches into one."""
 

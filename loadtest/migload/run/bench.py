@@ -1,8 +1,7 @@
 """Servers that are up and probed, with a power meter. A study is a loop over `Bench.measure`."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +10,14 @@ import psutil
 from migload.common import progress
 from migload.common.channel import Channel
 from migload.common.errors import BadInput
+from migload.common.files import write_document
+from migload.common.processes import own_command
+from migload.common.signals import shielded
 from migload.load.access import metadata
 from migload.load.schedule import check_size, own_length_s, run_length_s, trace_warnings
-from migload.results.folder import Run, begin_run
+from migload.results.folder import MANIFEST_NAME, Run, begin_run
 from migload.results.manifest import Manifest, Origin
+from migload.results.storage import locked
 from migload.run.closing import Interrupted, conclude
 from migload.run.endpoints import device_of, given_endpoints, named_gpus, started_endpoints
 from migload.run.locust_process import start_locust
@@ -71,21 +74,31 @@ class Bench:
         self._idle_w = idle_w
         self._left_work = False
 
-    def measure(
+    def measure(self, scenario: Scenario, folder: Path, watch: Watch | None = None) -> Run:
+        """One run of a study. Ctrl-C saves the partial run, then raises `Interrupted`."""
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder):
+            manifest, asked_to_stop = self.load(scenario, folder, watch)
+            run = conclude(folder, manifest, report=False)
+        if asked_to_stop:
+            raise Interrupted(run)
+        self._left_work = any(result.ok < result.scheduled for result in run.summary.workloads.values())
+        return run
+
+    def load(
         self,
         scenario: Scenario,
         folder: Path,
-        *,
         watch: Watch | None = None,
+        *,
         looks: int = 1,
-        report: bool = True,
         channel: Channel | None = None,
         open_ended: bool = False,
-    ) -> Run:
-        """One run. `watch` may end it early. Ctrl-C saves the partial run, then raises `Interrupted`.
+    ) -> tuple[Manifest, bool]:
+        """Send the traffic and log it. Gives the manifest to conclude with, and whether Ctrl-C came.
 
-        `channel` leads to a Locust that already runs. With `open_ended`, a scenario that sets no length
-        runs until that Locust stops it.
+        `watch` may end it early. `channel` leads to a Locust that already runs. With `open_ended`, a
+        scenario that sets no length runs until that Locust stops it.
         """
         scenario = _for_emulation(scenario) if self._options.emulate else scenario
         servers = self.fleet.servers if self.fleet else []
@@ -98,6 +111,9 @@ class Bench:
         steps = plan_steps(scenario.preemption, servers) if scenario.preemption else []
         manifest = self._manifest(scenario, duration_s)
         manifest.looks, manifest.transport = looks, job.transport
+        if not self._options.quiet:
+            span = f"{'up to ' * bool(watch)}{duration_s:.4g} s" if duration_s else "as long as Locust runs"
+            progress.note(f"Warming up for {scenario.warmup:g} s, then measuring for {span} ...")
         begin_run(folder, manifest)
         try:
             with ExitStack() as stack:
@@ -113,11 +129,10 @@ class Bench:
         else:
             asked_to_stop = manifest.interrupted
         manifest.warnings += self.meter.take_warnings()
-        run = conclude(folder, manifest, report=report)
-        if asked_to_stop:
-            raise Interrupted(run)
-        self._left_work = any(result.ok < result.scheduled for result in run.summary.workloads.values())
-        return run
+        # A full disk is reported when the run is concluded.
+        with suppress(OSError), shielded():
+            write_document(folder / MANIFEST_NAME, manifest)
+        return manifest, asked_to_stop
 
     def settle(self) -> None:
         """Wait for the servers to work off the requests that we gave up on. A probe queues behind them."""
@@ -157,7 +172,7 @@ class Bench:
             warnings=[*(self.fleet.warnings if self.fleet else ()), *warnings],
             power_absent=self.meter.absent,
             idle_w=self._idle_w,
-            command=[Path(sys.argv[0]).name, *sys.argv[1:]],
+            command=own_command(),
             versions=versions(),
             hardware=host() | (self.fleet.hardware if self.fleet else {}),
         )
@@ -185,13 +200,14 @@ def open_bench(
         with progress.step("Sending a first request to each model"):
             targets.probe(scenario)
         gpus = fleet.gpus if fleet else named_gpus(scenario)
-        spec = None if options.emulate else scenario.power
         neighbours = stack.enter_context(
             Neighbours(scenario, fleet.slices if fleet else (), log_folder, emulated=bool(options.emulate))
         )
         attached = serving_pids(e.url for e in scenario.endpoints) if gpus and not fleet else set()
         meter = stack.enter_context(
-            PowerMeter.open(spec, gpus, lambda: fleet.pids() | neighbours.pids() if fleet else attached)
+            PowerMeter.open(
+                scenario.power, gpus, lambda: fleet.pids() | neighbours.pids() if fleet else attached
+            )
         )
         idle_w = meter.idle_w(IDLE_S) if fleet else None
         yield Bench(scenario, layout_name, options, fleet, targets, meter, neighbours, idle_w)

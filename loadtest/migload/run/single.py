@@ -10,7 +10,6 @@ from migload.common.channel import Channel
 from migload.common.errors import BadInput
 from migload.common.files import check_unused, claim_folder, read_document
 from migload.common.units import parse_seconds
-from migload.load.schedule import own_length_s, run_length_s
 from migload.results.folder import MANIFEST_NAME, Run, begin_run
 from migload.results.manifest import Manifest, Origin
 from migload.results.storage import locked
@@ -72,35 +71,37 @@ def run_scenario(
     if until_conclusive_s:
         watch = UntilConclusive(scenario, until_conclusive_s)
         scenario = scenario.model_copy(update={"duration": until_conclusive_s})
+    looks = len(watch.looks_s) if watch else 1
     with _folder(out, label) as folder:
+        manifest = None
         try:
             with open_bench(scenario, layout, folder / "logs", options) as bench:
-                length_s = own_length_s(scenario) if open_ended else run_length_s(scenario)
-                span = (
-                    f"{'up to ' if watch else ''}{length_s:.4g} s" if length_s else "as long as Locust runs"
+                manifest, asked_to_stop = bench.load(
+                    scenario, folder, watch, looks=looks, channel=channel, open_ended=open_ended
                 )
-                progress.note(f"Warming up for {scenario.warmup:g} s, then measuring for {span} ...")
-                return bench.measure(
-                    scenario,
-                    folder,
-                    watch=watch,
-                    looks=len(watch.looks_s) if watch else 1,
-                    channel=channel,
-                    open_ended=open_ended,
-                )
-        except Interrupted:
-            raise
         except KeyboardInterrupt:
-            if (folder / MANIFEST_NAME).exists():
-                manifest = read_document(folder / MANIFEST_NAME, Manifest)
-            else:
-                origin = Origin(kind="emulated" if options.emulate else "measured")
-                manifest = Manifest(scenario=scenario_content(scenario), layout=layout, origin=origin)
-                manifest.power_absent = "The run was interrupted before it began."
-                begin_run(folder, manifest)
-            # A run that was measured to its end keeps its verdict.
-            manifest.interrupted = not manifest.complete
-            raise Interrupted(conclude(folder, manifest, report=True)) from None
+            manifest, asked_to_stop = manifest or _interrupted(folder, scenario, layout, options), True
+        finally:
+            # The GPUs are given back first, since a long run takes minutes to summarise.
+            run = conclude(folder, manifest, report=True) if manifest else None
+    assert run
+    if asked_to_stop:
+        raise Interrupted(run)
+    return run
+
+
+def _interrupted(folder: Path, scenario: Scenario, layout: str | None, options: RunOptions) -> Manifest:
+    """The manifest of a run that Ctrl-C reached outside its load."""
+    if (folder / MANIFEST_NAME).exists():
+        manifest = read_document(folder / MANIFEST_NAME, Manifest)
+    else:
+        origin = Origin(kind="emulated" if options.emulate else "measured")
+        manifest = Manifest(scenario=scenario_content(scenario), layout=layout, origin=origin)
+        manifest.power_absent = "The run was interrupted before it began."
+        begin_run(folder, manifest)
+    # A run that was measured to its end keeps its verdict.
+    manifest.interrupted = not manifest.complete
+    return manifest
 
 
 @contextmanager

@@ -38,7 +38,7 @@ def serving_trials(
         def measure(visit: Visit, folder: Path) -> Trial:
             # The runs of a round get the same arrivals, so that they differ by their setting alone.
             same_traffic = scenario.model_copy(update={"seed": scenario.seed + visit.round - 1})
-            run = bench.measure(same_traffic, folder, report=False)
+            run = bench.measure(same_traffic, folder)
             bench.settle()
             hot = any("throttled by heat" in warning for warning in run.summary.warnings)
             warnings.update(dict.fromkeys([*run.manifest.warnings, *([_HOT] if hot else [])]))

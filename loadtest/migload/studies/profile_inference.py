@@ -136,7 +136,7 @@ class InferenceRig:
         bench = Bench(
             scenario, LAYOUT, self._options, self._fleet, self._targets, station.meter, alone, station.idle_w
         )
-        run = bench.measure(scenario, station.new_folder(point), report=False)
+        run = bench.measure(scenario, station.new_folder(point))
         self.warnings += run.manifest.warnings
         result = run.summary.workloads[workload.name]
         if not run.summary.complete or not result.ok or result.ok < result.scheduled:

@@ -138,7 +138,7 @@ class Rig:
             scenario = _with_typical_seed(scenario)
         planned_s = run_length_s(scenario)
         folder = self._lab.folder.new_trial_folder(f"{self.layout or 'servers'}-{purpose}-x{scale:.4g}")
-        run = bench.measure(scenario, folder, watch=partial(_given_up, scenario, planned_s), report=False)
+        run = bench.measure(scenario, folder, watch=partial(_given_up, scenario, planned_s))
         records = run.records()
         crashes = _crashes(bench)
         self._cold = bool(crashes)
