@@ -13,7 +13,8 @@ from migload.load.direct import DirectTransport
 from migload.load.grpc_transports import UnaryTransport
 from migload.load.job import Access
 from migload.load.outcomes import Status
-from migload.load.transport import Poller, Request
+from migload.load.poller import Poller
+from migload.load.transport import Request
 from support.queue_server import queue_server
 
 pytestmark = pytest.mark.slow

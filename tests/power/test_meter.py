@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 
 from migload.common.errors import BadInput
 from migload.results.manifest import EndpointInfo, Manifest
-from migload.results.power import collect_power, merge_log, seal_power
+from migload.results.power import collect_power
+from migload.results.power_file import merge_log, seal_power
 from migload.scenario.servers import PowerSpec
 from migload.telemetry.power import LOG_NAME, PowerMeter
 from migload.telemetry.power_dcgm import parse_dcgm

@@ -7,7 +7,8 @@ import pytest
 from migload.common.errors import BadInput, CannotMeasure
 from migload.gpu.wishes import PowerSetting
 from migload.scenario.files import build_scenario
-from migload.studies.power_tune import Goal, Sweep, tune_serving
+from migload.studies.power_setup import Sweep
+from migload.studies.power_tune import Goal, tune_serving
 from support.triton import python_model
 
 WORKLOADS = [{"model": "m", "rate": 10, "slo": "p99=50ms"}]

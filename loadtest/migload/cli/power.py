@@ -74,7 +74,8 @@ def tune(
     from migload.report.power import print_power_study
     from migload.scenario.layout import Neighbour
     from migload.scenario.overrides import override
-    from migload.studies.power_tune import Goal, Sweep, tune_recorded, tune_serving, tune_training
+    from migload.studies.power_setup import Sweep
+    from migload.studies.power_tune import Goal, tune_recorded, tune_serving, tune_training
 
     goal = Goal(parse_share(max_slowdown or "5%"), price_per_kwh)
     if not train:
@@ -147,7 +148,7 @@ def merge(
     """Add the power in an nvidia-smi log to a finished run, and rebuild its reports."""
     from migload.report.run import print_run, write_run_report
     from migload.results.folder import open_run, rebuild_run
-    from migload.results.power import merge_log
+    from migload.results.power_file import merge_log
 
     merge_log(folder, open_run(folder).manifest, log, timezone, device_list(devices))
     run = rebuild_run(folder)

@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from migload.common.errors import BadInput
+from migload.common.text import FORMULA
 from migload.common.units import parse_seconds
 
 MISSING = r"(?i)^\[?(|-|--|#?n/a|na|nan|null|none|not supported|unknown error)\]?$"
-FORMULA = r"'*[=+\-@\t\r]"
 
 _OTHER_MARK = {".": ",", ",": "."}
 _SPELLINGS = {"watt": "w", "watts": "w", "usd": "$", "percent": "%"}

@@ -1,8 +1,7 @@
-"""The one reader for users' tables (CSV, TSV, JSON Lines), and a writer that is safe in spreadsheets."""
+"""The one reader for users' tables (CSV, TSV, JSON Lines)."""
 
 import itertools
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,9 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from migload.common.columns import FORMULA, Column, Source, decimal_marks
+from migload.common.columns import Column, Source, decimal_marks
 from migload.common.errors import BadInput, did_you_mean
-from migload.common.files import write_atomically
 from migload.common.table_json import cell_text, json_rows, looks_like_json
 from migload.common.table_text import Row, data_rows, find_layout, name_key, name_keys
 from migload.common.text import read_text
@@ -91,23 +89,6 @@ def read_table(
     return table
 
 
-def csv_text(rows: Iterable[Sequence[object]]) -> str:
-    """CSV in which no text can run as a formula: such text gets a leading `'`. None is an empty cell."""
-    return "".join(",".join(map(_csv_cell, row)) + "\n" for row in rows)
-
-
-def _csv_cell(cell: object) -> str:
-    if not isinstance(cell, str):
-        return "" if cell is None else str(cell)
-    text = f"'{cell}" if re.match(FORMULA, cell.lstrip(" ")) else cell
-    # The csv module leaves other separators bare, and a spreadsheet that splits on one would start a cell.
-    return '"' + text.replace('"', '""') + '"' if re.search(r'[,;|"\t\r\n]', text) else text
-
-
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    write_atomically(path, csv_text(itertools.chain([header], rows)))
-
-
 def _from_text(path: Path, text: str, header: bool | None, expect: Sequence[str]) -> Table:
     layout = find_layout(path, text, header, expect)
     lines, arrays = _collect(path, data_rows(path, text, layout), layout.width)
@@ -129,7 +110,7 @@ def _from_json(path: Path, text: str) -> Table:
         for line, item in items:
             values = item if isinstance(item, list) else [item]
             fields = item if isinstance(item, dict) else {str(at + 1): v for at, v in enumerate(values)}
-            for name in fields.keys() - positions.keys() and fields:
+            for name in (name for name in fields if name not in positions):
                 names.setdefault(name_key(name), name.strip())
                 positions[name] = list(names).index(name_key(name))
                 _check_width(path, len(positions))

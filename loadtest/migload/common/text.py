@@ -1,4 +1,4 @@
-"""Users' text files in any usual encoding, and names made safe to print."""
+"""Users' text files in any usual encoding, and names made safe to show."""
 
 import codecs
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 from migload.common.errors import BadInput
 
 MAX_FILE_BYTES = 1 << 30
+FORMULA = r"'*[=+\-@\t\r]"
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -51,3 +52,8 @@ def _decode(data: bytes) -> str:
 def printable(text: str) -> str:
     """`text` without the control characters that would steer a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
+
+
+def no_formula(text: str) -> str:
+    """`text` with a leading `'` if a spreadsheet would run it."""
+    return f"'{text}" if re.match(FORMULA, text.lstrip(" ")) else text

@@ -10,7 +10,8 @@ from urllib.parse import unquote
 from migload.common.units import NS_PER_S
 from migload.load.http2 import REFUSED_STREAM, Connection, ProtocolError, Stream
 from migload.load.outcomes import Status
-from migload.load.transport import INFER, Poller, Request, Sink, classify
+from migload.load.poller import Poller
+from migload.load.transport import INFER, Request, Sink, classify
 
 _CODES = dict(
     enumerate(

@@ -15,9 +15,9 @@ from migload.common.units import NS_PER_MS, NS_PER_S
 from migload.load.flow import Context, Flow
 from migload.load.job import Job
 from migload.load.pacing import FAR_NS
+from migload.load.poller import Poller
 from migload.load.punctuality import ask_for_prompt_wakeups
 from migload.load.recorder import Recorder
-from migload.load.transport import Poller
 
 _REPORT_NS = 250 * NS_PER_MS
 _SWEEP_NS = 20 * NS_PER_MS

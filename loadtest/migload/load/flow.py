@@ -16,9 +16,10 @@ from migload.load.direct import DirectTransport
 from migload.load.job import Job
 from migload.load.outcomes import LIMIT_TOO_LOW, NEVER, SERVER_STALLED, TOO_LATE, Status
 from migload.load.pacing import Pacer
+from migload.load.poller import Poller
 from migload.load.recorder import Recorder, pack_row
 from migload.load.routing import picker
-from migload.load.transport import Poller, Request, Transport
+from migload.load.transport import Request, Transport
 
 if TYPE_CHECKING:
     from migload.load.checking import Checker

@@ -16,7 +16,8 @@ from tritonclient.grpc import service_pb2
 from migload.load.access import metadata, open_channel
 from migload.load.job import Access
 from migload.load.outcomes import NEVER, Status
-from migload.load.transport import INFER, STREAM_INFER, Poller, Request, Sink, classify
+from migload.load.poller import Poller
+from migload.load.transport import INFER, STREAM_INFER, Request, Sink, classify
 
 # grpcio copies each message, so beyond this much the requests wait here, as references.
 _MAX_HANDED_BYTES = 64 << 20

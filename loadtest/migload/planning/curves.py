@@ -208,24 +208,3 @@ def _length_weights(
     below, above = max(n for n in lengths if n < length), min(n for n in lengths if n > length)
     share = (length - below) / (above - below)
     return {below: 1 - share, above: share}, None
-
-
-def provenance_warnings(rows: Sequence[ProfileRow]) -> list[str]:
-    """What a reader should know about the rows behind a prediction."""
-    warnings = []
-    for origin, text in (("made-up", "made up"), ("emulated", "from emulated servers")):
-        if any(row.origin == origin for row in rows):
-            warnings.append(
-                f"The profile's times are {text}, so these figures say nothing about real hardware."
-            )
-    if any(row.sharing == "mps" and row.instances > 1 for row in rows):
-        warnings.append(
-            "The profile counted processes under MPS. Here that count stands for instances of the model in "
-            "one Triton server, which may share a slice differently: confirm with a live run."
-        )
-    if any(row.batch_overhead_ms is None and row.origin != "made-up" for row in rows):
-        warnings.append(
-            "The profile has no server overhead for some rows, so real latencies will be higher. "
-            "`migload profile run` measures it."
-        )
-    return warnings

@@ -7,7 +7,8 @@ from migload.gpu.catalogue import gpu_type as catalogue_type
 from migload.gpu.geometry import place
 from migload.gpu.notation import WHOLE_GPU
 from migload.load.schedule import run_length_s, trace_warnings
-from migload.planning.curves import Site, provenance_warnings
+from migload.planning.caveats import backend_warnings, intended_backends, provenance_warnings
+from migload.planning.curves import Site
 from migload.planning.demand import Demand
 from migload.planning.forecast import Forecast, forecast
 from migload.planning.market import Market
@@ -16,7 +17,6 @@ from migload.planning.packing import Packing, pack
 from migload.planning.placement import Gpu
 from migload.planning.plan import Plan, PlannedGpu, PlannedModel, PlannedSlice, Rules
 from migload.planning.profile import ProfileRow
-from migload.planning.servers import backend_warnings, intended_backends
 from migload.scenario.schema import Scenario
 
 # A model that misses in the finished plan loses this much of its capacities, and the fleet is solved again.

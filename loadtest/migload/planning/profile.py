@@ -10,9 +10,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from migload.common.columns import Column
+from migload.common.csv_output import write_csv
 from migload.common.errors import BadInput
 from migload.common.files import FORMAT, check_format
-from migload.common.tables import Table, read_table, write_csv
+from migload.common.tables import Table, read_table
 from migload.gpu.catalogue import find_gpu_type
 from migload.gpu.notation import WHOLE_GPU, cpu_cores, parse_slices
 

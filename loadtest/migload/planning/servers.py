@@ -1,12 +1,12 @@
 """The servers that a layout would bring up, as queues for the simulator."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
 
 from migload.common.errors import BadInput
 from migload.gpu.catalogue import GPU_TYPES
 from migload.planning.batcher import Batching, BatchTimes, Queue
-from migload.planning.curves import Curve, Hardware, Profile, Site, provenance_warnings
+from migload.planning.caveats import provenance_warnings, unsimulated_warnings
+from migload.planning.curves import Curve, Hardware, Profile, Site
 from migload.planning.inputs import batching_of, lengths_of
 from migload.planning.profile import CPU, ProfileRow
 from migload.results.manifest import EndpointInfo
@@ -45,7 +45,9 @@ class SimulatedServers:
         slices = slices_of(layout, scenario, profile, gpu_type)
         for number, (hardware, where) in enumerate(slices):
             self._add_slice(number, hardware, where)
-        self.warnings += provenance_warnings(self.rows) + _left_out(scenario, [where for _, where in slices])
+        self.warnings += provenance_warnings(self.rows) + unsimulated_warnings(
+            scenario, [where for _, where in slices]
+        )
         self.warnings = list(dict.fromkeys(self.warnings))
 
     def _add_slice(self, number: int, hardware: Hardware, where: Slice) -> None:
@@ -120,33 +122,3 @@ def slices_of(
         hardware = Hardware(profile.choose_type(wish.type or default), wish.power_limit_w, wish.clock_mhz)
         slices += [(hardware, where) for where in paper_slices(board, f"simulated-{number}")]
     return slices
-
-
-def intended_backends(scenario: Scenario, *, on_gpu: bool) -> list[str]:
-    """Unless told, a GPU fleet is deployed in NVIDIA's container, and CPU slices get the embedded server."""
-    launcher = scenario.server.launcher
-    embedded = launcher == "embedded" or (launcher == "auto" and not on_gpu and not scenario.server.image)
-    return ["embedded" if embedded else "native"]
-
-
-def backend_warnings(rows: Sequence[ProfileRow], backends: Collection[str]) -> list[str]:
-    profiled = {row.backend for row in rows if row.backend and row.origin == "measured"}
-    if not (others := sorted(profiled - set(backends))):
-        return []
-    return [
-        f"The profile was measured on the {' and '.join(others)} backend, and these servers have the "
-        f"{' and '.join(sorted(backends))} one, which differs in speed. "
-        "Profile with the launcher that will serve."
-    ]
-
-
-def _left_out(scenario: Scenario, slices: Sequence[Slice]) -> list[str]:
-    used = {
-        "preemption": scenario.preemption,
-        "a training neighbour": any(where.spec.neighbour for where in slices),
-        "mps_threads": any(where.spec.mps_threads for where in slices),
-        "the difference between time-slicing and instances": any(s.sharing == "time-slicing" for s in slices),
-    }
-    return [
-        f"The simulator leaves out {what}. Confirm with a live run." for what, there in used.items() if there
-    ]

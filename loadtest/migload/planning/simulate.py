@@ -13,9 +13,10 @@ from migload.load.outcomes import Status
 from migload.load.routing import route_sequence
 from migload.load.schedule import arrival_times, check_size, run_length_s, stream_seed, trace_warnings
 from migload.planning.batcher import Requests, serve, serve_apart
+from migload.planning.caveats import backend_warnings, intended_backends
 from migload.planning.curves import Floats, Profile
 from migload.planning.inputs import check_request_count, check_simulable, lengths_of
-from migload.planning.servers import SimulatedServers, backend_warnings, intended_backends
+from migload.planning.servers import SimulatedServers
 from migload.results.collect import summarise
 from migload.results.manifest import Manifest, Origin
 from migload.results.records import Records

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from migload.common.tables import write_csv
+from migload.common.csv_output import write_csv
 from migload.report import study_parts as parts
 from migload.report.blocks import Cell, Facts, Grid, Notices, Tone
 from migload.report.charts import Chart
@@ -10,6 +10,7 @@ from migload.report.gpus import gpu_bars
 from migload.report.junit import Case, Outcome, write_junit
 from migload.report.page import Page
 from migload.report.repeat import how_to_repeat
+from migload.report.study_charts import MOST_CHARTED_WORKLOADS, goodput_chart, latency_chart
 from migload.report.terminal import print_grid, say
 from migload.report.wording import ABSENT, count, duration, number
 from migload.results.studies import CapacityStudy
@@ -88,8 +89,8 @@ def _page(study: CapacityStudy) -> Page:
     if study.trials:
         trials = {study.layout or "trials": study.trials}
         workloads = sorted(build_scenario(study.scenario).workloads, key=lambda w: w.name != study.workload)
-        charts = [parts.latency_chart(w, trials) for w in workloads[: parts.MOST_CHARTED_WORKLOADS]]
-        page.section("Against load", *(_bracketed(c, study) for c in (*charts, parts.goodput_chart(trials))))
+        charts = [latency_chart(w, trials) for w in workloads[:MOST_CHARTED_WORKLOADS]]
+        page.section("Against load", *(_bracketed(c, study) for c in (*charts, goodput_chart(trials))))
         page.section(
             "Trials",
             f"{parts.ON_BRACKETS} In the charts, a hollow marker is a trial that failed.",

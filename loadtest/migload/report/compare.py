@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from migload.common.tables import write_csv
+from migload.common.csv_output import write_named_rows
 from migload.report import compare_charts as charts
 from migload.report import study_parts as parts
 from migload.report.blocks import Cell, Grid, Notices, Tone, Toned, verdict_cell
 from migload.report.gpus import gpu_bars
 from migload.report.junit import OUTCOME_OF_VERDICT, Case, write_junit
+from migload.report.layout_notation import layout_notation
 from migload.report.page import Page
 from migload.report.repeat import how_to_repeat
+from migload.report.study_charts import MOST_CHARTED_WORKLOADS, goodput_chart, latency_chart
 from migload.report.terminal import print_grid, say
 from migload.report.wording import ABSENT, count, number, percent
 from migload.results.studies import Comparison, LayoutResult
@@ -32,8 +34,7 @@ _UNTUNED = (
 
 def write_comparison_report(study: Comparison, folder: Path) -> None:
     _page(study).write(folder / "report.html", folder / "compare.md")
-    rows = [_csv_row(study, layout) for layout in study.layouts]
-    write_csv(folder / "compare.csv", list(rows[0]), (list(row.values()) for row in rows))
+    write_named_rows(folder / "compare.csv", [_csv_row(study, layout) for layout in study.layouts])
     seconds = sum(trial.cost_s for layout in study.layouts for trial in layout.trials)
     write_junit(folder / "junit.xml", "migload compare", list(_cases(study)), seconds)
 
@@ -79,9 +80,7 @@ def _page(study: Comparison) -> Page:
     page.section("Layouts", *(bar for layout in ranked for bar in gpu_bars(layout.endpoints, layout.name)))
     page.section("Cost", _costs(study))
     if study.tuned:
-        settings = [
-            [r.name, parts.layout_notation(Layout.model_validate(r.layout), settings=True)] for r in ranked
-        ]
+        settings = [[r.name, layout_notation(Layout.model_validate(r.layout), settings=True)] for r in ranked]
         page.section("Tuned settings", Grid(["Layout", "Slices"], settings))
     if ranked:
         _add_measurements(page, study, ranked)
@@ -96,16 +95,16 @@ def _page(study: Comparison) -> Page:
 def _add_measurements(page: Page, study: Comparison, ranked: Sequence[LayoutResult]) -> None:
     shown = ranked[:_MOST_CHARTED_LAYOUTS]
     workloads: Sequence[Workload] = build_scenario(study.scenario).workloads
-    if len(workloads) > parts.MOST_CHARTED_WORKLOADS:
+    if len(workloads) > MOST_CHARTED_WORKLOADS:
         limiting = {layout.capacity.workload for layout in shown}
-        workloads = sorted(workloads, key=lambda w: w.name not in limiting)[: parts.MOST_CHARTED_WORKLOADS]
+        workloads = sorted(workloads, key=lambda w: w.name not in limiting)[:MOST_CHARTED_WORKLOADS]
     trials = {layout.name: layout.trials for layout in shown}
     only = f" The charts show the best {len(shown)} layouts." if len(ranked) > len(shown) else ""
     page.section(
         "Against load",
         f"Each marker is a trial, and a hollow one failed.{only}",
-        *(parts.latency_chart(workload, trials) for workload in workloads),
-        parts.goodput_chart(trials),
+        *(latency_chart(workload, trials) for workload in workloads),
+        goodput_chart(trials),
     )
     energy = charts.energy(ranked, _MOST_CHARTED_LAYOUTS)
     page.section(
@@ -122,7 +121,7 @@ def _ranking(study: Comparison, *, wide: bool) -> Grid:
     ranks = [layout.rank for layout in study.layouts]
 
     def row(layout: LayoutResult) -> dict[str, Cell]:
-        slices = parts.layout_notation(Layout.model_validate(layout.layout))
+        slices = layout_notation(Layout.model_validate(layout.layout))
         named_so = layout.name.replace("+", " + ") == slices
         return {
             "Rank": f"{layout.rank}{'=' * (ranks.count(layout.rank) > 1)}" if layout.rank else ABSENT,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from migload.common.tables import write_csv
+from migload.common.csv_output import write_named_rows
 from migload.load.outcomes import STATUS_NAMES
 from migload.report import run_charts as charts
 from migload.report import run_sentences as sentences
@@ -21,8 +21,7 @@ from migload.results.summary import Figures, Summary
 
 def write_run_report(run: Run) -> None:
     run_page(run).write(run.folder / "report.html", run.folder / "summary.md")
-    rows = list(_csv_rows(run.summary))
-    write_csv(run.folder / "summary.csv", list(rows[0]), (list(row.values()) for row in rows))
+    write_named_rows(run.folder / "summary.csv", list(_csv_rows(run.summary)))
     write_junit(run.folder / "junit.xml", "migload run", list(_cases(run.summary)), run.summary.duration_s)
 
 

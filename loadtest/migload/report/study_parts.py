@@ -1,21 +1,13 @@
-"""Sentences, tables and charts that the capacity report and the comparison share."""
+"""Sentences and tables that the capacity report and the comparison share."""
 
-import math
 import shlex
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 from pathlib import Path
 
 from migload.report.blocks import Cell, Grid, Tone, Toned
-from migload.report.charts import Chart, colour
 from migload.report.terminal import say, say_path
 from migload.report.wording import ABSENT, duration, number, percent, plural
 from migload.results.studies import Capacity, Interference, Sizing, Study, Trial
-from migload.scenario.layout import Layout, SliceSpec
-from migload.scenario.workload import Workload
-
-MOST_CHARTED_WORKLOADS = 8
-_LOAD_AXIS = "Total load (requests/s)"
 
 ON_BRACKETS = (
     "Capacity is the highest multiple of the traffic mix at which every workload meets its SLO. Its bracket "
@@ -85,21 +77,6 @@ def trial_line(trial: Trial) -> str:
     return f"{number(trial.rps, '/s')} for {length}: {trial_outcome(trial)} ({tightest(trial)})"
 
 
-def layout_notation(layout: Layout, *, settings: bool = False) -> str:
-    """Such as `3g.40gb + 2x2g.20gb`. With `settings`, each slice's models and batching too."""
-    if layout.mig_parted:
-        return f"{layout.config} of {layout.mig_parted.name}"
-    gpus = []
-    for gpu in layout.gpus:
-        names = (_slice_notation(spec, settings) for spec in gpu.slices for _ in range(spec.count))
-        counted = ((len(list(same)), name) for name, same in groupby(names))
-        text = " + ".join(f"{count}x{name}" if count > 1 else name for count, name in counted)
-        text += f" at {gpu.power_limit:g} W" if gpu.power_limit else ""
-        text += f" at {gpu.clock} MHz" if gpu.clock else ""
-        gpus.append(f"{gpu.count} GPUs of {text}" if gpu.count > 1 else text)
-    return "; ".join(gpus)
-
-
 def badges(study: Study, *more: str) -> list[str]:
     return [str(study.origin or "nothing measured"), *more, *([] if study.complete else ["partial"])]
 
@@ -133,40 +110,6 @@ def interference_grid(by_layout: Mapping[str, Sequence[Interference]]) -> Grid:
     return Grid(header, rows).without_empty_columns()
 
 
-def latency_chart(workload: Workload, trials: Mapping[str, Sequence[Trial]]) -> Chart:
-    """P99, or the percentile that the SLO bounds where it leaves P99 free. `trials` are by layout."""
-    bounds = [bound for bound in workload.slo.bounds if bound.metric == "latency"] if workload.slo else []
-    bound = max(bounds, key=lambda bound: (bound.percentile == 99, bound.percentile), default=None)
-    level = f"P{bound.percentile if bound else 99:g}"
-
-    def latency_ms(trial: Trial) -> float | None:
-        if not bound or bound.percentile == 99:
-            return trial.workloads[workload.name].p99_ms
-        check = next(c for c in trial.checks if (c.workload, c.label) == (workload.name, str(bound)))
-        return check.strain and check.strain * bound.limit_s * 1000
-
-    chart = Chart(f"{workload.name}: {level} against load", _LOAD_AXIS, f"{level} (ms)", log_y=True)
-    for index, (name, own) in enumerate(trials.items()):
-        _plot(chart, name, own, [latency_ms(trial) for trial in _by_load(own)], index)
-    marks = [math.log10(ms) for trace in chart.traces for ms in trace["y"] if ms]
-    if bound and marks:
-        chart.limit(f"SLO: {bound}", y=bound.limit_s * 1000)
-        # The trials crowd the line at its right end.
-        chart.layout["shapes"][-1]["label"] |= {"textposition": "start", "xanchor": "left"}
-        marks.append(math.log10(bound.limit_s * 1000))
-        margin = 0.05 + 0.12 * (max(marks) - min(marks))
-        chart.layout["yaxis"]["range"] = [min(marks) - margin, max(marks) + margin]
-    return chart
-
-
-def goodput_chart(trials: Mapping[str, Sequence[Trial]]) -> Chart:
-    chart = Chart("Goodput against load", _LOAD_AXIS, "Within the SLO (requests/s)")
-    for index, (name, own) in enumerate(trials.items()):
-        good = [sum(point.goodput_rps for point in trial.workloads.values()) for trial in _by_load(own)]
-        _plot(chart, name, own, good, index)
-    return chart
-
-
 def print_ending(study: Study, tone: Tone, folder: Path, *lines: str) -> None:
     say()
     for warning in study.warnings:
@@ -178,35 +121,3 @@ def print_ending(study: Study, tone: Tone, folder: Path, *lines: str) -> None:
     say(labelled_answer(study), tone, bold=True)
     for line in lines:
         say(line)
-
-
-def _slice_notation(spec: SliceSpec, settings: bool) -> str:
-    details = [f"{spec.servers} servers by {spec.sharing or 'time-slicing'}"] if spec.servers > 1 else []
-    if settings:
-        details += spec.models or ()
-        details += [f"batch {spec.max_batch}"] if spec.max_batch else []
-        details += [plural(spec.instances, "instance")] if spec.instances else []
-        details += [] if spec.queue_delay is None else [f"delay {duration(spec.queue_delay)}"]
-    return spec.slice + (f" ({', '.join(details)})" if details else "")
-
-
-def _by_load(trials: Sequence[Trial]) -> list[Trial]:
-    return sorted((trial for trial in trials if trial.purpose != "alone"), key=lambda trial: trial.rps)
-
-
-def _plot(
-    chart: Chart, name: str, trials: Sequence[Trial], values: Sequence[float | None], index: int
-) -> None:
-    """A hollow marker is a trial that failed."""
-    if any(value is not None for value in values):
-        ordered = _by_load(trials)
-        chart.line(
-            name,
-            [trial.rps for trial in ordered],
-            values,
-            colour=colour(index),
-            mode="lines+markers",
-            line={"width": 1},
-            marker={"size": 7, "symbol": ["circle" if trial.passed else "circle-open" for trial in ordered]},
-            text=[trial_line(trial) for trial in ordered],
-        )

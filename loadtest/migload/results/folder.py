@@ -10,7 +10,7 @@ from migload.common.files import read_document, write_atomically, write_document
 from migload.common.yaml_files import dump_yaml
 from migload.results.collect import Collector
 from migload.results.manifest import Manifest
-from migload.results.power import seal_power
+from migload.results.power_file import seal_power
 from migload.results.records import Records
 from migload.results.storage import LOG_NAME, PARQUET_NAME, locked, read_records, seal_log, write_records
 from migload.results.summary import Summary

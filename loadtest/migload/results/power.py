@@ -1,29 +1,16 @@
-"""`power.parquet`, and the energy figures that follow from it."""
+"""A run's energy figures, from its power samples."""
 
-import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.json
-import pyarrow.parquet as pq
 
-from migload.common.errors import BadInput
-from migload.common.files import FORMAT, check_format, write_atomically
-from migload.common.units import NS_PER_S
 from migload.gpu.notation import slice_size
 from migload.results.manifest import EndpointInfo, Manifest
+from migload.results.power_file import FILE_NAME, read_samples
 from migload.results.summary import GpuPower, Power
-from migload.scenario.servers import PowerSpec
 from migload.telemetry.energy import EnergyCurve, Floats, Samples, samples_by_gpu
-from migload.telemetry.power import LOG_NAME
-
-FILE_NAME = "power.parquet"
 
 _THROTTLES = {
     "its power limit": (0x4 | 0x80, "Raise the limit if that was not meant."),
@@ -32,7 +19,6 @@ _THROTTLES = {
 }
 _ANY_THROTTLE = 0xEC
 _MIN_READINGS = 10
-_LOG_MARGIN_S = 60
 
 
 @dataclass(frozen=True)
@@ -41,95 +27,6 @@ class PowerResult:
     absent: str | None = None
     warnings: list[str] = field(default_factory=list)
     watts: dict[str, list[float | None]] = field(default_factory=dict)
-
-
-def seal_power(folder: Path, manifest: Manifest, spec: PowerSpec | None) -> None:
-    """Turn the sampler's log, or the scenario's nvidia-smi log, into `power.parquet`. It may be repeated."""
-    log, sealed = folder / LOG_NAME, folder / FILE_NAME
-    if log.exists() and manifest.clock_origin_ns is not None:
-        _write(sealed, _shifted(_read_log(log), manifest.clock_origin_ns))
-        log.unlink()
-    elif spec and spec.source == "nvidia-smi" and spec.file:
-        earlier = _read(sealed) if sealed.exists() else pa.table({})
-        try:
-            merged = read_log_of_run(spec.file, spec.timezone, spec.gpus, manifest)
-        except BadInput as error:
-            if not len(earlier):
-                fix = "Then `migload report` merges it."
-                _write(sealed, earlier, absent=f"The nvidia-smi log was not merged. {error} {fix}")
-        else:
-            if len(merged) > len(earlier):
-                _write(sealed, merged)
-
-
-def merge_log(
-    folder: Path, manifest: Manifest, path: Path, timezone: str | None, gpus: Sequence[int | str]
-) -> None:
-    """Give a finished run the samples of an nvidia-smi log, unless it has samples of its own."""
-    sealed = folder / FILE_NAME
-    earlier = _read(sealed) if sealed.exists() else pa.table({})
-    if len(earlier) and (source := earlier["source"][0].as_py()) != "nvidia-smi":
-        raise BadInput(f"{folder} has power from {source}, and migload overwrites nothing. Use another run.")
-    _write(sealed, read_log_of_run(path, timezone, gpus, manifest))
-
-
-def read_log_of_run(path: Path, timezone: str | None, gpus: Sequence[int | str], manifest: Manifest) -> Any:
-    from migload.telemetry.power_smi import read_smi_log
-
-    if manifest.started_at is None:
-        raise BadInput("This run has no start time to match a log with. Run it again.")
-    started = datetime.fromisoformat(manifest.started_at)
-    named = gpus or list(dict.fromkeys(e.gpu for e in manifest.endpoints if e.gpu is not None))
-    table = _shifted(read_smi_log(path, timezone, named), round(started.timestamp() * 1e6) * 1000)
-    time_s = table["time_ns"].to_numpy() / NS_PER_S
-    end_s = np.inf if manifest.duration_s is None else manifest.warmup_s + manifest.duration_s
-    if not ((time_s >= 0) & (time_s <= end_s)).any():
-        away_s, side = (-time_s.max(), "ends") if time_s.max() < 0 else (time_s[time_s >= 0].min(), "goes on")
-        away = f"{away_s / 3600:.1f} h" if away_s > 600 else f"{away_s:.0f} s"
-        raise BadInput(
-            f"{path} has no row from the run: it {side} {away} {'before' if side == 'ends' else 'after'} "
-            f"the start at {started:%Y-%m-%d %H:%M:%S %Z}. Check the file, and give its time zone."
-        )
-    table = table.filter((time_s >= -_LOG_MARGIN_S) & (time_s <= end_s + _LOG_MARGIN_S))
-    return table.append_column("source", pa.repeat("nvidia-smi", len(table)))
-
-
-def _read_log(path: Path) -> Any:
-    """A crash may have cut the last line short."""
-    content = path.read_bytes()
-    whole = content[: content.rfind(b"\n") + 1]
-    try:
-        return pyarrow.json.read_json(io.BytesIO(whole)) if whole else pa.table({})
-    except pa.ArrowInvalid:
-        # A disk that was full for a while tears lines in the middle too.
-        lines = [
-            line for line in whole.splitlines() if line.count(b"{") == 1 and line[:1] + line[-1:] == b"{}"
-        ]
-        return pyarrow.json.read_json(io.BytesIO(b"\n".join(lines))) if lines else pa.table({})
-
-
-def _shifted(table: Any, origin_ns: int) -> Any:
-    if not len(table):
-        return table
-    return table.drop_columns("time_ns").add_column(0, "time_ns", pc.subtract(table["time_ns"], origin_ns))
-
-
-def _write(path: Path, table: Any, absent: str = "") -> None:
-    if not table.num_columns:
-        table = pa.table({"time_ns": pa.array([], pa.int64())})
-    buffer = io.BytesIO()
-    pq.write_table(table.replace_schema_metadata({"format": str(FORMAT), "absent": absent}), buffer)
-    write_atomically(path, buffer.getvalue())
-
-
-def _read(path: Path) -> Any:
-    try:
-        table = pq.ParquetFile(path).read()
-    except (pa.ArrowException, OSError) as error:
-        raise BadInput(f"{path} is damaged ({error}). Delete it to get a report without power.") from error
-    version = (table.schema.metadata or {}).get(b"format", b"").decode()
-    check_format(int(version) if version.isdecimal() else version, path)
-    return table
 
 
 def collect_power(
@@ -142,7 +39,7 @@ def collect_power(
     edges_s: Sequence[float] | Floats,
 ) -> PowerResult:
     """The figures between `start_s` and `end_s`, in which `good` requests met their SLOs."""
-    table = _read(folder / FILE_NAME) if (folder / FILE_NAME).exists() else pa.table({})
+    table = read_samples(folder / FILE_NAME)
     if not len(table):
         stored = (table.schema.metadata or {}).get(b"absent", b"").decode()
         return PowerResult(absent=stored or manifest.power_absent or "No power reading was recorded.")

@@ -9,9 +9,10 @@ from typing import Any, get_args
 import numpy as np
 
 from migload.common.columns import Column
+from migload.common.csv_output import write_csv
 from migload.common.errors import BadInput
 from migload.common.files import FORMAT, check_format
-from migload.common.tables import Table, read_table, write_csv
+from migload.common.tables import Table, read_table
 from migload.results.power_study import Setting, Unit
 
 SWEEP_NAME = "sweep.csv"

@@ -1,14 +1,11 @@
-"""Takes servers away during a run, and brings them back."""
+"""When a scenario takes each server away, and when it brings it back."""
 
-import heapq
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import Literal
 
 from migload.common.errors import BadInput, did_you_mean
-from migload.results.manifest import ServerEvent
 from migload.scenario.servers import Preemption
 from migload.serving.server import Server
 
@@ -66,70 +63,3 @@ def _from_trace(spec: Preemption, servers: Sequence[Server]) -> list[tuple[int, 
                 lost_s = None
         absences += [] if lost_s is None else [(place, lost_s, math.inf)]
     return absences
-
-
-class ServerWatch:
-    """Carries out the steps, and notices servers that die unbidden. Times are on the records' clock."""
-
-    def __init__(
-        self,
-        servers: Sequence[Server],
-        steps: list[Step],
-        warmup_s: float,
-        reroute: Callable[[list[int]], None],
-    ) -> None:
-        self.events: list[ServerEvent] = []
-        self.warnings: list[str] = []
-        self._servers = servers
-        self._steps = [(at_s + warmup_s, order, action, place) for at_s, order, action, place in steps]
-        self._reroute = reroute
-        self._absences = [0] * len(servers)
-        self._crashed: set[int] = set()
-        self._workers = [ThreadPoolExecutor(1) for _ in servers]
-        self._chores: list[tuple[int, Action, Future[None]]] = []
-
-    @property
-    def next_s(self) -> float:
-        return float(self._steps[0][0]) if self._steps else math.inf
-
-    def advance(self, now_s: float) -> None:
-        while self.next_s <= now_s:
-            _, _, action, place = heapq.heappop(self._steps)
-            self._act(action, place, now_s)
-        for chore in [chore for chore in self._chores if chore[2].done()]:
-            self._chores.remove(chore)
-            place, action, future = chore
-            if error := future.exception():
-                self.warnings.append(f"{self._servers[place].name} did not come back: {error}")
-            elif action == "return":
-                self._note("back", place, now_s)
-                self._count_absence(place, -1)
-        for place, server in enumerate(self._servers):
-            if not self._absences[place] and place not in self._crashed and (cause := server.failure()):
-                self._crashed.add(place)
-                self._note("crashed", place, now_s)
-                self.warnings.append(f"{server.name} died {now_s:.1f} s into the run: {cause}")
-
-    def close(self) -> None:
-        for worker in self._workers:
-            worker.shutdown(cancel_futures=True)
-
-    def _act(self, action: Action, place: int, now_s: float) -> None:
-        server = self._servers[place]
-        if action == "notice":
-            self._count_absence(place, +1)
-        elif action == "return" and self._absences[place] > 1:
-            # It has been taken again before its cold start was over.
-            self._count_absence(place, -1)
-        else:
-            chore = self._workers[place].submit(server.kill if action == "lost" else server.restart)
-            self._chores.append((place, action, chore))
-        if action != "return":
-            self._note(action, place, now_s)
-
-    def _count_absence(self, place: int, change: int) -> None:
-        self._absences[place] += change
-        self._reroute([place for place, count in enumerate(self._absences) if count])
-
-    def _note(self, kind: Literal["notice", "lost", "back", "crashed"], place: int, now_s: float) -> None:
-        self.events.append(ServerEvent(at_s=now_s, endpoint=self._servers[place].name, kind=kind))

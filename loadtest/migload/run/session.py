@@ -22,7 +22,8 @@ from migload.results.folder import MANIFEST_NAME
 from migload.results.manifest import Manifest
 from migload.results.storage import append_batch
 from migload.run.live import Progress, status_line
-from migload.run.preemption import ServerWatch, Step
+from migload.run.preemption import Step
+from migload.run.server_watch import ServerWatch
 from migload.scenario.schema import Scenario
 from migload.serving.server import Server
 from migload.telemetry.power import PowerMeter

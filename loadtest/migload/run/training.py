@@ -18,7 +18,6 @@ from migload.common.files import safe_name
 from migload.common.processes import Child
 from migload.models.builtin import BUILTINS
 from migload.models.sources import Kind, check_spec, source_kind
-from migload.scenario.layout import Neighbour
 from migload.scenario.schema import Scenario
 from migload.scenario.servers import ModelSpec
 from migload.serving.boards import Slice
@@ -145,12 +144,3 @@ def start_trainer(name: str, spec: ModelSpec, where: Slice, log_folder: Path) ->
             yield Trainer(name, child, channel, log)
         finally:
             child.stop(grace_s=0)
-
-
-@contextmanager
-def training_job(scenario: Scenario, job: Neighbour, where: Slice, log_folder: Path) -> Iterator[Trainer]:
-    """A job that has taken its first steps, which are the slow ones. It trains until the block ends."""
-    with start_trainer(job.train, training_spec(scenario, job.train), where, log_folder) as trainer:
-        trainer.train(job.batch, job.length)
-        trainer.wait_steps(WARM_UP_STEPS)
-        yield trainer

@@ -10,7 +10,7 @@ from migload.common.errors import MigloadError
 from migload.common.progress import note, warn
 from migload.gpu.consent import ask
 from migload.gpu.nvml import why_no_gpu
-from migload.report.study_parts import layout_notation
+from migload.report.layout_notation import layout_notation
 from migload.scenario.schema import Scenario
 from migload.studies.options import StudyOptions
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from migload.common.csv_output import write_csv
 from migload.common.files import FORMAT
-from migload.common.tables import write_csv
 from migload.run.training import WARM_UP_STEPS, Trainer, start_trainer, training_spec
 from migload.scenario.schema import Scenario
 from migload.studies.profile_figures import LEAST_BATCHES, Figures, timing, turns_s

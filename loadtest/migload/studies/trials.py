@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -14,14 +14,13 @@ from migload.common.units import NS_PER_S
 from migload.load.schedule import arrival_times, run_length_s
 from migload.report.study_parts import trial_line
 from migload.results.manifest import EndpointInfo, Origin
-from migload.results.records import Records
-from migload.results.studies import Point, Purpose, SavedTrial, Trial
-from migload.results.summary import Summary, WorkloadResult
+from migload.results.studies import Purpose, SavedTrial, Trial
 from migload.scenario.files import scenario_content
 from migload.scenario.schema import Scenario
+from migload.studies.digest import digest
 from migload.studies.folder import StudyFolder
-from migload.studies.observe import generator_gave_out, longest_bound_s, lost_cause, observe
-from migload.studies.options import StudyOptions, base_rates, is_steady
+from migload.studies.observe import longest_bound_s, lost_cause
+from migload.studies.options import StudyOptions, is_steady
 from migload.studies.search import Step
 from migload.studies.seeds import typical_seed
 
@@ -126,7 +125,7 @@ class Rig:
 
         run = simulate(scenario, profile, self.layout)
         summary = run.summary()
-        trial = _digest(purpose, scale, scenario, summary, run.records, summary.warmup_s + summary.duration_s)
+        trial = digest(purpose, scale, scenario, summary, run.records, summary.warmup_s + summary.duration_s)
         return SavedTrial(key="", trial=trial, origin=summary.origin, endpoints=run.manifest.endpoints)
 
     def _live(self, key: str, purpose: Purpose, scale: float, scenario: Scenario) -> SavedTrial:
@@ -143,7 +142,7 @@ class Rig:
         crashes = _crashes(bench)
         self._cold = bool(crashes)
         bench.settle()
-        trial = _digest(purpose, scale, scenario, run.summary, records, time.monotonic() - started_s)
+        trial = digest(purpose, scale, scenario, run.summary, records, time.monotonic() - started_s)
         trial.abandoned = trial.duration_s < 0.99 * planned_s
         trial.folder = str(folder.relative_to(self._lab.folder.path))
         trial.crashes = crashes
@@ -193,46 +192,3 @@ def _with_typical_seed(scenario: Scenario) -> Scenario:
         round(scenario.warmup * NS_PER_S),
     )
     return scenario.model_copy(update={"seed": seed})
-
-
-def _digest(
-    purpose: Purpose, scale: float, scenario: Scenario, summary: Summary, records: Records, cost_s: float
-) -> Trial:
-    measured = records.between(summary.warmup_s, summary.warmup_s + summary.duration_s)
-    seen = observe(
-        scenario.workloads,
-        measured,
-        list(summary.endpoints),
-        scale=scale,
-        duration_s=summary.duration_s,
-        cost_s=cost_s,
-        steady=is_steady(scenario),
-    )
-    seen.invalid = not summary.complete or (
-        summary.verdict == "invalid" and generator_gave_out(scenario.workloads, measured)
-    )
-    return Trial(
-        **dict(seen),
-        purpose=purpose,
-        rps=sum(base_rates(scenario).values()),
-        seed=scenario.seed,
-        verdict=summary.verdict,
-        conclusive=summary.conclusive,
-        workloads={name: _point(result) for name, result in summary.workloads.items()},
-        mean_w=summary.power.mean_w if summary.power else None,
-        j_per_good_request=summary.power.j_per_good_request if summary.power else None,
-        power_absent=summary.power_absent,
-        foreign_requests=sum(endpoint.foreign_requests for endpoint in summary.endpoints.values()),
-        warnings=list(summary.warnings),
-    )
-
-
-def _point(result: WorkloadResult) -> Point:
-    shared: Sequence[str] = [name for name in Point.model_fields if name in WorkloadResult.model_fields]
-    return Point(
-        **{name: getattr(result, name) for name in shared},
-        p50_ms=result.latency_ms.p50,
-        p99_ms=result.latency_ms.p99,
-        p50_interval_ms=result.latency_interval_ms.get("p50", (None, None)),
-        p99_interval_ms=result.latency_interval_ms.get("p99", (None, None)),
-    )

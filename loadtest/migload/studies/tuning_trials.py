@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from migload.common.errors import MigloadError
 from migload.common.progress import note
-from migload.report.study_parts import layout_notation
+from migload.report.layout_notation import layout_notation
 from migload.results.studies import Capacity, Trial
 from migload.scenario.layout import Layout
 from migload.scenario.schema import Scenario

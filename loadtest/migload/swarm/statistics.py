@@ -8,7 +8,7 @@ from locust import stats as locust_stats
 from numpy.typing import NDArray
 
 from migload.common.channel import Message
-from migload.common.text import printable
+from migload.common.text import no_formula, printable
 from migload.common.units import NS_PER_MS, NS_PER_S
 from migload.load.outcomes import ROW
 
@@ -87,4 +87,4 @@ def _counts(values: NDArray[Any]) -> dict[Any, int]:
 
 def _label(text: str) -> str:
     """Locust writes names to its CSV as they are, where a spreadsheet would run `=...` as a formula."""
-    return printable(f"'{text}" if text.startswith(tuple("=+-@\t")) else text)
+    return printable(no_formula(text))

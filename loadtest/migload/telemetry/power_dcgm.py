@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from prometheus_client.parser import text_string_to_metric_families
 
 from migload.common.errors import BadInput, CannotMeasure
+from migload.telemetry.remote_gpus import pick_gpus
 
 _TIMEOUT_S = 3.0
 _MAX_PAGE_BYTES = 16 << 20
@@ -57,26 +58,6 @@ def parse_dcgm(text: str) -> list[dict[str, Any]]:
             if not instance or name not in row:
                 row[name] = sample.value * scale
     return [row for row in rows.values() if "power_w" in row or "energy_j" in row]
-
-
-def pick_gpus(offered: dict[str, int | None], names: Sequence[int | str], where: str) -> list[str]:
-    """Which of a remote host's GPUs (UUID: index) the user named. With only one there, that one."""
-    listing = ", ".join(gpu if index is None else f"{index} ({gpu})" for gpu, index in offered.items())
-    if not names and len(offered) > 1:
-        raise BadInput(
-            f"{where} has several GPUs. Name yours with an endpoint's 'gpu', or 'power.gpus': {listing}."
-        )
-    picked = []
-    for name in map(str, names):
-        matches = [
-            gpu
-            for gpu, index in offered.items()
-            if name == str(index) or (not name.isdecimal() and gpu.lower().startswith(name.lower()))
-        ]
-        if len(matches) != 1:
-            raise BadInput(f"'{name}' is not one GPU of {where}. Give one's index or UUID: {listing}.")
-        picked += matches
-    return list(dict.fromkeys(picked or offered))
 
 
 class DcgmSource:

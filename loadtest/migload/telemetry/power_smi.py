@@ -16,7 +16,7 @@ from migload.common.tables import Table, read_table
 from migload.common.text import read_text
 from migload.common.times import find_time_column, read_times
 from migload.common.units import NS_PER_S
-from migload.telemetry.power_dcgm import pick_gpus
+from migload.telemetry.remote_gpus import pick_gpus
 
 COMMAND = (
     "nvidia-smi --query-gpu=timestamp,index,uuid,power.draw,clocks.sm,temperature.gpu --format=csv -lms 100"

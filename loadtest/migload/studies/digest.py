@@ -1,0 +1,53 @@
+"""A run as the trial that a study keeps. Pure."""
+
+from collections.abc import Sequence
+
+from migload.results.records import Records
+from migload.results.studies import Point, Purpose, Trial
+from migload.results.summary import Summary, WorkloadResult
+from migload.scenario.schema import Scenario
+from migload.studies.observe import generator_gave_out, observe
+from migload.studies.options import base_rates, is_steady
+
+
+def digest(
+    purpose: Purpose, scale: float, scenario: Scenario, summary: Summary, records: Records, cost_s: float
+) -> Trial:
+    measured = records.between(summary.warmup_s, summary.warmup_s + summary.duration_s)
+    seen = observe(
+        scenario.workloads,
+        measured,
+        list(summary.endpoints),
+        scale=scale,
+        duration_s=summary.duration_s,
+        cost_s=cost_s,
+        steady=is_steady(scenario),
+    )
+    seen.invalid = not summary.complete or (
+        summary.verdict == "invalid" and generator_gave_out(scenario.workloads, measured)
+    )
+    return Trial(
+        **dict(seen),
+        purpose=purpose,
+        rps=sum(base_rates(scenario).values()),
+        seed=scenario.seed,
+        verdict=summary.verdict,
+        conclusive=summary.conclusive,
+        workloads={name: _point(result) for name, result in summary.workloads.items()},
+        mean_w=summary.power.mean_w if summary.power else None,
+        j_per_good_request=summary.power.j_per_good_request if summary.power else None,
+        power_absent=summary.power_absent,
+        foreign_requests=sum(endpoint.foreign_requests for endpoint in summary.endpoints.values()),
+        warnings=list(summary.warnings),
+    )
+
+
+def _point(result: WorkloadResult) -> Point:
+    shared: Sequence[str] = [name for name in Point.model_fields if name in WorkloadResult.model_fields]
+    return Point(
+        **{name: getattr(result, name) for name in shared},
+        p50_ms=result.latency_ms.p50,
+        p99_ms=result.latency_ms.p99,
+        p50_interval_ms=result.latency_interval_ms.get("p50", (None, None)),
+        p99_interval_ms=result.latency_interval_ms.get("p99", (None, None)),
+    )
