@@ -12,7 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from migload.run.provenance import host, usable_cpus
+from migload.common.processes import usable_cpus
+from migload.run.provenance import host
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from support.triton import python_model, triton

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from migload.common.errors import BadInput, CannotMeasure
-from migload.gpu.wishes import PowerSetting
+from migload.gpu.wishes import PowerSetting, parse_settings
 from migload.scenario.files import build_scenario
 from migload.studies.power_setup import Sweep
 from migload.studies.power_tune import Goal, tune_serving
@@ -58,3 +58,9 @@ def test_a_scenario_that_cannot_be_tuned_is_told_why(refusal):
     assert "Choose 100 to 400 W" in refusal(BadInput, Sweep([PowerSetting(50)], yes=True))
     assert "Remove 'power_limit'" in refusal(BadInput, layouts={"a": {"slices": "7g", "power_limit": 200}})
     assert "which GPU" in refusal(BadInput, endpoints=["127.0.0.1:1"])
+
+
+def test_power_settings_are_read_with_their_units_and_never_as_zero():
+    assert parse_settings("200W, 0.3 kW,", "1.2GHz") == [(200, None), (300, None), (None, 1200)]
+    with pytest.raises(BadInput, match="above 0"):
+        parse_settings("200W", "0")

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
+from migload.common.wording import duration, number, percent
 from migload.load.outcomes import Status
 from migload.report import run_sentences, terminal
 from migload.report.run import print_run, write_run_report
-from migload.report.wording import duration, number, percent
 from migload.results.folder import save_run
 from migload.results.manifest import EndpointInfo, Manifest, Origin, ServerEvent
 from migload.results.records import Records

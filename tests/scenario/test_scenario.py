@@ -152,3 +152,8 @@ def test_the_shape_flag_keeps_what_else_the_file_says_of_an_input(tmp_path):
     file.write_text("workloads: [{model: m, rate: 1, inputs: {ids: {shape: [8], range: [5, 900]}}}]")
     ids = RunFlags(scenario=file, shape="ids:128").read_scenario().workloads[0].inputs["ids"]
     assert (ids.shape, ids.range) == ((128,), (5, 900))
+
+
+@pytest.mark.parametrize("devices", ["0,1", "0, 1", "0 1"])
+def test_devices_are_parted_by_commas_or_spaces(devices):
+    assert RunFlags(model="m", rate="1", devices=devices).read_scenario().devices == (0, 1)

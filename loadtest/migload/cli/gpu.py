@@ -7,16 +7,13 @@ import typer
 
 from migload.cli.options import Devices, DryRun, GpuType, Json, Yes
 from migload.common.errors import BadInput, Exit
+from migload.common.text import word_list
 
 if TYPE_CHECKING:
     from migload.gpu import catalogue
     from migload.gpu.geometry import Placement
 
 app = typer.Typer()
-
-
-def device_list(devices: str | None) -> list[str]:
-    return (devices or "").replace(",", " ").split()
 
 
 @app.command()
@@ -51,10 +48,10 @@ def layouts(
         raise BadInput("--slices narrows the list of all layouts, and LAYOUT is just one. Give one of them.")
     if mig_parted and not layout:
         raise BadInput(f"Name one of the file's configs: migload layouts NAME --mig-parted {mig_parted}")
-    gpu = catalogue.gpu_type(gpu_type) if gpu_type else _own_gpu_type(device_list(devices))
+    gpu = catalogue.gpu_type(gpu_type) if gpu_type else _own_gpu_type(word_list(devices))
     profiles = list(dict.fromkeys(gpu.profile(n) for _, n in parse_slices(slices))) if slices else None
     if layout:
-        found = _named_layouts(gpu, layout, mig_parted, gpu_type, device_list(devices))
+        found = _named_layouts(gpu, layout, mig_parted, gpu_type, word_list(devices))
     else:
         found = maximal_layouts(gpu, profiles)
     if as_json:
@@ -62,9 +59,9 @@ def layouts(
         print(json.dumps({"format": FORMAT, "gpu_type": gpu.name, "layouts": listed}, indent=2))
         return
 
+    from migload.common.wording import plural
     from migload.report.layouts import print_bars, print_profiles
     from migload.report.terminal import say
-    from migload.report.wording import plural
 
     print_profiles(gpu, profiles or gpu.plain_profiles)
     print_bars(gpu, found)
@@ -123,7 +120,7 @@ def doctor(devices: Devices = None, as_json: Json = False) -> None:
 
     tones: dict[str, Tone] = {"ok": "good", "note": "warn", "failed": "bad"}
     checkup = Checkup(checks=[])
-    for check in examine(device_list(devices)):
+    for check in examine(word_list(devices)):
         checkup.checks.append(check)
         if not as_json:
             say(f"{check.name}: {check.found}", tones[check.status], label=f"{check.status:<7}")

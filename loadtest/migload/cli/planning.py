@@ -7,6 +7,7 @@ import typer
 
 from migload.cli import options
 from migload.common.errors import BadInput, Exit
+from migload.common.text import comma_list
 
 if TYPE_CHECKING:
     from migload.planning.curves import Profile
@@ -120,7 +121,9 @@ def plan(
     check_unused(out)
     times = _load_profile(profile, scenario)
     with step("Planning"):
-        planned = make_plan(scenario, times, [t for names in gpu_type or [] for t in names.split(",")], rules)
+        planned = make_plan(
+            scenario, times, [t for names in gpu_type or [] for t in comma_list(names)], rules
+        )
     folder = claim_folder(out, "plan")
     save_plan(folder, scenario, planned.plan, planned.rows)
     write_plan_report(planned.plan, folder)

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from migload.cli import options
-from migload.cli.gpu import device_list
 from migload.common.errors import BadInput, Exit
+from migload.common.text import word_list
 
 if TYPE_CHECKING:
-    from migload.gpu.wishes import PowerSetting
     from migload.scenario.schema import Scenario
 
 app = typer.Typer()
@@ -71,6 +70,7 @@ def tune(
 ) -> None:
     """Find the power limit or clock that takes the least energy and still meets the SLOs."""
     from migload.common.units import parse_share
+    from migload.gpu.wishes import parse_settings
     from migload.report.power import print_power_study
     from migload.scenario.layout import Neighbour
     from migload.scenario.overrides import override
@@ -87,7 +87,7 @@ def tune(
         study, folder = tune_recorded(file, job, goal, out)
     else:
         _refuse({"--job": job}, "a recorded sweep")
-        how = Sweep(_settings(power_limits, clocks), repeats or 2, yes, dry_run, processes)
+        how = Sweep(parse_settings(power_limits, clocks), repeats or 2, yes, dry_run, processes)
         scenario = _scenario(file, train)
         settling = settle or max(scenario.warmup, _SETTLE_S)
         scenario = override(scenario, devices=devices, duration=duration, warmup=settling)
@@ -116,17 +116,6 @@ def _scenario(file: Path | None, train: str | None) -> "Scenario":
     return build_scenario({"workloads": [{"model": train, "rate": 1}]}, source="--train")
 
 
-def _settings(power_limits: str, clocks: str) -> "list[PowerSetting]":
-    from migload.common.units import parse_mhz, parse_watts
-    from migload.gpu.wishes import PowerSetting
-
-    settings = [PowerSetting(limit_w=parse_watts(text)) for text in power_limits.split(",") if text.strip()]
-    settings += [PowerSetting(clock_mhz=parse_mhz(text)) for text in clocks.split(",") if text.strip()]
-    if not all(map(any, settings)):
-        raise BadInput("A power limit or clock must be above 0. Remove the 0.")
-    return settings
-
-
 def _refuse(flags: Mapping[str, object], purpose: str) -> None:
     for flag, value in flags.items():
         if value:
@@ -150,7 +139,7 @@ def merge(
     from migload.results.folder import open_run, rebuild_run
     from migload.results.power_file import merge_log
 
-    merge_log(folder, open_run(folder).manifest, log, timezone, device_list(devices))
+    merge_log(folder, open_run(folder).manifest, log, timezone, word_list(devices))
     run = rebuild_run(folder)
     write_run_report(run)
     if as_json:

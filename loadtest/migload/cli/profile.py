@@ -9,6 +9,7 @@ import typer
 
 from migload.cli import options
 from migload.common.errors import BadInput, did_you_mean
+from migload.common.text import comma_list, word_list
 
 if TYPE_CHECKING:
     from migload.planning.profile import ProfileRow, Task
@@ -65,8 +66,8 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Sweep models over slices, batch sizes, lengths and instances, for inference or training."""
-    from migload.common.units import parse_mhz, parse_seconds, parse_watts
-    from migload.gpu.wishes import PowerSetting
+    from migload.common.units import parse_seconds
+    from migload.gpu.wishes import parse_settings
     from migload.report.profile import print_profile
     from migload.run.bench import RunOptions
     from migload.scenario.overrides import override
@@ -74,17 +75,16 @@ def run(
     from migload.studies.profile_setup import scenario_from_flags
     from migload.studies.profile_sweep import Sweep
 
-    settings = [PowerSetting(limit_w=parse_watts(text)) for text in _listed(power_limits)]
     sweep = Sweep(
-        slices=_listed(slices),
+        slices=comma_list(slices),
         batches=_numbers("--batch", batch) or Sweep.batches,
         lengths=_numbers("--length", length),
         instances=_numbers("--instances", instances) or Sweep.instances,
         tasks=_tasks(task) or Sweep.tasks,
-        settings=settings + [PowerSetting(clock_mhz=parse_mhz(text)) for text in _listed(clocks)],
+        settings=parse_settings(power_limits, clocks),
         duration_s=parse_seconds(duration, bare_is_seconds=True),
     )
-    models = [name for text in model or () for name in _listed(text)]
+    models = [name for text in model or () for name in comma_list(text)]
     scenario = override(
         scenario_from_flags(file, models, inputs or [], emulated=bool(emulate)), devices=devices
     )
@@ -134,19 +134,15 @@ def import_(
         print_profile(rows, warnings, out, report)
 
 
-def _listed(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",") if item.strip()]
-
-
 def _numbers(flag: str, text: str) -> list[int]:
-    items = text.replace(",", " ").split()
+    items = word_list(text)
     if wrong := [item for item in items if not re.fullmatch("[0-9]{1,9}", item)]:
         raise BadInput(f"{flag} takes whole numbers, like 1,2,4, and not '{wrong[0]}'.")
     return [int(item) for item in items]
 
 
 def _tasks(text: str) -> list["Task"]:
-    names = list(_TASKS) if text.strip().lower() == "both" else _listed(text.lower())
+    names = list(_TASKS) if text.strip().lower() == "both" else comma_list(text.lower())
     if wrong := [name for name in names if name not in _TASKS]:
         raise BadInput(f"'{wrong[0]}' is not a task.{did_you_mean(wrong[0], [*_TASKS, 'both'])}")
     return [_TASKS[name] for name in names]

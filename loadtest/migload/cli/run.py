@@ -109,7 +109,9 @@ def init(
 @app.command()
 def locustfile() -> None:
     """Print the path to give to `locust -f`."""
-    print(Path(__file__).resolve().parents[1] / "swarm" / "locustfile.py")
+    from migload.run.locust_process import LOCUSTFILE
+
+    print(LOCUSTFILE.resolve())
 
 
 def _close(finished: "Run", json: bool, require_conclusive: bool) -> None:

@@ -87,12 +87,13 @@ def serve(
     dry_run: options.DryRun = False,
 ) -> None:
     """Keep a layout's servers up for tests by hand, until Ctrl-C."""
+    from migload.common.files import SCENARIO_FILE
     from migload.report.blocks import Grid
-    from migload.report.terminal import print_grid, say, say_path
+    from migload.report.terminal import print_grid, say, say_path, say_warnings
     from migload.scenario.files import load_scenario
     from migload.scenario.overrides import override
     from migload.serving.fleet import FleetOptions
-    from migload.serving.standing import SCENARIO_FILE, standing_fleet, wait_for_failure
+    from migload.serving.standing import standing_fleet, wait_for_failure
 
     scenario = override(load_scenario(file), devices=devices)
     if scenario.endpoints:
@@ -101,8 +102,7 @@ def serve(
     with standing_fleet(scenario, scenario.layout_name(layout), out, fleet_options) as (fleet, folder):
         rows = [(s.name, s.url, s.http_url or "", ", ".join(s.models)) for s in fleet.servers]
         print_grid(Grid(("Server", "gRPC", "HTTP", "Models"), rows))
-        for warning in fleet.warnings:
-            say(warning, "warn", label="Warning: ")
+        say_warnings(fleet.warnings)
         say_path("Logs", folder)
         say_path("To load them", f"migload run {shlex.quote(str(folder / SCENARIO_FILE))}")
         say("Ready. Ctrl-C stops the servers.", "good")
@@ -140,7 +140,7 @@ def deploy(
     ] = None,
 ) -> None:
     """Write a layout for Docker Compose, Kubernetes or nvidia-mig-parted, with a scenario that tests it."""
-    from migload.report.terminal import say, say_path
+    from migload.report.terminal import say, say_path, say_warnings
     from migload.scenario.files import load_scenario
     from migload.scenario.overrides import override
     from migload.serving.deploy.settings import Settings
@@ -151,6 +151,5 @@ def deploy(
     topology = build_topology(override(load_scenario(file), devices=devices), layout, gpu_type)
     bundle = write_deployment(topology, target.value, settings, file, out)
     say(f"Wrote {', '.join(bundle.files)}", "good")
-    for warning in bundle.warnings:
-        say(warning, "warn", label="Warning: ")
+    say_warnings(bundle.warnings)
     say_path("Next steps", bundle.folder / README_FILE)

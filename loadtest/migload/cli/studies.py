@@ -8,6 +8,7 @@ import typer
 
 from migload.cli import options
 from migload.common.errors import BadInput, Exit
+from migload.common.text import comma_list
 
 if TYPE_CHECKING:
     from migload.studies.options import StudyOptions
@@ -139,8 +140,8 @@ def compare(
         every=every,
         type_name=gpu_type,
         profile=profile or emulate,
-        power_limits_w=[parse_watts(limit) for limit in power_limits.split(",") if limit.strip()],
-        clocks_mhz=[parse_mhz(clock) for clock in clocks.split(",") if clock.strip()],
+        power_limits_w=list(map(parse_watts, comma_list(power_limits))),
+        clocks_mhz=list(map(parse_mhz, comma_list(clocks))),
     )
     study, folder = compare_layouts(scenario, out, wanted)
     show_study(study, folder, as_json=as_json)

@@ -5,14 +5,18 @@ import json
 import os
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from migload.common.errors import BadInput
 
 FORMAT = 1
+SCENARIO_FILE = "scenario.yaml"
+PROFILE_FILE = "profile.csv"
 
 
 class Record(BaseModel):
@@ -38,17 +42,23 @@ def check_format(version: object, where: object) -> None:
     raise BadInput(f"{where} has the unknown format {version!r}. This migload reads format {FORMAT}.")
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    """Replace `path` in one step, so that a crash or a full disk leaves the old content whole."""
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that replaces `path` in one step: a crash or a full disk leaves the old content whole."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
         with draft.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    with replacing(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
 
 
 def write_document(path: Path, document: Document) -> None:
@@ -93,6 +103,13 @@ def claim_folder(out: Path | None, label: str) -> Path:
     except OSError as error:
         raise BadInput(f"Cannot make {error.filename}: {error.strerror}. Choose another --out.") from error
     return out
+
+
+def numbered_folder(parent: Path, label: str, digits: int = 3) -> Path:
+    """Make the next folder in `parent`. One that a kill left unfinished keeps its number."""
+    parent.mkdir(exist_ok=True)
+    number = sum(1 for _ in parent.iterdir()) + 1
+    return claim_folder(parent / f"{number:0{digits}}-{safe_name(label)}", label)
 
 
 def _new_folder(stem: Path) -> Path:

@@ -115,3 +115,7 @@ def free_port() -> int:
 def own_command() -> list[str]:
     """This process's command line, as results record it."""
     return [Path(sys.argv[0]).name, *sys.argv[1:]]
+
+
+def usable_cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from migload.common.columns import MISSING, same_unit
 from migload.common.errors import BadInput
+from migload.common.wording import plural
 
 Row = tuple[int, list[str]]
 """A line number and its cells."""
@@ -80,7 +81,7 @@ def data_rows(path: Path, text: str, layout: Layout) -> Iterator[Row]:
         if len(cells) != width:
             if len(cells) < width or _filled_width(cells) > width:
                 fix = "Quote cells that hold the separator" if len(cells) > width else "Complete the row"
-                found = f"{len(cells)} cell{'s' * (len(cells) > 1)}"
+                found = plural(len(cells), "cell")
                 raise BadInput(f"{path}, line {line}: {found} in a table of {width}. {fix}.")
             cells = cells[:width]
         yield line, cells

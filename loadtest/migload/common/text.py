@@ -57,3 +57,12 @@ def printable(text: str) -> str:
 def no_formula(text: str) -> str:
     """`text` with a leading `'` if a spreadsheet would run it."""
     return f"'{text}" if re.match(FORMULA, text.lstrip(" ")) else text
+
+
+def comma_list(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def word_list(text: str | None) -> list[str]:
+    """For items that hold no space, so that commas and spaces both part them."""
+    return (text or "").replace(",", " ").split()

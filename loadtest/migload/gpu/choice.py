@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from migload.common.errors import BadInput, CannotMeasure
 from migload.gpu.catalogue import find_gpu_type, gpu_type
 from migload.gpu.devices import mig_devices
-from migload.gpu.nvml import Gpu, gpus
+from migload.gpu.nvml import Gpu, gpus, visible_devices
 from migload.gpu.wishes import GpuWish
 
 
@@ -23,7 +23,7 @@ def choose(devices: Sequence[int | str]) -> list[Choice]:
     present = gpus()
     if not present:
         raise CannotMeasure("The NVIDIA driver reports no GPU. Run `migload doctor`.")
-    names = [str(device).strip() for device in devices] or _visible_devices(present)
+    names = [str(device).strip() for device in devices] or _named_by_environment(present)
     if not names and len(present) > 1:
         raise BadInput(
             f"This host has {len(present)} GPUs, and some may be other people's. Choose yours with "
@@ -59,11 +59,10 @@ def assign(wishes: Sequence[GpuWish], choices: Sequence[Choice]) -> list[Choice]
     return [assigned[index] for index in range(len(wishes))]
 
 
-def _visible_devices(present: Sequence[Gpu]) -> list[str]:
-    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+def _named_by_environment(present: Sequence[Gpu]) -> list[str]:
+    if (names := visible_devices()) is None:
         return []
-    names = [name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if name.strip()]
-    if not names or names[0] in ("-1", "NoDevFiles"):
+    if not names:
         raise CannotMeasure("CUDA_VISIBLE_DEVICES hides every GPU. Unset it, or name a GPU with --devices.")
     # CUDA numbers GPUs fastest first, and NVML by their place on the bus.
     numbered_alike = len({gpu.name for gpu in present}) == 1 or os.getenv("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"

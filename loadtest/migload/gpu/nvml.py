@@ -10,6 +10,7 @@ from typing import Any
 import pynvml
 
 from migload.common.errors import CannotMeasure
+from migload.common.text import comma_list
 
 
 class Code(IntEnum):
@@ -107,9 +108,17 @@ def driver_versions() -> dict[str, str]:
     return versions
 
 
+def visible_devices() -> list[str] | None:
+    """What CUDA_VISIBLE_DEVICES names: None if it is unset, and nothing if it hides every GPU."""
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return None
+    names = comma_list(os.environ["CUDA_VISIBLE_DEVICES"])
+    return [] if names and names[0] in ("-1", "NoDevFiles") else names
+
+
 def why_no_gpu() -> str | None:
     """None if this process can use a GPU, or else the reason."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles"):
+    if visible_devices() == []:
         return "CUDA_VISIBLE_DEVICES hides every GPU."
     try:
         with session():

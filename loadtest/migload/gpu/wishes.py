@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from migload.common.errors import BadInput
+from migload.common.text import comma_list
+from migload.common.units import parse_mhz, parse_watts
 from migload.gpu.catalogue import GPU_TYPES, gpu_type
 from migload.gpu.geometry import place
 from migload.gpu.notation import WHOLE_GPU
@@ -18,6 +20,15 @@ class PowerSetting(NamedTuple):
     def __str__(self) -> str:
         parts = [self.limit_w and f"{self.limit_w:g} W", self.clock_mhz and f"{self.clock_mhz} MHz"]
         return ", ".join(part for part in parts if part) or "default"
+
+
+def parse_settings(power_limits: str, clocks: str) -> list[PowerSetting]:
+    """One for each item of --power-limits and of --clocks."""
+    settings = [PowerSetting(limit_w=parse_watts(text)) for text in comma_list(power_limits)]
+    settings += [PowerSetting(clock_mhz=parse_mhz(text)) for text in comma_list(clocks)]
+    if not all(map(any, settings)):
+        raise BadInput("A power limit or clock must be above 0. Remove the 0.")
+    return settings
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from migload.load.outcomes import Status
 from migload.load.poller import Poller
 from migload.load.transport import INFER, Request, Sink, classify
 
+# grpc.StatusCode has these, but the engine loads grpcio only for TLS and streams.
 _CODES = dict(
     enumerate(
         "OK CANCELLED UNKNOWN INVALID_ARGUMENT DEADLINE_EXCEEDED NOT_FOUND ALREADY_EXISTS PERMISSION_DENIED "  # noqa: SIM905

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 from tritonclient.grpc import model_config_pb2
 
+from migload.models.config import RANGE_PARAMETER, SHAPE_PARAMETER, ensemble_members
+
 
 @dataclass(frozen=True)
 class TensorInfo:
@@ -43,8 +45,8 @@ class ModelInfo:
         batching = config.max_batch_size > 0
         declared = {entry.name: entry for entry in config.input}
 
-        def hint(kind: str, name: str) -> tuple[int, ...] | None:
-            if (key := f"migload.{kind}.{name}") not in config.parameters:
+        def hint(key: str) -> tuple[int, ...] | None:
+            if key not in config.parameters:
                 return None
             try:
                 return tuple(int(part) for part in config.parameters[key].string_value.split(","))
@@ -59,8 +61,8 @@ class ModelInfo:
                 tuple(entry.shape[1:] if batching else entry.shape),
                 optional=bool(own and own.optional),
                 batched=batching and not (own and own.is_shape_tensor),
-                usual_shape=hint("shape", entry.name),
-                usual_range=hint("range", entry.name),
+                usual_shape=hint(SHAPE_PARAMETER + entry.name),
+                usual_range=hint(RANGE_PARAMETER + entry.name),
             )
 
         controls = [control for entry in config.sequence_batching.control_input for control in entry.control]
@@ -73,5 +75,5 @@ class ModelInfo:
             stateful=config.HasField("sequence_batching"),
             text_ids=any(control.data_type == model_config_pb2.TYPE_STRING for control in controls),
             caches=config.response_cache.enable,
-            members=tuple(dict.fromkeys(step.model_name for step in config.ensemble_scheduling.step)),
+            members=tuple(ensemble_members(config)),
         )

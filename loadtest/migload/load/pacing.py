@@ -6,10 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from migload.common.arrays import Floats
 from migload.common.units import NS_PER_S
 from migload.load.job import ArrivalPlan
-
-Floats = NDArray[np.float64]
 
 # Later than any run ends: the time of a request that will not come.
 FAR_NS = 1 << 61

@@ -13,6 +13,9 @@ from migload.common.text import read_text
 CONFIG_FILE = "config.pbtxt"
 MAX_CONFIG_BYTES = 4 << 20
 ONNX_BACKEND = "onnxruntime"
+# An export records each input's usual shape and values under these, followed by its name.
+SHAPE_PARAMETER = "migload.shape."
+RANGE_PARAMETER = "migload.range."
 
 # tritonclient ships its generated classes without types.
 ModelConfig: TypeAlias = Any
@@ -67,3 +70,12 @@ def _explain(path: Path, text: str, error: text_format.ParseError) -> str:
         fields = [field.name for field in pb.ModelConfig.DESCRIPTOR.fields]
         return f"{place}: unknown field '{unknown[1]}'.{did_you_mean(unknown[1], fields)}"
     return f"{place}: {cause}. Mend it as Triton's model configuration guide describes."
+
+
+def ensemble_members(config: ModelConfig) -> list[str]:
+    return list(dict.fromkeys(step.model_name for step in config.ensemble_scheduling.step))
+
+
+def cannot_batch(config: ModelConfig) -> bool:
+    """A configuration with no dimensions leaves the question to the backend."""
+    return not config.max_batch_size and any(tensor.dims for tensor in config.input)

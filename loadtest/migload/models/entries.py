@@ -9,7 +9,14 @@ from tritonclient.grpc import model_config_pb2 as pb
 
 from migload.common.errors import BadInput, did_you_mean
 from migload.models.builtin import BUILTINS
-from migload.models.config import CONFIG_FILE, ONNX_BACKEND, ModelConfig, backend_of, read_config
+from migload.models.config import (
+    CONFIG_FILE,
+    ONNX_BACKEND,
+    ModelConfig,
+    backend_of,
+    ensemble_members,
+    read_config,
+)
 
 _DEFAULT_FILE = {ONNX_BACKEND: "model.onnx", "python": "model.py"}
 
@@ -38,8 +45,9 @@ def read_entries(repository: Path, names: Iterable[str], skip: Container[str] = 
     for name, role in waiting:
         if name not in entries and name not in skip:
             entries[name] = entry = _read_entry(repository, name, role)
-            steps = entry.config.ensemble_scheduling.step
-            waiting += [(step.model_name, f" (a step of the ensemble '{name}')") for step in steps]
+            waiting += [
+                (step, f" (a step of the ensemble '{name}')") for step in ensemble_members(entry.config)
+            ]
     return entries
 
 

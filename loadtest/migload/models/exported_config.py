@@ -6,12 +6,15 @@ from typing import Any
 from tritonclient.grpc import model_config_pb2 as pb
 
 from migload.common.errors import BadInput
-from migload.models.config import ONNX_BACKEND, ModelConfig
+from migload.models.config import (
+    ONNX_BACKEND,
+    RANGE_PARAMETER,
+    SHAPE_PARAMETER,
+    ModelConfig,
+)
 from migload.models.signature import Signature, Tensor
 
 DEFAULT_MAX_BATCH = 8
-SHAPE_PARAMETER = "migload.shape."
-RANGE_PARAMETER = "migload.range."
 
 _TYPE_NAMES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
 

@@ -14,7 +14,14 @@ from migload.common.files import read_document, write_atomically, write_document
 from migload.common.processes import Child
 from migload.common.progress import step, warn
 from migload.common.signals import shielded
-from migload.models.config import CONFIG_FILE, ONNX_BACKEND, backend_of, format_config, read_config
+from migload.models.config import (
+    CONFIG_FILE,
+    ONNX_BACKEND,
+    backend_of,
+    ensemble_members,
+    format_config,
+    read_config,
+)
 from migload.models.entries import check_model_name, read_entries
 from migload.models.exported_config import DEFAULT_MAX_BATCH, exported_config
 from migload.models.exporter import FAILURE_FILE, JOBS_FILE, Failure, Jobs
@@ -37,7 +44,7 @@ def check_models(scenario: Scenario, names: Iterable[str]) -> dict[str, str]:
     """The backend of each model and ensemble member, once all are known to be present or exportable."""
     names = list(names)
     entries = read_entries(scenario.model_repository, names, skip=scenario.models)
-    names += [step.model_name for entry in entries.values() for step in entry.config.ensemble_scheduling.step]
+    names += [name for entry in entries.values() for name in ensemble_members(entry.config)]
     specs = {name: scenario.models[name] for name in names if name in scenario.models}
     _stale(scenario.model_repository, specs)
     return dict.fromkeys(specs, ONNX_BACKEND) | {name: entry.backend for name, entry in entries.items()}

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from migload.common.arrays import Floats
 from migload.planning.batcher_loops import INSTANCE, NONE, QUEUE, REQUEST, SLICE, run_greedy, run_slices
-from migload.planning.curves import Curve, Floats
+from migload.planning.curves import Curve
 
 _NOISE_DRAWS = 1 << 16
 

@@ -15,6 +15,8 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from migload.common.arrays import Floats
+
 NONE = -1
 
 REQUEST = np.dtype(
@@ -44,7 +46,6 @@ SLICE = np.dtype(
 
 F = TypeVar("F", bound=Callable[..., Any])
 Rows = NDArray[Any]
-Floats = NDArray[np.float64]
 
 
 def _compiled(function: F) -> F:

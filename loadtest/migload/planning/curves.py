@@ -9,12 +9,11 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from migload.common.arrays import Floats
 from migload.common.errors import BadInput, did_you_mean
 from migload.gpu.catalogue import GPU_TYPES
 from migload.gpu.notation import WHOLE_GPU
 from migload.planning.profile import CPU, ProfileRow, read_profile, slice_name, type_name
-
-Floats = NDArray[np.float64]
 
 
 class Hardware(NamedTuple):

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from migload.common.arrays import Floats
 from migload.common.errors import BadInput
 from migload.common.units import NS_PER_S
 from migload.load.schedule import arrival_times, mean_rate, run_length_s
 from migload.planning.batcher import Requests
-from migload.planning.curves import Floats
 from migload.planning.inputs import check_request_count, lengths_of
 from migload.scenario.arrivals import Arrivals
 from migload.scenario.schema import Scenario

@@ -11,7 +11,6 @@ from migload.results.manifest import Origin
 from migload.results.summary import Percentiles, Verdict
 
 PLAN_FILE = "plan.json"
-SCENARIO_FILE = "scenario.yaml"
 LAYOUT = "plan"
 
 Objective = Literal["gpus", "cost", "energy"]

@@ -5,16 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from migload.common.files import write_atomically, write_document
+from migload.common.files import PROFILE_FILE, SCENARIO_FILE, write_atomically, write_document
 from migload.common.units import format_seconds
 from migload.common.yaml_files import dump_yaml
 from migload.gpu.catalogue import GPU_TYPES
-from migload.planning.plan import LAYOUT, PLAN_FILE, SCENARIO_FILE, Plan, PlannedGpu
+from migload.planning.plan import LAYOUT, PLAN_FILE, Plan, PlannedGpu
 from migload.planning.profile import ProfileRow, write_profile
 from migload.scenario.files import scenario_content
 from migload.scenario.schema import Scenario
-
-PROFILE_FILE = "profile.csv"
 
 
 def save_plan(folder: Path, scenario: Scenario, plan: Plan, rows: Sequence[ProfileRow]) -> None:

@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from migload.common.arrays import Floats
 from migload.common.columns import Column
 from migload.common.errors import BadInput, did_you_mean
 from migload.common.tables import Table, read_table
 from migload.common.times import TIME_NAMES, find_time_column, read_times
-
-Floats = NDArray[np.float64]
 
 _PRICE_NAMES = ("price", "spot_price", "price_per_hour", "price_usd")
 # What tells one market from another: its flag, its column's names, and its place in AWS's text output.

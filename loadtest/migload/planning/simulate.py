@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from migload.common.arrays import Floats
 from migload.common.errors import BadInput
 from migload.common.units import NS_PER_S
 from migload.load.outcomes import Status
@@ -14,7 +15,7 @@ from migload.load.routing import route_sequence
 from migload.load.schedule import arrival_times, check_size, run_length_s, stream_seed, trace_warnings
 from migload.planning.batcher import Requests, serve, serve_apart
 from migload.planning.caveats import backend_warnings, intended_backends
-from migload.planning.curves import Floats, Profile
+from migload.planning.curves import Profile
 from migload.planning.inputs import check_request_count, check_simulable, lengths_of
 from migload.planning.servers import SimulatedServers
 from migload.results.collect import summarise

@@ -9,7 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from migload.planning.prices import Floats, PriceHistory
+from migload.common.arrays import Floats
+from migload.planning.prices import PriceHistory
 
 REPLAYS = 2000
 

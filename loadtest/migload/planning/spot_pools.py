@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from migload.planning.prices import Floats
+from migload.common.arrays import Floats
 
 MAX_WORKERS = 4096
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from migload.common.csv_output import write_csv
+from migload.common.wording import ABSENT, count, duration, number
 from migload.report import study_parts as parts
 from migload.report.blocks import Cell, Facts, Grid, Notices, Tone
 from migload.report.charts import Chart
@@ -12,7 +13,6 @@ from migload.report.page import Page
 from migload.report.repeat import how_to_repeat
 from migload.report.study_charts import MOST_CHARTED_WORKLOADS, goodput_chart, latency_chart
 from migload.report.terminal import print_grid, say
-from migload.report.wording import ABSENT, count, duration, number
 from migload.results.studies import CapacityStudy
 from migload.scenario.files import build_scenario
 

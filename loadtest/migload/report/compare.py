@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from migload.common.csv_output import write_named_rows
+from migload.common.wording import ABSENT, count, number, percent
 from migload.report import compare_charts as charts
 from migload.report import study_parts as parts
 from migload.report.blocks import Cell, Grid, Notices, Tone, Toned, verdict_cell
@@ -14,7 +15,6 @@ from migload.report.page import Page
 from migload.report.repeat import how_to_repeat
 from migload.report.study_charts import MOST_CHARTED_WORKLOADS, goodput_chart, latency_chart
 from migload.report.terminal import print_grid, say
-from migload.report.wording import ABSENT, count, number, percent
 from migload.results.studies import Comparison, LayoutResult
 from migload.scenario.files import build_scenario
 from migload.scenario.layout import Layout

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from migload.common.wording import listing, number, plural
 from migload.report.study_parts import capacity_phrase, unfinished
-from migload.report.wording import listing, number, plural
 from migload.results.studies import Comparison, LayoutResult
 
 

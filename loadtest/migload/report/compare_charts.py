@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
+from migload.common.wording import percent
 from migload.report.charts import QUIET_COLOUR, Chart, colour
 from migload.report.study_parts import capacity_cell
-from migload.report.wording import percent
+from migload.report.time_split import stack_latency
 from migload.results.studies import LayoutResult
 from migload.scenario.workload import Workload
 
 _INK = "#5b6472"
-_PARTS = (("client", QUIET_COLOUR), ("network", colour(4)), ("queue", colour(1)), ("compute", colour(0)))
 
 
 def capacities(layouts: Sequence[LayoutResult], base_rps: float, coloured: int) -> Chart:
@@ -40,7 +40,7 @@ def capacities(layouts: Sequence[LayoutResult], base_rps: float, coloured: int) 
 def attainment(layouts: Sequence[LayoutResult], workloads: Sequence[Workload]) -> Chart:
     """Markers, since the axis does not start at 0."""
     chart = Chart("Attainment by workload and layout", "", "Within the SLO (%)")
-    bounds = {w.name: w.slo.headline for w in workloads if w.slo and w.slo.headline}
+    bounds = {w.name: w.headline for w in workloads if w.headline}
     for index, layout in enumerate(layouts if bounds else ()):
         shares = [layout.workloads[name].attainment for name in bounds]
         values = [None if share is None else 100 * share for share in shares]
@@ -92,7 +92,4 @@ def pareto_front(spots: Sequence[tuple[float, float]]) -> list[tuple[float, floa
 def time_split(layouts: Sequence[LayoutResult], workload: str) -> Chart:
     splits = {layout.name: split for layout in layouts if (split := layout.workloads[workload].time_split)}
     chart = Chart(f"{workload}: mean latency in parts", "Time (ms)", height=140 + 30 * len(splits))
-    for part, ink in _PARTS if any(split.queue_ms is not None for split in splits.values()) else ():
-        values = [getattr(split, f"{part}_ms") for split in splits.values()]
-        chart.bars(part, list(splits), values, colour=ink, horizontal=True, stacked=True)
-    return chart
+    return stack_latency(chart, splits)

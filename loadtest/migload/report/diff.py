@@ -1,8 +1,8 @@
 """Two runs side by side, in the terminal."""
 
+from migload.common.wording import ABSENT, listing, number, percent
 from migload.report.blocks import Cell, Grid, Toned
-from migload.report.terminal import print_grid, say
-from migload.report.wording import ABSENT, listing, number, percent
+from migload.report.terminal import print_grid, say, say_warnings
 from migload.results.studies import Change, Diff
 
 _SHARES = {"attainment": "attainment", "failed_share": "failed"}
@@ -22,8 +22,7 @@ def print_diff(diff: Diff) -> None:
         Grid(["Workload", "Figure", "A", "B", "Change", ""], [_row(change) for change in diff.changes])
     )
     say()
-    for warning in diff.warnings:
-        say(warning, "warn", label="Warning: ")
+    say_warnings(diff.warnings)
     if not diff.trusted:
         say("No verdict: that takes two complete and valid runs.", "warn", bold=True)
     elif diff.regression:

@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from migload.report.wording import duration, plural
+from migload.common.wording import duration, plural
 from migload.scenario.layout import Layout, SliceSpec
 
 

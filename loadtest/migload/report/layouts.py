@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from migload.common.wording import count, number
 from migload.gpu.catalogue import GpuType, Profile
 from migload.gpu.geometry import Placement, mix_name
 from migload.report.blocks import Grid
 from migload.report.charts import colour
 from migload.report.terminal import console, print_grid, say
-from migload.report.wording import count, number
 
 _MIN_BAR_WIDTH = 32
 

@@ -4,15 +4,16 @@ import shlex
 from collections import Counter
 from pathlib import Path
 
+from migload.common.files import PROFILE_FILE, SCENARIO_FILE
+from migload.common.wording import listing, number, percent, plural
 from migload.gpu.catalogue import GPU_TYPES
 from migload.planning.curves import Hardware
-from migload.planning.plan import LAYOUT, SCENARIO_FILE, Plan, PlannedGpu
-from migload.planning.plan_files import PROFILE_FILE, alike_gpus
+from migload.planning.plan import LAYOUT, Plan, PlannedGpu
+from migload.planning.plan_files import alike_gpus
 from migload.report.blocks import BarSlice, Cell, Code, Facts, GpuBar, Grid, Notices, Tone, verdict_cell
 from migload.report.charts import Chart, colour
 from migload.report.page import Page
-from migload.report.terminal import print_grid, say, say_path
-from migload.report.wording import listing, number, percent, plural
+from migload.report.terminal import print_grid, say, say_path, say_warnings
 
 _MOST_BARS = 40
 _MOST_PRINTED_GPUS = 16
@@ -48,8 +49,7 @@ def print_plan(plan: Plan, folder: Path) -> None:
     say(_lead(plan), _tone(plan), bold=True)
     if plan.cost_per_hour or plan.estimated_w:
         say(" ".join(f"{label}: {value}." for label, value in _facts(plan).items[3:]))
-    for warning in plan.warnings:
-        say(warning, "warn", label="Warning: ")
+    say_warnings(plan.warnings)
     say(f"Figures: {', '.join(_badges(plan))}.")
     say_path("Report", folder / "report.html")
     for label, command in _commands(folder).items():

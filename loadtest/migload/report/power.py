@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from migload.common.wording import ABSENT, number, plural
 from migload.report.blocks import Cell, Code, Facts, Grid, Notices, Tone, Toned
 from migload.report.charts import LIMIT_COLOUR, Chart, colour
 from migload.report.page import Page
-from migload.report.terminal import print_grid, say, say_path
-from migload.report.wording import ABSENT, number, plural
+from migload.report.terminal import print_grid, say, say_path, say_warnings
 from migload.results.power_study import Change, Outcome, Point, PowerStudy, Setting
 
 _MOST_DETAILED_JOBS = 12
@@ -46,8 +46,7 @@ def print_power_study(study: PowerStudy, folder: Path) -> None:
             f"In a year of this work, that is {number(year.saved_kwh, 'kWh')} of {number(year.default_kwh)}, "
             f"or {number(year.saved_cost)} at {study.price_per_kwh:g} a kWh."
         )
-    for notice in _notices(study):
-        say(notice, "warn", label="Warning: ")
+    say_warnings(_notices(study))
     say(f"Origin: {', '.join(_badges(study))}")
     say_path("Report", folder / "report.html")
 

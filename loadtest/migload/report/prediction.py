@@ -1,8 +1,8 @@
 """What the simulator predicted, beside what a run measured."""
 
+from migload.common.wording import ABSENT, number, percent
 from migload.planning.prediction import read_prediction
 from migload.report.blocks import Cell, Grid, verdict_cell
-from migload.report.wording import ABSENT, number, percent
 from migload.results.folder import Run
 
 

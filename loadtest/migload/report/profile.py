@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from migload.common.wording import count, listing, number, percent, plural
 from migload.planning.profile import CPU, ProfileRow
 from migload.report.blocks import Cell, Grid, Notices, Toned
 from migload.report.page import Page
 from migload.report.profile_charts import by_slice_size, charts_of, setting_of
-from migload.report.terminal import print_grid, say, say_path
-from migload.report.wording import count, listing, number, percent, plural
+from migload.report.terminal import print_grid, say, say_path, say_warnings
 
 _MOST_LISTED_ROWS = 40
 _MOST_CHARTED_GROUPS = 40
@@ -40,8 +40,7 @@ def print_profile(
         say("" if shown is rows else "The point of each model with the most throughput:")
         print_grid(_grid(shown, brief=True))
         say()
-    for warning in [*warnings, *_notices(rows)]:
-        say(warning, "warn", label="Warning: ")
+    say_warnings([*warnings, *_notices(rows)])
     say(_lead(rows, complete), bold=True)
     say_path("Profile", path)
     say_path("Report", report)

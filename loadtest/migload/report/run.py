@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from migload.common.csv_output import write_named_rows
+from migload.common.wording import count, number, percent, plural
 from migload.load.outcomes import STATUS_NAMES
 from migload.report import run_charts as charts
 from migload.report import run_sentences as sentences
@@ -13,8 +14,7 @@ from migload.report.junit import OUTCOME_OF_VERDICT, Case, write_junit
 from migload.report.page import Page
 from migload.report.prediction import prediction_grid
 from migload.report.repeat import how_to_repeat
-from migload.report.terminal import print_grid, say, say_path
-from migload.report.wording import count, number, percent, plural
+from migload.report.terminal import print_grid, say, say_path, say_warnings
 from migload.results.folder import Run
 from migload.results.summary import Figures, Summary
 
@@ -45,8 +45,7 @@ def print_run(run: Run) -> None:
             print_grid(grid)
     say()
     say(sentences.power(summary), label="Power: ")
-    for warning in summary.warnings:
-        say(warning, "warn", label="Warning: ")
+    say_warnings(summary.warnings)
     say()
     say(sentences.lead(summary), verdict_tone(summary.verdict), bold=True)
     for reason in summary.reasons:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from migload.report.charts import LIMIT_COLOUR, QUIET_COLOUR, Chart, colour
+from migload.report.charts import LIMIT_COLOUR, Chart, colour
+from migload.report.time_split import stack_latency
 from migload.results.folder import Run
 from migload.results.summary import WorkloadResult
 
@@ -108,17 +109,7 @@ def servers(run: Run) -> list[Chart]:
 def time_split(run: Run) -> Chart:
     splits = {name: w.time_split for name, w in charted(run).items() if w.time_split}
     chart = Chart("Mean latency in parts", "Time (ms)", wide=True, height=130 + 36 * len(splits))
-    if all(split.queue_ms is None for split in splits.values()):
-        return chart
-    for part, ink in (
-        ("client", QUIET_COLOUR),
-        ("network", colour(4)),
-        ("queue", colour(1)),
-        ("compute", colour(0)),
-    ):
-        values = [getattr(split, f"{part}_ms") for split in splits.values()]
-        chart.bars(part, list(splits), values, colour=ink, horizontal=True, stacked=True)
-    return chart
+    return stack_latency(chart, splits)
 
 
 def _nines(share: float) -> float:

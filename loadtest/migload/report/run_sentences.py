@@ -1,6 +1,6 @@
 """A run's result in words."""
 
-from migload.report.wording import duration, listing, number, percent, plural
+from migload.common.wording import duration, listing, number, percent, plural
 from migload.results.summary import BoundResult, Summary, WorkloadResult
 
 # Past this much more time, a longer run is no useful advice.

@@ -1,7 +1,7 @@
 """A run's figures as tables, for the terminal, HTML and Markdown alike."""
 
+from migload.common.wording import ABSENT, count, duration, number, percent, plural
 from migload.report.blocks import Cell, Grid, Toned, verdict_cell
-from migload.report.wording import ABSENT, count, duration, number, percent, plural
 from migload.results.summary import BoundResult, Figures, Interval, Percentiles, Summary
 
 _LEVELS = ("p50", "p90", "p95", "p99")

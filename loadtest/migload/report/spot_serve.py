@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from migload.common.wording import duration, number, percent, plural
 from migload.planning.availability import Availability
 from migload.planning.plan import Plan
 from migload.planning.spot_serve import Mix, SpotServing
@@ -11,8 +12,7 @@ from migload.report.blocks import Cell, Facts, Grid, Notices, Toned
 from migload.report.charts import QUIET_COLOUR, Chart, colour
 from migload.report.page import Page
 from migload.report.repeat import how_to_repeat
-from migload.report.terminal import print_grid, say, say_path
-from migload.report.wording import duration, number, percent, plural
+from migload.report.terminal import print_grid, say, say_path, say_warnings
 
 _MONTH_S = 30 * 86400
 _HEADER = ["On\ndemand", "Spot", "Cost\n/hour", "Attainment", "Short in\n30 days", "Target"]
@@ -42,8 +42,7 @@ def print_spot_serving(result: SpotServing, folder: Path) -> None:
         print_grid(grid)
         say()
     say(f"{_MEANING} These figures are {result.origin}.")
-    for warning in result.warnings:
-        say(warning, "warn", label="Warning: ")
+    say_warnings(result.warnings)
     say()
     say(lead(result), "good", bold=True)
     say_path("Report", folder / "report.html")

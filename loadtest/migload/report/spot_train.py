@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from migload.common.wording import ABSENT, count, duration, number, percent, plural
 from migload.planning.prices import PriceHistory
 from migload.planning.spot_bids import Bidding, Bids
 from migload.planning.spot_train import Job, SpotTraining, Strategy
@@ -13,8 +14,7 @@ from migload.report.blocks import Cell, Grid, Notices, Toned
 from migload.report.charts import Chart, colour
 from migload.report.page import Page
 from migload.report.repeat import how_to_repeat
-from migload.report.terminal import print_grid, say, say_path
-from migload.report.wording import ABSENT, count, duration, number, percent, plural
+from migload.report.terminal import print_grid, say, say_path, say_warnings
 
 _CHART_POINTS = 4000
 
@@ -45,8 +45,7 @@ def print_spot_training(result: SpotTraining, folder: Path) -> None:
     say()
     for line in _assumptions(result):
         say(line)
-    for warning in result.warnings:
-        say(warning, "warn", label="Warning: ")
+    say_warnings(result.warnings)
     say()
     say(lead(result), "good" if result.cheapest else "bad", bold=True)
     for line in _risk(result):

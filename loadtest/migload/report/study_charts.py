@@ -14,7 +14,7 @@ _LOAD_AXIS = "Total load (requests/s)"
 
 def latency_chart(workload: Workload, trials: Mapping[str, Sequence[Trial]]) -> Chart:
     """P99, or the percentile that the SLO bounds where it leaves P99 free. `trials` are by layout."""
-    bounds = [bound for bound in workload.slo.bounds if bound.metric == "latency"] if workload.slo else []
+    bounds = [bound for bound in workload.bounds if bound.metric == "latency"]
     bound = max(bounds, key=lambda bound: (bound.percentile == 99, bound.percentile), default=None)
     level = f"P{bound.percentile if bound else 99:g}"
 

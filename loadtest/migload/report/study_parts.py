@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from migload.common.wording import ABSENT, duration, number, percent, plural
 from migload.report.blocks import Cell, Grid, Tone, Toned
-from migload.report.terminal import say, say_path
-from migload.report.wording import ABSENT, duration, number, percent, plural
+from migload.report.terminal import say, say_path, say_warnings
 from migload.results.studies import Capacity, Interference, Sizing, Study, Trial
 
 ON_BRACKETS = (
@@ -112,8 +112,7 @@ def interference_grid(by_layout: Mapping[str, Sequence[Interference]]) -> Grid:
 
 def print_ending(study: Study, tone: Tone, folder: Path, *lines: str) -> None:
     say()
-    for warning in study.warnings:
-        say(warning, "warn", label="Warning: ")
+    say_warnings(study.warnings)
     if not study.complete:
         say_path("To continue, run it again with", f"--resume --out {shlex.quote(str(folder))}")
     say_path("Report", folder / "report.html")

@@ -1,5 +1,7 @@
 """Results on standard output. Nothing here reads markup, so names print as they are."""
 
+from collections.abc import Iterable
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -21,6 +23,11 @@ def say(text: str = "", tone: Tone = "plain", *, bold: bool = False, label: str 
         lines = Text(paragraph).wrap(console, console.width - len(indent), overflow="fold")
         for number, line in enumerate(lines):
             console.print(indent * (number > 0) + line.plain.rstrip(), style=style, soft_wrap=True)
+
+
+def say_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        say(warning, "warn", label="Warning: ")
 
 
 def say_path(label: str, path: object) -> None:

@@ -68,7 +68,7 @@ class Collector:
             self._add_workload(index, workload)
         if folder:
             self._add_power(folder)
-        targets = [w.slo.headline.target for w in self._workloads if w.slo and w.slo.headline]
+        targets = [w.headline.target for w in self._workloads if w.headline]
         self.summary.outages = outages(
             manifest.events, records, self._good, min(targets, default=0.99), self._end_s
         )
@@ -79,7 +79,7 @@ class Collector:
         timeline = Timeline(
             step_s=self._step_s, time_s=edges_s[:-1].tolist(), workloads={}, power_w=self._watts
         )
-        bounded = [bool(workload.slo and workload.slo.headline) for workload in self._workloads]
+        bounded = [bool(workload.headline) for workload in self._workloads]
         for index, workload in enumerate(self._workloads):
             own = records.take(rows := records.workload == index)
             timeline.workloads[workload.name] = series(

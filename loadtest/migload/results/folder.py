@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from migload.common.errors import BadInput
-from migload.common.files import read_document, write_atomically, write_document
+from migload.common.files import SCENARIO_FILE, read_document, write_atomically, write_document
 from migload.common.yaml_files import dump_yaml
 from migload.results.collect import Collector
 from migload.results.manifest import Manifest
@@ -42,7 +42,7 @@ class Run:
 def begin_run(folder: Path, manifest: Manifest) -> None:
     """Write what makes a folder a run, so that a crash from here on leaves one that can be rebuilt."""
     folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / "scenario.yaml", dump_yaml(manifest.scenario))
+    write_atomically(folder / SCENARIO_FILE, dump_yaml(manifest.scenario))
     write_document(folder / MANIFEST_NAME, manifest)
 
 

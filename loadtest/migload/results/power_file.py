@@ -13,7 +13,7 @@ import pyarrow.json
 import pyarrow.parquet as pq
 
 from migload.common.errors import BadInput
-from migload.common.files import FORMAT, check_format, write_atomically
+from migload.common.files import FORMAT, check_format, replacing
 from migload.common.units import NS_PER_S
 from migload.results.manifest import Manifest
 from migload.scenario.servers import PowerSpec
@@ -111,6 +111,5 @@ def _shifted(table: Any, origin_ns: int) -> Any:
 def _write(path: Path, table: Any, absent: str = "") -> None:
     if not table.num_columns:
         table = pa.table({"time_ns": pa.array([], pa.int64())})
-    buffer = io.BytesIO()
-    pq.write_table(table.replace_schema_metadata({"format": str(FORMAT), "absent": absent}), buffer)
-    write_atomically(path, buffer.getvalue())
+    with replacing(path) as file:
+        pq.write_table(table.replace_schema_metadata({"format": str(FORMAT), "absent": absent}), file)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from migload.common.errors import BadInput
-from migload.common.files import FORMAT, check_format
+from migload.common.files import FORMAT, check_format, replacing
 from migload.common.units import NS_PER_S
 from migload.load.outcomes import NEVER, ROW, STATUS_NAMES
 from migload.results.manifest import Manifest
@@ -123,24 +123,16 @@ def write_records(folder: Path, manifest: Manifest, parts: Iterable[Records]) ->
     def times(values: NDArray[np.int64] | None, size: int) -> Any:
         return pa.nulls(size, pa.int64()) if values is None else pa.array(values, mask=values == NEVER)
 
-    draft = folder / f".{PARQUET_NAME}.part"
-    try:
-        with draft.open("wb") as file:
-            # Without the stored Arrow schema, other readers get plain strings in place of categories.
-            options = {"compression": "zstd", "use_dictionary": [*labels, "error"], "store_schema": False}
-            with pq.ParquetWriter(file, schema, **options) as writer:
-                writer.add_key_value_metadata({"format": str(FORMAT)})
-                for part in parts:
-                    columns = [named(getattr(part, name), names) for name, names in labels.items()]
-                    columns.append(pa.array(part.scheduled_ns < round(manifest.warmup_s * NS_PER_S)))
-                    columns.append(named(part.error, part.errors, part.error == 0))
-                    columns += [times(getattr(part, name), len(part)) for name in _TIMES]
-                    writer.write_table(pa.Table.from_arrays(columns, schema=schema), _GROUP_ROWS)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(folder / PARQUET_NAME)
-    finally:
-        draft.unlink(missing_ok=True)
+    # Without the stored Arrow schema, other readers get plain strings in place of categories.
+    options = {"compression": "zstd", "use_dictionary": [*labels, "error"], "store_schema": False}
+    with replacing(folder / PARQUET_NAME) as file, pq.ParquetWriter(file, schema, **options) as writer:
+        writer.add_key_value_metadata({"format": str(FORMAT)})
+        for part in parts:
+            columns = [named(getattr(part, name), names) for name, names in labels.items()]
+            columns.append(pa.array(part.scheduled_ns < round(manifest.warmup_s * NS_PER_S)))
+            columns.append(named(part.error, part.errors, part.error == 0))
+            columns += [times(getattr(part, name), len(part)) for name in _TIMES]
+            writer.write_table(pa.Table.from_arrays(columns, schema=schema), _GROUP_ROWS)
 
 
 def read_records(folder: Path, manifest: Manifest) -> Records:

@@ -172,6 +172,11 @@ class Summary(Document):
     power_absent: str | None = None
     outages: list[OutageResult] = Field(default_factory=list)
 
+    @property
+    def window_s(self) -> tuple[float, float]:
+        """The measured time, on the records' clock."""
+        return self.warmup_s, self.warmup_s + self.duration_s
+
     def exit_status(self, *, require_conclusive: bool = False) -> Exit:
         if self.interrupted:
             return Exit.INTERRUPTED

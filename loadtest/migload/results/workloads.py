@@ -19,8 +19,7 @@ _PERCENTILES = (50, 90, 95, 99)
 
 
 def workload_figures(workload: Workload, records: Records, duration_s: float) -> Figures:
-    has_bound = bool(workload.slo and workload.slo.headline)
-    return figures(records, records.good(workload.slo), duration_s, has_bound=has_bound)
+    return figures(records, records.good(workload.slo), duration_s, has_bound=bool(workload.headline))
 
 
 def workload_result(
@@ -83,8 +82,7 @@ def workload_warnings(workload: Workload, records: Records, result: WorkloadResu
         warnings.append(
             f"{result.scheduled - result.ok:,} requests of {name} failed. Add an 'slo' to make that count."
         )
-    bounds = workload.slo.bounds if workload.slo else ()
-    noticeable_ms = max(2.0, min((bound.limit_s * 100 for bound in bounds), default=0))
+    noticeable_ms = max(2.0, min((bound.limit_s * 100 for bound in workload.bounds), default=0))
     own_ms = percentiles(records.late_ns[records.ok]).p99 or 0
     if result.verdict != "invalid" and own_ms > max(noticeable_ms, (result.latency_ms.p99 or 0) / 10):
         warnings.append(

@@ -11,7 +11,7 @@ from migload.common import progress
 from migload.common.channel import Channel
 from migload.common.errors import BadInput
 from migload.common.files import write_document
-from migload.common.processes import own_command
+from migload.common.processes import own_command, usable_cpus
 from migload.common.signals import shielded
 from migload.load.access import metadata
 from migload.load.schedule import check_size, own_length_s, run_length_s, trace_warnings
@@ -23,7 +23,7 @@ from migload.run.endpoints import device_of, given_endpoints, named_gpus, starte
 from migload.run.locust_process import start_locust
 from migload.run.neighbours import Neighbours, check_neighbours
 from migload.run.preemption import plan_steps
-from migload.run.provenance import host, usable_cpus, versions
+from migload.run.provenance import host, versions
 from migload.run.session import Session, Surroundings, Watch
 from migload.run.targets import Targets, access_of
 from migload.scenario.files import scenario_content
@@ -240,14 +240,5 @@ def _fleet_options(scenario: Scenario, layout_name: str | None, options: RunOpti
 
 
 def _for_emulation(scenario: Scenario) -> Scenario:
-    """An emulated model has one small input of its own."""
-    blank: dict[str, object] = {
-        "inputs": {},
-        "length": None,
-        "data": (),
-        "check": None,
-        "version": "",
-        "sequences": None,
-    }
-    workloads = tuple(workload.model_copy(update=blank) for workload in scenario.workloads)
+    workloads = tuple(workload.emulated() for workload in scenario.workloads)
     return scenario.model_copy(update={"workloads": workloads, "power": None})

@@ -12,11 +12,11 @@ import platformdirs
 from migload.common import progress
 from migload.common.errors import MigloadError
 from migload.common.extras import require
+from migload.common.processes import usable_cpus
 from migload.gpu.notation import WHOLE_GPU
 from migload.gpu.nvml import why_no_gpu
 from migload.gpu.partition import partition
 from migload.run.endpoints import started_endpoints
-from migload.run.provenance import usable_cpus
 from migload.run.targets import Targets
 from migload.scenario.files import build_scenario
 from migload.scenario.schema import Scenario

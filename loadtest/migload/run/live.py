@@ -72,7 +72,7 @@ class Progress:
             measured = own.between(self._scenario.warmup, self.now_s + 1)
             self._totals[index] += (len(measured), measured.good(workload.slo).sum())
             scheduled, good = self._totals[index].tolist()
-            bound = workload.slo.headline if workload.slo else None
+            bound = workload.headline
             latency = percentiles(own.values_ns()[own.ok])
             rows.append(
                 {

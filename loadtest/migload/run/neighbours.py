@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from migload.common.progress import step
+from migload.common.wording import plural
 from migload.run.training import WARM_UP_STEPS, Trainer, start_trainer, training_spec
 from migload.scenario.layout import Neighbour
 from migload.scenario.schema import Scenario
@@ -56,7 +57,7 @@ class Neighbours:
         ]
         if not due:
             return
-        with step(f"Starting {len(due)} training neighbour{'s' * (len(due) != 1)}"):
+        with step(f"Starting {plural(len(due), 'training neighbour')}"):
             for at in due:
                 where, job = self._jobs[at]
                 spec = training_spec(self._scenario, job.train)

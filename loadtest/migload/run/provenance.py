@@ -1,6 +1,5 @@
 """What a run folder records of the software and the machine."""
 
-import os
 import platform
 from contextlib import suppress
 from importlib import metadata
@@ -8,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+
+from migload.common.processes import usable_cpus
 
 _PACKAGES = (
     "migload",
@@ -27,10 +28,6 @@ def versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found
-
-
-def usable_cpus() -> list[int]:
-    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
 def host() -> dict[str, Any]:

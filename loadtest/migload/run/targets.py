@@ -157,9 +157,7 @@ class Targets:
             routing_seed=stream_seed(scenario.seed, workload.name, "routing"),
             arrivals=None if workload.concurrency else arrival_plan(workload, scenario.seed),
             concurrency=workload.concurrency or 0,
-            patience_s=max((bound.limit_s for bound in workload.slo.bounds), default=None)
-            if workload.slo
-            else None,
+            patience_s=max((bound.limit_s for bound in workload.bounds), default=None),
             stream=_streams(workload, model),
             decoupled=model.decoupled,
             check=CheckPlan(expected=pool.expected, **dict(workload.check)) if workload.check else None,

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from migload.common.errors import BadInput
+from migload.common.text import comma_list, word_list
 from migload.scenario.files import build_scenario, scenario_content
 from migload.scenario.schema import Scenario
 
@@ -24,11 +25,11 @@ def override(
     flags: dict[str, Any] = {"duration": duration, "warmup": warmup, "transport": transport, "seed": seed}
     flags = {key: value for key, value in flags.items() if value is not None}
     if devices:
-        flags["devices"] = [int(device) if device.isdigit() else device for device in _listed(devices)]
+        flags["devices"] = [int(device) if device.isdigit() else device for device in word_list(devices)]
     if host:
         # What the file says of a server that -H names again, such as its GPU, still holds.
         named = build_scenario(
-            {"workloads": [{"model": "any", "rate": 1}], "endpoints": _listed(host)}, source="-H"
+            {"workloads": [{"model": "any", "rate": 1}], "endpoints": comma_list(host)}, source="-H"
         )
         known = {entry.url: entry.model_dump(exclude={"models"}) for entry in scenario.endpoints}
         endpoints = [known.get(entry.url, entry.url) for entry in named.endpoints]
@@ -36,7 +37,3 @@ def override(
     if not flags and rate_scale == 1:
         return scenario
     return build_scenario(scenario_content(scenario.scaled(rate_scale)) | flags, source="flags")
-
-
-def _listed(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",") if item.strip()]

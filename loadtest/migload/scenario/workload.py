@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from migload.common.errors import BadInput
 from migload.scenario.arrivals import Arrivals
 from migload.scenario.fields import AnyCase, Count, FilePath, Name, OneOrMany, Rate, Section
-from migload.scenario.slo import Slo
+from migload.scenario.slo import Bound, Slo
 
 Routing = Annotated[Literal["round-robin", "random", "least-outstanding"], AnyCase]
 
@@ -129,6 +129,20 @@ class Workload(Section):
         if self.check and not self.data:
             raise BadInput("'check' needs expected outputs. Add 'data' that holds them.")
         return self
+
+    @property
+    def bounds(self) -> tuple[Bound, ...]:
+        return self.slo.bounds if self.slo else ()
+
+    @property
+    def headline(self) -> Bound | None:
+        """The bound that goodput goes by."""
+        return self.slo.headline if self.slo else None
+
+    def emulated(self) -> Self:
+        """This workload for an emulated model, which has one small input of its own."""
+        blank: dict[str, Any] = {"inputs": {}, "data": (), "version": ""}
+        return self.model_copy(update=blank | dict.fromkeys(("length", "check", "sequences")))
 
     def scaled(self, factor: float) -> Self:
         """This workload with `factor` times the traffic."""

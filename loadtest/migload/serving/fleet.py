@@ -12,6 +12,7 @@ from migload.common.errors import BadInput
 from migload.common.files import safe_name
 from migload.common.progress import step
 from migload.common.signals import shielded
+from migload.common.wording import plural
 from migload.models.entries import Entry, read_entries
 from migload.models.repository import check_models, ensure_models
 from migload.scenario.layout import SliceSpec
@@ -68,7 +69,7 @@ def serve_on(
         placed = _servers(scenario, held.slices, launcher, log_folder, options)
         servers = list(placed)
         stack.callback(_close, servers)
-        with step(f"Starting {len(servers)} Triton server{'s' * (len(servers) != 1)} ({launcher.name})"):
+        with step(f"Starting {plural(len(servers), 'Triton server')} ({launcher.name})"):
             for server in servers:
                 server.launch()
             for server in servers:

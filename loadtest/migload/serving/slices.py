@@ -1,6 +1,5 @@
 """Holding a layout's slices: MIG instances, whole GPUs, CPU cores, or emulated ones."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from migload.common.errors import BadInput, CannotMeasure
+from migload.common.processes import usable_cpus
 from migload.common.progress import note
 from migload.gpu.mps import Mps, check_installed, mps_daemon
 from migload.gpu.notation import WHOLE_GPU
@@ -75,7 +75,7 @@ def plan_slices(
                 f"{f'The layout {layout_name!r}' if layout else 'devices'} needs a GPU. {reason} "
                 "Without one, use CPU slices such as 2x1cpu, or rehearse the layout with --emulate PROFILE."
             )
-        return _pinned([SliceSpec(slice=f"{max(1, len(_usable_cpus()) - 1)}cpu")])
+        return _pinned([SliceSpec(slice=f"{max(1, len(usable_cpus()) - 1)}cpu")])
     request = GpuRequest(boards, devices)
     if any(spec.sharing == "mps" for spec in request.specs):
         check_installed()
@@ -130,17 +130,13 @@ def _on_gpu(spec: SliceSpec, device: GpuSlice, mps: Mps | None) -> Slice:
     )
 
 
-def _usable_cpus() -> list[int]:
-    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
-
-
 def _cpu_env(threads: int) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": ""} | dict.fromkeys(_THREAD_VARIABLES, str(threads))
 
 
 def _pinned(specs: Sequence[SliceSpec]) -> Reservation:
     """Cores are taken from the top, since interrupts favour the first ones."""
-    cpus, unpinned = _usable_cpus(), [paper_cpu_slice(spec) for spec in specs]
+    cpus, unpinned = usable_cpus(), [paper_cpu_slice(spec) for spec in specs]
     needed = sum(entry.size for entry in unpinned)
     if needed > len(cpus):
         raise BadInput(

@@ -8,7 +8,14 @@ from pathlib import Path
 from tritonclient.grpc import model_config_pb2 as pb
 
 from migload.common.errors import BadInput
-from migload.models.config import CONFIG_FILE, ONNX_BACKEND, ModelConfig, format_config
+from migload.models.config import (
+    CONFIG_FILE,
+    ONNX_BACKEND,
+    ModelConfig,
+    cannot_batch,
+    ensemble_members,
+    format_config,
+)
 from migload.models.entries import Entry, has_versions
 from migload.scenario.layout import SliceSpec
 
@@ -31,13 +38,11 @@ class Tuning:
 def tuned_entries(entries: Mapping[str, Entry], spec: SliceSpec, cores: int | None) -> list[Entry]:
     """`entries` as a server should load them on a slice of `cores`, or on a GPU if that is None."""
     tuning, cores = Tuning.of(spec), cores and max(1, cores // spec.servers)
-    members = {
-        step.model_name for entry in entries.values() for step in entry.config.ensemble_scheduling.step
-    }
+    members = {name for entry in entries.values() for name in ensemble_members(entry.config)}
     # An ensemble may well have a step that cannot batch, which is no reason to refuse a limit for the rest.
     unbatched = Tuning(instances=tuning.instances)
     return [
-        _tuned(entry, unbatched if name in members and _cannot_batch(entry.config) else tuning, cores)
+        _tuned(entry, unbatched if name in members and cannot_batch(entry.config) else tuning, cores)
         for name, entry in entries.items()
     ]
 
@@ -57,15 +62,10 @@ def _tuned(entry: Entry, tuning: Tuning, cores: int | None) -> Entry:
     return replace(entry, config=config)
 
 
-def _cannot_batch(config: ModelConfig) -> bool:
-    """A configuration with no dimensions leaves the question to the backend."""
-    return not config.max_batch_size and any(tensor.dims for tensor in config.input)
-
-
 def _tune_batching(config: ModelConfig, entry: Entry, tuning: Tuning) -> None:
     if tuning.max_batch is None and tuning.queue_delay_s is None:
         return
-    if _cannot_batch(config):
+    if cannot_batch(config):
         if (tuning.max_batch or 1) > 1:
             raise BadInput(
                 f"'{entry.name}' has no batch dimension (its max_batch_size is 0), so its slice cannot set "

@@ -6,13 +6,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from migload.common.errors import CannotMeasure
-from migload.common.files import claim_folder, write_atomically
+from migload.common.files import SCENARIO_FILE, claim_folder, write_atomically
 from migload.scenario.files import dump_scenario
 from migload.scenario.schema import Scenario
 from migload.scenario.servers import Endpoint, ServerSpec
 from migload.serving.fleet import Fleet, FleetOptions, start_fleet
-
-SCENARIO_FILE = "scenario.yaml"
 
 
 def aimed_at(scenario: Scenario, endpoints: Sequence[Endpoint]) -> Scenario:

@@ -10,12 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import expit, logit, rel_entr
 
+from migload.common.arrays import Floats
 from migload.results.studies import Check, Observation
-
-Floats = NDArray[np.float64]
 
 # From a lightly used queue to a cliff.
 _POWERS = np.append(np.geomspace(3, 300, 9), 10_000)[:, None]

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from migload.common.progress import note, warn
+from migload.common.wording import duration, listing
 from migload.load.schedule import run_length_s
 from migload.report.capacity import capacity_answer, write_capacity_report
-from migload.report.wording import duration, listing
 from migload.results.studies import CapacityStudy, Trial
 from migload.scenario.schema import Scenario
 from migload.studies.doubts import search_warnings

@@ -9,10 +9,10 @@ from pathlib import Path
 from migload.common.errors import BadInput, MigloadError
 from migload.common.files import write_atomically
 from migload.common.progress import note, warn
+from migload.common.wording import duration, plural
 from migload.load.schedule import run_length_s
 from migload.report.compare import write_comparison_report
 from migload.report.compare_answer import comparison_answer
-from migload.report.wording import duration, plural
 from migload.results.studies import Comparison, LayoutResult, Trial
 from migload.scenario.files import dump_scenario
 from migload.scenario.schema import Scenario

@@ -1,12 +1,12 @@
 """The layouts that a comparison takes."""
 
-import os
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from migload.common.errors import BadInput, CannotMeasure
+from migload.common.processes import usable_cpus
 from migload.gpu.catalogue import GPU_TYPES, GpuType, Profile, find_gpu_type, gpu_type
 from migload.gpu.choice import choose
 from migload.gpu.geometry import mix_name, mixes, try_place
@@ -51,7 +51,7 @@ def _fitting(scenario: Scenario, type_name: str | None) -> dict[str, Layout]:
     elif scenario.devices or not why_no_gpu():
         gpu = _own_gpu(scenario)
     else:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = len(usable_cpus())
         return _cpu_layouts(cores, range(1, cores + 1))
     return _mig_layouts(gpu, gpu.plain_profiles) | {"whole": _layout(WHOLE_GPU, gpu.name)}
 

@@ -132,7 +132,7 @@ def _share_moved(old: float, new: float, tolerance: float) -> bool:
 
 def _failed_range(run: Run, name: str) -> Range:
     summary = run.summary
-    measured = run.records().between(summary.warmup_s, summary.warmup_s + summary.duration_s)
+    measured = run.records().between(*summary.window_s)
     failed = ~measured.ok[measured.workload == list(summary.workloads).index(name)]
     return assess(failed, 0.5).interval or (None, None)
 
@@ -151,8 +151,7 @@ def _energy_range(run: Run, joules: float) -> Range:
 
 
 def _headline(run: Run, name: str) -> Bound | None:
-    slo = next(workload.slo for workload in run.scenario.workloads if workload.name == name)
-    return slo.headline if slo else None
+    return next(workload.headline for workload in run.scenario.workloads if workload.name == name)
 
 
 def _sound(run: Run) -> bool:

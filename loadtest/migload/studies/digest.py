@@ -13,7 +13,7 @@ from migload.studies.options import base_rates, is_steady
 def digest(
     purpose: Purpose, scale: float, scenario: Scenario, summary: Summary, records: Records, cost_s: float
 ) -> Trial:
-    measured = records.between(summary.warmup_s, summary.warmup_s + summary.duration_s)
+    measured = records.between(*summary.window_s)
     seen = observe(
         scenario.workloads,
         measured,

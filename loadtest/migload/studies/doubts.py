@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from migload.report.wording import count, listing
+from migload.common.wording import count, listing
 from migload.results.studies import Capacity, Comparison, Trial
 
 _WIDE_BRACKET = 1.5

@@ -6,7 +6,7 @@ each trial that it asks for already there, and runs only from the first that is 
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from migload.common.errors import BadInput, MigloadError
-from migload.common.files import check_unused, claim_folder, read_document, safe_name, write_document
+from migload.common.files import (
+    check_unused,
+    claim_folder,
+    numbered_folder,
+    read_document,
+    safe_name,
+    write_document,
+)
 from migload.common.progress import note
 from migload.common.signals import shielded
 from migload.results.studies import SavedTrial, Study
@@ -34,10 +41,7 @@ class StudyFolder:
         self.saved = {saved.key: saved for saved in found}
 
     def new_trial_folder(self, label: str) -> Path:
-        """One that a kill left unfinished stays as it is: `migload report` can still read it."""
-        self._trials.mkdir(exist_ok=True)
-        number = sum(1 for _ in self._trials.iterdir()) + 1
-        return claim_folder(self._trials / f"{number:03}-{safe_name(label)}", label)
+        return numbered_folder(self._trials, label)
 
     def new_log_folder(self, label: str) -> Path:
         folder = self.path / "logs" / f"{time.strftime('%H%M%S')}-{safe_name(label)}"
@@ -83,6 +87,14 @@ def check_resumable(out: Path | None, kind: str, study: Study) -> bool:
     return True
 
 
+def sole_writer(folder: Path, noun: str) -> AbstractContextManager[object]:
+    """Keeps a second --resume out of the folder."""
+    try:
+        return FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise BadInput(f"The {noun} in {folder} is still running. Wait for it, or stop it first.") from None
+
+
 @contextmanager
 def open_study(
     out: Path | None, kind: str, study: Study, *, resume: bool, before: Callable[[], None]
@@ -97,11 +109,7 @@ def open_study(
     folder = StudyFolder(path, f"{kind}.json")
     if not resuming:
         folder.save(study)
-    try:
-        lock = FileLock(path / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise BadInput(f"The study in {path} is still running. Wait for it, or stop it first.") from None
-    with lock:
+    with sole_writer(path, "study"):
         if resuming:
             note(f"Resuming, with {len(folder.saved)} finished trials.")
         yield folder

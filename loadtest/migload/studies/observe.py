@@ -53,7 +53,7 @@ def shortest_s(workloads: Sequence[Workload]) -> float:
 
 
 def longest_bound_s(workloads: Sequence[Workload]) -> float:
-    return max((bound.limit_s for w in workloads if w.slo for bound in w.slo.bounds), default=0.0)
+    return max((bound.limit_s for w in workloads for bound in w.bounds), default=0.0)
 
 
 def lost_cause(workloads: Sequence[Workload], settled: Records, share_done: float, waiting_s: float) -> bool:
@@ -79,7 +79,7 @@ def generator_gave_out(workloads: Sequence[Workload], records: Records) -> bool:
     """Of a run that was judged invalid. At the boundary any lateness tips a verdict, and that is no limit."""
     if not len(records):
         return False
-    tightest_s = min((bound.limit_s for w in workloads if w.slo for bound in w.slo.bounds), default=1.0)
+    tightest_s = min((bound.limit_s for w in workloads for bound in w.bounds), default=1.0)
     late = records.late_ns > min(tightest_s, 1.0) / 4 * NS_PER_S
     return bool(np.mean(late | (records.status == Status.DROPPED)) > 0.005)
 

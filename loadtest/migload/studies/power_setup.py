@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from migload.common.errors import BadInput, CannotMeasure
 from migload.common.progress import warn
+from migload.common.wording import duration
 from migload.gpu.choice import Choice, assign, choose
 from migload.gpu.consent import ask, show_dry_run
 from migload.gpu.partition import partition
 from migload.gpu.power_control import PowerControl
 from migload.gpu.wishes import GpuWish, PowerSetting
 from migload.load.schedule import run_length_s
-from migload.report.wording import duration
 from migload.results.power_study import Setting
 from migload.scenario.schema import Scenario
 from migload.serving.boards import boards_of

@@ -10,12 +10,12 @@ from migload.common.errors import BadInput, CannotMeasure, MigloadError, did_you
 from migload.common.files import check_unused, claim_folder, safe_name, write_document
 from migload.common.progress import note
 from migload.common.signals import shielded
+from migload.common.wording import number
 from migload.gpu.nvml import session, why_no_gpu
 from migload.gpu.power_control import power_control
 from migload.gpu.wishes import PowerSetting
 from migload.models.repository import check_models
 from migload.report.power import write_power_report
-from migload.report.wording import number
 from migload.results.manifest import Origin
 from migload.results.power_study import PowerStudy
 from migload.results.power_sweep import SWEEP_NAME, Trial, read_sweep, write_sweep

@@ -9,15 +9,15 @@ from operator import attrgetter
 from pathlib import Path
 
 from migload.common.errors import BadInput, Exit, MigloadError
-from migload.common.files import write_document
+from migload.common.files import PROFILE_FILE, write_document
 from migload.common.processes import own_command
 from migload.common.progress import note, warn
 from migload.common.signals import shielded
+from migload.common.wording import duration, listing, plural
 from migload.gpu.consent import ask, show_dry_run
 from migload.planning.emulation import emulation
 from migload.planning.profile import CPU, ProfileRow, write_profile
 from migload.report.profile import outcome, write_profile_report
-from migload.report.wording import duration, listing, plural
 from migload.run.bench import RunOptions
 from migload.run.provenance import host, versions
 from migload.run.training import training_spec
@@ -27,14 +27,7 @@ from migload.serving.fleet import prepare_servers
 from migload.serving.launchers import Launcher
 from migload.serving.slices import FleetOptions, plan_slices
 from migload.studies.profile_figures import Figures, failure
-from migload.studies.profile_folder import (
-    PROFILE_NAME,
-    SWEEP_NAME,
-    SweepRecord,
-    earlier_rows,
-    open_folder,
-    settings_of,
-)
+from migload.studies.profile_folder import SWEEP_NAME, SweepRecord, earlier_rows, open_folder, settings_of
 from migload.studies.profile_inference import InferenceRig, open_inference, unbatched_models
 from migload.studies.profile_setup import point_scenario, survey
 from migload.studies.profile_station import LAYOUT, Station, open_station
@@ -104,7 +97,7 @@ def run_profile(
                 warnings = record.warnings + ([record.power_absent] if record.power_absent else [])
                 write_profile_report(ledger.rows, warnings, folder / "report.html", complete=record.complete)
     ending = (record.complete, record.interrupted, bool(sweeper.refusals))
-    return Profiled(ledger.rows, folder / PROFILE_NAME, warnings, *ending)
+    return Profiled(ledger.rows, folder / PROFILE_FILE, warnings, *ending)
 
 
 class _Sweeper:
@@ -172,7 +165,7 @@ class _Sweeper:
                     self._run_on_one_rig(station, alike)
 
     def save(self, folder: Path) -> None:
-        write_profile(folder / PROFILE_NAME, self._ledger.rows)
+        write_profile(folder / PROFILE_FILE, self._ledger.rows)
         write_document(folder / SWEEP_NAME, self._record)
 
     def _run_on_one_rig(self, station: Station, points: list[Point]) -> None:

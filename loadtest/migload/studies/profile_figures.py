@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from migload.common.arrays import Floats
 from migload.run.training import is_out_of_memory
 
-Floats = NDArray[np.float64]
 Figures = dict[str, Any]
 """Some of the columns of a row."""
 

@@ -5,16 +5,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from pydantic import Field
 
 from migload.common.errors import BadInput
-from migload.common.files import Document, check_unused, claim_folder, read_document, write_document
+from migload.common.files import (
+    PROFILE_FILE,
+    Document,
+    check_unused,
+    claim_folder,
+    read_document,
+    write_document,
+)
 from migload.planning.profile import ProfileRow, read_profile
 from migload.scenario.files import scenario_content
 from migload.scenario.schema import Scenario
+from migload.studies.folder import sole_writer
 
-PROFILE_NAME = "profile.csv"
 SWEEP_NAME = "sweep.json"
 
 
@@ -48,7 +54,7 @@ def earlier_rows(out: Path | None, record: SweepRecord, *, resume: bool) -> list
     if not resume:
         raise BadInput(f"{out} already holds a sweep. Add --resume to continue it, or choose another --out.")
     before = read_document(out / SWEEP_NAME, SweepRecord)
-    rows = read_profile(out / PROFILE_NAME, allow_empty=True) if (out / PROFILE_NAME).exists() else []
+    rows = read_profile(out / PROFILE_FILE, allow_empty=True) if (out / PROFILE_FILE).exists() else []
     measured = {f"model {row.model}" for row in rows if row.status != "failed"}
     for key in [*sorted(measured & record.settings.keys()), "server", "--emulate"] if measured else ():
         if before.settings.get(key) != record.settings[key]:
@@ -65,10 +71,6 @@ def earlier_rows(out: Path | None, record: SweepRecord, *, resume: bool) -> list
 @contextmanager
 def open_folder(out: Path | None, record: SweepRecord, *, resume: bool) -> Iterator[Path]:
     folder = out if out and resume and (out / SWEEP_NAME).is_file() else claim_folder(out, "profile")
-    try:
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise BadInput(f"The sweep in {folder} is still running. Wait for it, or stop it first.") from None
-    with lock:
+    with sole_writer(folder, "sweep"):
         write_document(folder / SWEEP_NAME, record)
         yield folder

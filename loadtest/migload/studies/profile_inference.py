@@ -7,14 +7,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-import grpc
 import numpy as np
 
 from migload.common.errors import BadInput, CannotMeasure
 from migload.common.units import NS_PER_MS, NS_PER_S
+from migload.load.access import open_channel
+from migload.load.job import Access
 from migload.load.model_info import ModelInfo
 from migload.load.payloads import build_pool
 from migload.load.transport import INFER
+from migload.models.config import cannot_batch
 from migload.models.entries import Entry, read_entries
 from migload.results.folder import Run
 from migload.run.bench import Bench, RunOptions
@@ -97,7 +99,7 @@ class InferenceRig:
         own = self._scenario.workloads[0]
         change: dict[str, Any] = {"name": f"{own.model[:180]}-{point.length or 'profile'}", "rate": None}
         if self._options.emulate:
-            change |= {"inputs": {}, "data": (), "version": "", "length": None}
+            own = own.emulated()
         elif point.length:
             inputs = {
                 name: spec.model_copy(update={"shape": None})
@@ -114,8 +116,7 @@ class InferenceRig:
         """Give each instance a batch, twice. That finds what does not fit, and about how long a turn is."""
         message = build_pool(workload.model_copy(update={"payloads": 1}), self._model, 0).requests[0]
         server = self._fleet.servers[0]
-        options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
-        with grpc.insecure_channel(server.url, options) as channel:
+        with open_channel(server.url, Access()) as channel:
             infer = channel.unary_unary(INFER)
             for _ in range(2):
                 started_s = time.monotonic()
@@ -147,7 +148,7 @@ class InferenceRig:
     def _timing(self, run: Run, point: Point) -> Figures:
         records, summary = run.records(), run.summary
         ends_s = batch_ends_s(records.done_ns[records.ok] / NS_PER_S, point.batch)
-        turns = turns_s(ends_s, point.instances, summary.warmup_s, summary.warmup_s + summary.duration_s)
+        turns = turns_s(ends_s, point.instances, *summary.window_s)
         if not len(turns):
             raise CannotMeasure("No batch ended in the measured time. Raise --duration.")
         figures = timing([turns], point.batch * point.instances)
@@ -172,7 +173,7 @@ class InferenceRig:
         rate = min(_MOST_LONE_RPS, _LONE_LOAD * 1000 / turn_ms)
         lone = {"rate": rate, "arrivals": Arrivals.model_validate("constant")}
         run = self._run(point, workload.model_copy(update=lone), 1 / rate)
-        records = run.records().between(run.summary.warmup_s, run.summary.warmup_s + run.summary.duration_s)
+        records = run.records().between(*run.summary.window_s)
         return max(0.0, float(np.median(records.values_ns())) / NS_PER_MS - turn_ms)
 
 
@@ -226,5 +227,4 @@ def _plainly_batched(entry: Entry) -> Entry:
 
 def unbatched_models(scenario: Scenario, names: Sequence[str]) -> list[str]:
     entries = read_entries(scenario.model_repository, names)
-    configs = ((name, entries[name].config) for name in names)
-    return [name for name, c in configs if not c.max_batch_size and any(tensor.dims for tensor in c.input)]
+    return [name for name in names if cannot_batch(entries[name].config)]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from migload.common.files import claim_folder, safe_name
+from migload.common.files import numbered_folder
 from migload.gpu.choice import choose
 from migload.gpu.devices import MigDevice, memory_used_bytes, mig_devices
 from migload.gpu.nvml import NvmlFailure, session
@@ -54,11 +54,7 @@ class Station:
 
     def new_folder(self, point: Point) -> Path:
         """For a point's raw records."""
-        points = self.folder / "points"
-        points.mkdir(exist_ok=True)
-        number = sum(1 for _ in points.iterdir()) + 1
-        label = safe_name(str(point).replace(",", "").replace(" ", "-"))
-        return claim_folder(points / f"{number:04}-{label}", label)
+        return numbered_folder(self.folder / "points", str(point).replace(",", "").replace(" ", "-"), 4)
 
     def read_idle(self) -> None:
         """Once for each slice. The caller has a model loaded, as a GPU with none sleeps more deeply."""

@@ -49,8 +49,6 @@ class Sweep:
             raise BadInput("A sweep needs a batch size, an instance count and a task. Give one of each.")
         if not 0 < self.duration_s <= MAX_POINT_S:
             raise BadInput("--duration is the measured time of one point. Give more than 0s, and at most 1h.")
-        if not all(map(any, self.settings)):
-            raise BadInput("A power limit or clock must be above 0. Remove the 0.")
 
 
 class Place(NamedTuple):

@@ -181,7 +181,7 @@ def _crashes(bench: "Bench") -> list[str]:
 
 
 def _with_typical_seed(scenario: Scenario) -> Scenario:
-    judged = [(w, w.slo.headline.target) for w in scenario.workloads if w.slo and w.slo.headline]
+    judged = [(w, w.headline.target) for w in scenario.workloads if w.headline]
     if not is_steady(scenario) or not 0 < len(judged) <= _MOST_SEEDED_WORKLOADS:
         return scenario
     window = {"warmup_s": scenario.warmup, "duration_s": run_length_s(scenario)}

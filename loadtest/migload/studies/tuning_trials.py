@@ -53,7 +53,7 @@ def tune_layout(lab: Lab, scenario: Scenario, name: str, limits: Limits) -> Layo
             return None
         return score if score.scale >= scale else None
 
-    bounds_s = [bound.limit_s for w in scenario.workloads if w.slo for bound in w.slo.bounds]
+    bounds_s = [bound.limit_s for w in scenario.workloads for bound in w.bounds]
     most = _SIMULATED_CANDIDATES if lab.profile else LIVE_CANDIDATES
     tuner = Tuner(layout, _score(found, scenario), judge, most)
     return tuner.tune(_demand(scenario, min(rig.trials, key=lambda t: t.scale)), min(bounds_s, default=0))

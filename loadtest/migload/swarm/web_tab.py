@@ -7,8 +7,8 @@ from typing import Any
 
 from flask import Blueprint, Response, abort, request, send_file
 
+from migload.common.wording import ABSENT, count, number, percent
 from migload.report.page import asset, plotly_script
-from migload.report.wording import ABSENT, count, number, percent
 
 _KEY = "slo"
 _COLUMNS = {

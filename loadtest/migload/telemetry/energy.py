@@ -9,9 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from migload.common.arrays import Floats
 from migload.common.units import NS_PER_S
-
-Floats = NDArray[np.float64]
 
 MIN_COVERAGE = 0.9
 """A window is given a mean only if readings span this share of it."""

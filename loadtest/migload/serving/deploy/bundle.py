@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from migload.common.files import SCENARIO_FILE
 from migload.common.yaml_files import dump_yaml
 from migload.scenario.files import scenario_content
 from migload.scenario.schema import Scenario
 from migload.serving.deploy.settings import Settings
-from migload.serving.standing import SCENARIO_FILE
 
 
 @dataclass

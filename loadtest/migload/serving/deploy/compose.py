@@ -3,6 +3,7 @@
 from typing import Any
 
 from migload.common.errors import BadInput
+from migload.common.files import SCENARIO_FILE
 from migload.serving.deploy.bundle import Bundle
 from migload.serving.deploy.parted import add_partitioning
 from migload.serving.deploy.settings import Settings
@@ -16,7 +17,7 @@ from migload.serving.deploy.topology import (
     Topology,
     dns_label,
 )
-from migload.serving.standing import SCENARIO_FILE, aimed_at
+from migload.serving.standing import aimed_at
 
 _PIPES_PATH = "/mps"
 _DEVICES_SCRIPT = """\

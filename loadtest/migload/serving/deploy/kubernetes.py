@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from migload.common.errors import BadInput
-from migload.common.files import safe_name
+from migload.common.files import SCENARIO_FILE, safe_name
 from migload.common.yaml_files import dump_yaml
 from migload.serving.deploy import manifests
 from migload.serving.deploy.bundle import Bundle
@@ -12,7 +12,7 @@ from migload.serving.deploy.manifests import MASTER, MIG_LABEL, RESULTS_CLAIM, R
 from migload.serving.deploy.parted import parted_config, power_commands
 from migload.serving.deploy.settings import Settings
 from migload.serving.deploy.topology import GRPC_PORT, MODELS_PATH, Topology
-from migload.serving.standing import SCENARIO_FILE, aimed_at
+from migload.serving.standing import aimed_at
 
 _OPERATOR_NAMESPACE = "gpu-operator"
 _OPERATOR_MAP = "migload-mig-config"

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from migload.common.files import SCENARIO_FILE
 from migload.serving.deploy.settings import Settings
 from migload.serving.deploy.topology import (
     GRPC_PORT,
@@ -13,7 +14,6 @@ from migload.serving.deploy.topology import (
     Service,
     Topology,
 )
-from migload.serving.standing import SCENARIO_FILE
 
 Manifest = dict[str, Any]
 

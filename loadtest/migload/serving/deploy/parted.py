@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from migload.common.errors import BadInput
+from migload.common.files import SCENARIO_FILE
 from migload.serving.deploy.bundle import Bundle
 from migload.serving.deploy.settings import Settings
 from migload.serving.deploy.topology import Host, Topology
-from migload.serving.standing import SCENARIO_FILE
 
 PARTED_FILE = "mig-parted.yaml"
 
