@@ -1,9 +1,12 @@
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from support.awake import awake_cores
 
 settings.register_profile(
     "seeded",
@@ -26,6 +29,12 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public data sets are not in ../shared/data")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _awake_when_alone(request):
+    with awake_cores() if request.node.get_closest_marker("alone") else nullcontext():
+        yield
 
 
 def pytest_collection_finish():
