@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import yaml
 
+from migload.telemetry.steal import STOLEN
 from support.commands import ROOT, finish, migload, start, wait_until
 from support.nvml import uuid
 from support.queue_server import queue_server
@@ -130,7 +131,7 @@ def test_ctrl_c_in_a_sweep_of_a_running_server_restores_the_gpu_and_gives_no_ans
     assert (host.gpu.settings(), host.journals()) == (before, [])
     study = json.loads((tmp_path / "out" / "power.json").read_text())
     assert (study["complete"], study["jobs"][0]["best"], len(study["jobs"][0]["points"])) == (False, None, 1)
-    assert study["warnings"] == []
+    assert set(study["warnings"]) <= {STOLEN}
 
 
 def test_a_log_is_merged_into_a_finished_run(tmp_path):

@@ -3,14 +3,17 @@
 import json
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 
-from migload import BadInput, open_run
+from migload import BadInput, open_run, run_scenario
 from migload.run.preemption import plan_steps
 from migload.scenario.servers import Preemption
+from migload.telemetry.steal import STOLEN
 from support.commands import migload
 from support.queue_server import queue_server
 from support.scenarios import requests_of, summary_of, write_scenario
@@ -112,3 +115,13 @@ def test_what_is_not_a_run_folder_gets_a_pointer(tmp_path, file, given, hint):
     (tmp_path / file).touch()
     with pytest.raises(BadInput, match=hint):
         open_run(tmp_path / given)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("share", "warned"), [(0.02, False), (0.2, True)])
+def test_a_run_warns_when_the_hypervisor_takes_the_cores(server, tmp_path, out, monkeypatch, share, warned):
+    monkeypatch.setattr(
+        psutil, "cpu_times", lambda: SimpleNamespace(steal=share * psutil.cpu_count() * time.monotonic())
+    )
+    scenario = write_scenario(tmp_path, {"model": "m", "rate": 20}, endpoints=[server.url])
+    assert (STOLEN in run_scenario(scenario, out=out).summary.warnings) == warned

@@ -3,11 +3,12 @@ import pytest
 from migload.report.compare_answer import comparison_answer
 from migload.report.compare_charts import pareto_front
 from migload.results.manifest import EndpointInfo, Origin
-from migload.results.studies import Capacity, Check, Comparison, LayoutResult, Observation, Point
-from migload.studies.doubts import comparison_warnings
+from migload.results.studies import Capacity, Check, Comparison, LayoutResult, Observation, Point, Trial
+from migload.studies.doubts import comparison_warnings, search_warnings
 from migload.studies.ranking import pooled_capacity, rank
 from migload.studies.search import Limits
 from migload.studies.sizing import gpu_count, size
+from migload.telemetry.steal import STOLEN
 
 
 def layout(name, rps, *, met=True, joules=None, gpus=1, backend=None):
@@ -102,3 +103,11 @@ def test_sizing_goes_by_the_low_end_of_the_bracket():
 
 def test_the_pareto_front_leaves_out_what_is_beaten_on_both_counts():
     assert pareto_front([(3, 1), (1, 5), (2, 6), (2, 2), (4, 1)]) == [(1, 5), (2, 2), (3, 1)]
+
+
+@pytest.mark.parametrize(("stolen", "said"), [(2, 0), (3, 1), (5, 1)])
+def test_a_search_warns_once_if_most_of_its_trials_lost_time_to_the_hypervisor(stolen, said):
+    trials = [
+        Trial.model_construct(warnings=[STOLEN] * (n < stolen), checks=[], workloads={}) for n in range(5)
+    ]
+    assert search_warnings(layout("a", 200).capacity, trials).count(STOLEN) == said

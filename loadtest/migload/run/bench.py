@@ -31,6 +31,7 @@ from migload.scenario.schema import Scenario
 from migload.serving.fleet import Fleet, FleetOptions, start_fleet
 from migload.telemetry import triton_stats
 from migload.telemetry.power import PowerMeter
+from migload.telemetry.steal import watching_steal
 from migload.telemetry.tenants import serving_pids
 
 IDLE_S = 2.0
@@ -123,6 +124,7 @@ class Bench:
                 session = Session(channel, folder, manifest, scenario, around, watch)
                 session.prepare(job)
                 stack.enter_context(self._neighbours.watching(manifest.warnings))
+                stack.enter_context(watching_steal(manifest.warnings))
                 session.run(stack.enter_context(triton_stats.recording(folder, self._targets.statistics())))
         except KeyboardInterrupt:
             manifest.interrupted, asked_to_stop = not manifest.complete, True

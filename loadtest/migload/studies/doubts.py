@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from migload.common.wording import count, listing
 from migload.results.studies import Capacity, Comparison, Trial
+from migload.telemetry.steal import STOLEN
 
 _WIDE_BRACKET = 1.5
 _INVALID = (
@@ -72,4 +73,6 @@ def _well_attested(trials: Sequence[Trial]) -> bool:
 def _standing_warnings(trials: Sequence[Trial]) -> list[str]:
     """A search overloads on purpose and in short trials, so most of its trials' own warnings are noise."""
     shared = [w for w in trials[0].warnings if all(w in t.warnings for t in trials)] if trials[1:] else []
+    if STOLEN not in shared and 2 * sum(STOLEN in trial.warnings for trial in trials) > len(trials):
+        shared.append(STOLEN)
     return shared + [crash for trial in trials for crash in trial.crashes]
