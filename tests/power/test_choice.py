@@ -120,6 +120,9 @@ def test_a_sweep_reads_back_as_it_was_written_also_from_a_spreadsheet(tmp_path):
     )
     (tmp_path / "sweep.csv").write_bytes(codecs.BOM_UTF8 + german.replace("\n", "\r\n").encode())
     assert read_sweep(tmp_path) == trials
+    typed = EXAMPLE.read_text().replace("latency_ms.", "Latency Ms.").replace(",400,", ",400 W,")
+    (tmp_path / "sweep.csv").write_bytes(typed.replace("good request", "good\xa0request").encode())
+    assert read_sweep(tmp_path) == trials
 
 
 @pytest.mark.parametrize(

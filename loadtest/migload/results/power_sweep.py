@@ -12,6 +12,7 @@ from migload.common.columns import Column
 from migload.common.csv_output import write_csv
 from migload.common.errors import BadInput
 from migload.common.files import FORMAT, check_format
+from migload.common.table_text import name_key
 from migload.common.tables import Table, read_table
 from migload.results.power_study import Setting, Unit
 
@@ -75,7 +76,10 @@ def _own_trials(table: Table) -> list[Trial]:
     for version in np.unique(table.column("format").integers()).tolist():
         check_format(version, table.path)
     rounds = table.column("round").integers(minimum=1).tolist()
-    limits_w, clocks_mhz = (_optional(table.column(name)) for name in ("power_limit_w", "clock_mhz"))
+    limits_w, clocks_mhz = (
+        _optional(table.column("power_limit_w"), "W"),
+        _optional(table.column("clock_mhz"), "MHz"),
+    )
     fields: dict[str, Sequence[Any]] = {
         "job": table.column("job").texts(),
         "unit": _words(table.column("unit"), get_args(Unit)),
@@ -84,8 +88,8 @@ def _own_trials(table: Table) -> list[Trial]:
             for limit_w, mhz in zip(limits_w, clocks_mhz, strict=True)
         ],
         "default": _flags(table.column("default")),
-        "duration_s": _positive(table.column("duration_s")),
-        "energy_j": _positive(table.column("energy_j")),
+        "duration_s": _positive(table.column("duration_s"), "s"),
+        "energy_j": _positive(table.column("energy_j"), "J"),
         "units": table.column("units").numbers(minimum=0).tolist(),
         "phase": _words(table.column("phase"), ("sweep", "confirm")),
         "round": rounds,
@@ -143,14 +147,13 @@ def _positive(column: Column, unit: str | None = None) -> list[float]:
     return [float(value) for value in values]
 
 
-def _optional(column: Column) -> list[float | None]:
-    return [
-        None if math.isnan(value) else value for value in column.numbers(missing=True, minimum=0).tolist()
-    ]
+def _optional(column: Column, unit: str | None = None) -> list[float | None]:
+    values = column.numbers(missing=True, minimum=0, unit=unit).tolist()
+    return [None if math.isnan(value) else value for value in values]
 
 
 def _words(column: Column, known: Sequence[str]) -> list[str]:
-    words = [text.lower() for text in column.texts()]
+    words = [" ".join(text.lower().split()) for text in column.texts()]
     column.require(np.isin(words, known), f"is not one of: {', '.join(known)}. Correct it.")
     return words
 
@@ -161,8 +164,9 @@ def _flags(column: Column) -> list[bool]:
 
 def _family(table: Table, prefix: str) -> list[dict[str, float]]:
     """For each row, the values of the columns whose names start with `prefix`."""
+    split = ((column, *column.name.partition(".")) for column in table.columns)
     columns = {
-        c.name[len(prefix) :]: _optional(c) for c in table.columns if c.name.lower().startswith(prefix)
+        name: _optional(c) for c, head, _, name in split if name and name_key(head) == name_key(prefix)
     }
     return [
         {name: value for name, values in columns.items() if (value := values[row]) is not None}
