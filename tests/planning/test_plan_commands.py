@@ -57,3 +57,12 @@ def test_an_impossible_slo_exits_with_1_and_leaves_no_folder(tmp_path):
     assert result.returncode == 1
     assert "'bert'" in result.stderr and "6 ms" in result.stderr
     assert not (tmp_path / "plan").exists()
+
+
+def test_a_terminal_that_cannot_spell_a_name_still_gets_the_result(tmp_path):
+    for source in (PROFILE, SCENARIO):
+        (tmp_path / source.name).write_bytes(source.read_text().replace("bert", "b\xe9rt").encode())
+    command = ("simulate", SCENARIO.name, "--profile", PROFILE.name, "-t", 5)
+    plain = {"cwd": tmp_path, "env": {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}}
+    assert "b\\xe9rt" in migload(*command, **plain).stdout
+    assert "b\xe9rt" in json.loads(migload(*command, "--json", **plain).stdout)["workloads"]

@@ -7,6 +7,7 @@ import typer
 
 from migload.cli.options import Devices, DryRun, GpuType, Json, Yes
 from migload.common.errors import BadInput, Exit
+from migload.common.stdout import print_json
 from migload.common.text import word_list
 
 if TYPE_CHECKING:
@@ -37,7 +38,6 @@ def layouts(
     as_json: Json = False,
 ) -> None:
     """List the legal MIG layouts of a GPU, or check one. Without --gpu-type, it asks this host's GPU."""
-    import json
 
     from migload.common.files import FORMAT
     from migload.gpu import catalogue
@@ -56,7 +56,7 @@ def layouts(
         found = maximal_layouts(gpu, profiles)
     if as_json:
         listed = [{"slices": [{"slice": s.profile.name, "start": s.start} for s in each]} for each in found]
-        print(json.dumps({"format": FORMAT, "gpu_type": gpu.name, "layouts": listed}, indent=2))
+        print_json({"format": FORMAT, "gpu_type": gpu.name, "layouts": listed})
         return
 
     from migload.common.wording import plural
@@ -127,6 +127,6 @@ def doctor(devices: Devices = None, as_json: Json = False) -> None:
             if check.fix:
                 say_path("       Fix", check.fix)
     if as_json:
-        print(checkup.model_dump_json(indent=2))
+        print_json(checkup)
     if any(check.status == "failed" for check in checkup.checks):
         raise typer.Exit(Exit.NOT_MEASURED)

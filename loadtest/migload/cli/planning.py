@@ -7,6 +7,7 @@ import typer
 
 from migload.cli import options
 from migload.common.errors import BadInput, Exit
+from migload.common.stdout import print_json
 from migload.common.text import comma_list
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def simulate(
     run = save_run(claim_folder(out, "simulate"), simulation.manifest, simulation.records)
     write_run_report(run)
     if json:
-        print(run.summary.model_dump_json(indent=2))
+        print_json(run.summary)
     else:
         print_run(run)
     raise typer.Exit(run.summary.exit_status())
@@ -128,7 +129,7 @@ def plan(
     save_plan(folder, scenario, planned.plan, planned.rows)
     write_plan_report(planned.plan, folder)
     if json:
-        print(planned.plan.model_dump_json(indent=2))
+        print_json(planned.plan)
     else:
         print_plan(planned.plan, folder)
     raise typer.Exit(Exit.OK if planned.plan.fits else Exit.MISSED)

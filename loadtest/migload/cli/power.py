@@ -8,6 +8,7 @@ import typer
 
 from migload.cli import options
 from migload.common.errors import BadInput, Exit
+from migload.common.stdout import print_json
 from migload.common.text import word_list
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ def tune(
             _refuse({"--max-slowdown": max_slowdown}, "training, and serving keeps to its SLOs")
             study, folder = tune_serving(scenario, layout, how, goal, out)
     if as_json:
-        print(study.model_dump_json(indent=2))
+        print_json(study)
     else:
         print_power_study(study, folder)
     raise typer.Exit(study.exit_status())
@@ -143,7 +144,7 @@ def merge(
     run = rebuild_run(folder)
     write_run_report(run)
     if as_json:
-        print(run.summary.model_dump_json(indent=2))
+        print_json(run.summary)
     else:
         print_run(run)
     raise typer.Exit(run.summary.exit_status() if run.summary.power else Exit.NOT_MEASURED)

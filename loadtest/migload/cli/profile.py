@@ -1,6 +1,5 @@
 """`profile run` and `profile import`."""
 
-import json
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,6 +8,7 @@ import typer
 
 from migload.cli import options
 from migload.common.errors import BadInput, did_you_mean
+from migload.common.stdout import print_json
 from migload.common.text import comma_list, word_list
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ def run(
     how = RunOptions(yes=yes, dry_run=dry_run, processes=processes, emulate=emulate)
     done = run_profile(scenario, sweep, out, how, resume=resume, gpu_type=gpu_type)
     if as_json:
-        _print_json(done.rows, done.warnings, done.path, complete=done.complete)
+        _print_rows(done.rows, done.warnings, done.path, complete=done.complete)
     else:
         report = done.path.with_name("report.html")
         print_profile(done.rows, done.warnings, done.path, report, complete=done.complete)
@@ -129,7 +129,7 @@ def import_(
     write_profile(out, rows)
     write_profile_report(rows, warnings, report)
     if as_json:
-        _print_json(rows, warnings, out, complete=True)
+        _print_rows(rows, warnings, out, complete=True)
     else:
         print_profile(rows, warnings, out, report)
 
@@ -148,8 +148,8 @@ def _tasks(text: str) -> list["Task"]:
     return [_TASKS[name] for name in names]
 
 
-def _print_json(rows: list["ProfileRow"], warnings: list[str], path: Path, *, complete: bool) -> None:
+def _print_rows(rows: list["ProfileRow"], warnings: list[str], path: Path, *, complete: bool) -> None:
     from migload.common.files import FORMAT
 
     content = {"format": FORMAT, "profile": str(path), "complete": complete, "warnings": warnings}
-    print(json.dumps(content | {"rows": [row.model_dump() for row in rows]}, indent=2))
+    print_json(content | {"rows": [row.model_dump() for row in rows]})

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from migload.cli import options
+from migload.common.stdout import print_json
 
 if TYPE_CHECKING:
     from migload.results.folder import Run
@@ -118,7 +119,7 @@ def _close(finished: "Run", json: bool, require_conclusive: bool) -> None:
     from migload.report.run import print_run
 
     if json:
-        print(finished.summary.model_dump_json(indent=2))
+        print_json(finished.summary)
     else:
         print_run(finished)
     raise typer.Exit(finished.summary.exit_status(require_conclusive=require_conclusive))

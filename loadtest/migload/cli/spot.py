@@ -10,6 +10,7 @@ import typer
 
 from migload.cli.options import GpuType, Json, Out
 from migload.common.errors import BadInput, Exit
+from migload.common.stdout import print_json
 
 if TYPE_CHECKING:
     from migload.common.files import Document
@@ -90,7 +91,7 @@ def serve(
     result = plan_spot_serving(fleet, Market(*prices, losses), target)
     folder = _save(out, "spot-serve", result, spot_serving_page(result, fleet, availability, sys.argv))
     if json:
-        print(result.model_dump_json(indent=2))
+        print_json(result)
     else:
         print_spot_serving(result, folder)
 
@@ -145,7 +146,7 @@ def train(
     result = plan_spot_training(history, job)
     folder = _save(out, "spot-train", result, spot_training_page(result, history, job, sys.argv))
     if json:
-        print(result.model_dump_json(indent=2))
+        print_json(result)
         note(lead(result))
     else:
         print_spot_training(result, folder)

@@ -8,6 +8,7 @@ import typer
 
 from migload.cli import options
 from migload.common.errors import BadInput, Exit
+from migload.common.stdout import print_json
 from migload.common.text import comma_list
 
 if TYPE_CHECKING:
@@ -170,7 +171,7 @@ def diff(
     first, second = map(open_run, folders)
     result = diff_runs(first, second, share)
     if as_json:
-        print(result.model_dump_json(indent=2))
+        print_json(result)
     else:
         print_diff(result)
     raise typer.Exit(result.exit_status())

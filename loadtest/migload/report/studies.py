@@ -4,6 +4,7 @@ from pathlib import Path
 
 from migload.common.errors import Exit
 from migload.common.files import read_document
+from migload.common.stdout import print_json
 from migload.report.capacity import print_capacity, write_capacity_report
 from migload.report.compare import print_comparison, write_comparison_report
 from migload.results.studies import CapacityStudy, Comparison
@@ -26,7 +27,7 @@ def report_study(folder: Path, *, as_json: bool = False) -> Exit | None:
 
 def show_study(study: CapacityStudy | Comparison, folder: Path, *, as_json: bool = False) -> None:
     if as_json:
-        print(study.model_dump_json(indent=2))
+        print_json(study)
     elif isinstance(study, Comparison):
         print_comparison(study, folder)
     else:

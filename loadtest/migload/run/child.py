@@ -11,9 +11,11 @@ from migload.common import progress
 from migload.common.channel import Channel, Closed
 from migload.common.errors import Exit
 from migload.common.signals import interruptible, on_stop_signal
+from migload.common.stdout import tolerate_any_encoding
 
 
 def main() -> None:
+    tolerate_any_encoding()
     channel = Channel.inherited(int(sys.argv[1]))
     order = channel.receive()
     assert order is not None
