@@ -99,6 +99,7 @@ def test_sizing_goes_by_the_low_end_of_the_bracket():
     assert (sizing.copies, sizing.gpus, sizing.headroom) == (3, 6, pytest.approx(0.2))
     assert sizing.cost_per_million == pytest.approx(6 * 3.0 / 3.6)
     assert gpu_count([EndpointInfo(name="a", slice="1cpu")]) is None
+    assert gpu_count([EndpointInfo(name="a", slice="cpu")]) is None
 
 
 def test_the_pareto_front_leaves_out_what_is_beaten_on_both_counts():

@@ -33,7 +33,7 @@ def parse_slices(text: str) -> list[tuple[int, str]]:
 
 def cpu_cores(name: str) -> int | None:
     """The cores of a CPU slice, or None for a slice of a GPU."""
-    return slice_size(name) if name.endswith("cpu") else None
+    return int(name.removesuffix("cpu")) if name.endswith("cpu") else None
 
 
 def slice_size(name: str) -> int | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from migload.gpu.catalogue import GPU_TYPES, GpuType
-from migload.gpu.notation import cpu_cores, slice_size
+from migload.gpu.notation import slice_size
 from migload.report.blocks import BarSlice, GpuBar
 from migload.results.manifest import EndpointInfo
 
@@ -17,7 +17,7 @@ def gpu_bars(endpoints: Iterable[EndpointInfo], label: str = "") -> list[GpuBar]
     bars = []
     for number, (gpu, servers) in enumerate(by_gpu.items()):
         kind = GPU_TYPES.get(servers[0].gpu_type or "")
-        on_cpu = all(cpu_cores(server.slice or "") for server in servers)
+        on_cpu = all(server.on_cpu for server in servers)
         name = "CPU cores" if on_cpu else kind.title if kind else "GPU" if gpu else "Slices"
         parts = (label, name, f"GPU {number + 1} of {len(by_gpu)}" if len(by_gpu) > 1 else "")
         bars.append(_bar(", ".join(filter(None, parts)), kind, servers))

@@ -36,6 +36,11 @@ class EndpointInfo(Record):
     """`native` or `embedded`: the two ONNX Runtime backends differ in speed."""
     triton_version: str | None = None
 
+    @property
+    def on_cpu(self) -> bool:
+        """The slice of a server that migload did not start is whatever the scenario calls it."""
+        return (self.slice or "").endswith("cpu")
+
 
 class ServerEvent(Record):
     """A change to a server during the run, on the records' clock."""

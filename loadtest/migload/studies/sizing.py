@@ -3,14 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from migload.gpu.notation import cpu_cores
 from migload.results.manifest import EndpointInfo
 from migload.results.studies import Capacity, Sizing
 
 
 def gpu_count(endpoints: Sequence[EndpointInfo]) -> int | None:
     """Null for CPU slices. Running servers that name no GPU are taken to share one."""
-    if all(cpu_cores(endpoint.slice or "") for endpoint in endpoints):
+    if all(endpoint.on_cpu for endpoint in endpoints):
         return None
     return max(1, len({endpoint.gpu for endpoint in endpoints} - {None}))
 
