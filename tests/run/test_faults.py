@@ -116,7 +116,10 @@ def test_after_kill_9_report_recovers_what_had_ended(server, tmp_path, out, serv
     assert_all_end(processes)
     process.communicate()
     assert not any(region.exists() for region in regions)
+    # A kill in the middle of sealing leaves this, at up to the size of the records.
+    (draft := out / ".requests.parquet.1.part").touch()
     assert migload("report", out).returncode in (3, 130)
+    assert not draft.exists()
     summary = summary_of(out)
     assert (summary["complete"], summary["verdict"]) == (False, "invalid")
     sure = (killed_ns - json.loads((out / "run.json").read_text())["clock_origin_ns"] - 2 * 10**9) // 10**7

@@ -83,6 +83,9 @@ class ErrorTable:
 
 def seal_log(folder: Path, manifest: Manifest) -> None:
     """Turn the log into Parquet, if there still is one. The log goes only once that is whole."""
+    # The caller has the folder's lock, so any draft is what a kill left.
+    for draft in folder.glob(f".{PARQUET_NAME}.*part"):
+        draft.unlink()
     if (folder / LOG_NAME).exists():
         write_records(folder, manifest, _log_groups(folder / LOG_NAME))
         (folder / LOG_NAME).unlink()
