@@ -112,7 +112,8 @@ def locustfile() -> None:
     """Print the path to give to `locust -f`."""
     from migload.run.locust_process import LOCUSTFILE
 
-    print(LOCUSTFILE.resolve())
+    # As bytes, since the shell needs the path as it is, and not escaped for the terminal.
+    typer.echo(bytes(LOCUSTFILE.resolve()))
 
 
 def _close(finished: "Run", json: bool, require_conclusive: bool) -> None:
