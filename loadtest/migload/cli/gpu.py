@@ -38,7 +38,6 @@ def layouts(
     as_json: Json = False,
 ) -> None:
     """List the legal MIG layouts of a GPU, or check one. Without --gpu-type, it asks this host's GPU."""
-
     from migload.common.files import FORMAT
     from migload.gpu import catalogue
     from migload.gpu.geometry import maximal_layouts

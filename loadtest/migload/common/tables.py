@@ -110,10 +110,11 @@ def _from_json(path: Path, text: str) -> Table:
         for line, item in items:
             values = item if isinstance(item, list) else [item]
             fields = item if isinstance(item, dict) else {str(at + 1): v for at, v in enumerate(values)}
-            for name in (name for name in fields if name not in positions):
-                names.setdefault(name_key(name), name.strip())
-                positions[name] = list(names).index(name_key(name))
-                _check_width(path, len(positions))
+            for name in fields:
+                if name not in positions:
+                    names.setdefault(name_key(name), name.strip())
+                    positions[name] = list(names).index(name_key(name))
+                    _check_width(path, len(positions))
             cells = [""] * len(names)
             for name, value in fields.items():
                 cells[positions[name]] = cell_text(value)

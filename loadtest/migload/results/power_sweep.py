@@ -76,10 +76,8 @@ def _own_trials(table: Table) -> list[Trial]:
     for version in np.unique(table.column("format").integers()).tolist():
         check_format(version, table.path)
     rounds = table.column("round").integers(minimum=1).tolist()
-    limits_w, clocks_mhz = (
-        _optional(table.column("power_limit_w"), "W"),
-        _optional(table.column("clock_mhz"), "MHz"),
-    )
+    limits_w = _optional(table.column("power_limit_w"), "W")
+    clocks_mhz = _optional(table.column("clock_mhz"), "MHz")
     fields: dict[str, Sequence[Any]] = {
         "job": table.column("job").texts(),
         "unit": _words(table.column("unit"), get_args(Unit)),
@@ -164,10 +162,11 @@ def _flags(column: Column) -> list[bool]:
 
 def _family(table: Table, prefix: str) -> list[dict[str, float]]:
     """For each row, the values of the columns whose names start with `prefix`."""
-    split = ((column, *column.name.partition(".")) for column in table.columns)
-    columns = {
-        name: _optional(c) for c, head, _, name in split if name and name_key(head) == name_key(prefix)
-    }
+    columns = {}
+    for column in table.columns:
+        head, _, name = column.name.partition(".")
+        if name and name_key(head) == name_key(prefix):
+            columns[name] = _optional(column)
     return [
         {name: value for name, values in columns.items() if (value := values[row]) is not None}
         for row in range(len(table))

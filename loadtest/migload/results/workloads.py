@@ -31,7 +31,7 @@ def workload_result(
     stats: list[ModelStats],
 ) -> WorkloadResult:
     """`records` are its measured ones, and `stats` are its model's on each server that it used."""
-    headline = str(workload.slo.headline) if workload.slo else None
+    headline = str(workload.headline) if workload.headline else None
     intervals = percentile_intervals(records.values_ns()[records.ok] / NS_PER_MS, _PERCENTILES)
     # Stages raise the load on purpose, and a closed loop's queue cannot grow.
     growing = not workload.concurrency and not workload.arrivals.stages and queue_growing(records)

@@ -141,8 +141,9 @@ class Workload(Section):
 
     def emulated(self) -> Self:
         """This workload for an emulated model, which has one small input of its own."""
-        blank: dict[str, Any] = {"inputs": {}, "data": (), "version": ""}
-        return self.model_copy(update=blank | dict.fromkeys(("length", "check", "sequences")))
+        return self.model_copy(
+            update={"inputs": {}, "length": None, "data": (), "check": None, "version": "", "sequences": None}
+        )
 
     def scaled(self, factor: float) -> Self:
         """This workload with `factor` times the traffic."""
