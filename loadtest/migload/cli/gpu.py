@@ -7,8 +7,10 @@ import typer
 
 from migload.cli.options import Devices, DryRun, GpuType, Json, Yes, option
 from migload.common.errors import BadInput, Exit
+from migload.common.progress import warn_unused
 from migload.common.stdout import print_json
 from migload.common.text import word_list
+from migload.common.wording import plural
 
 if TYPE_CHECKING:
     from migload.gpu import catalogue
@@ -34,7 +36,6 @@ def layouts(
 ) -> None:
     """List the legal MIG layouts of a GPU, or check one. Without --gpu-type, it asks this host's GPU."""
     from migload.common.files import FORMAT
-    from migload.common.progress import warn_unused
     from migload.gpu import catalogue
     from migload.gpu.geometry import maximal_layouts
     from migload.gpu.notation import parse_slices
@@ -56,7 +57,6 @@ def layouts(
         print_json({"format": FORMAT, "gpu_type": gpu.name, "layouts": listed})
         return
 
-    from migload.common.wording import plural
     from migload.report.layouts import print_bars, print_profiles
     from migload.report.terminal import say
 

@@ -8,20 +8,14 @@ import typer
 from typer.core import TyperGroup
 
 from migload.common.errors import Exit
+from migload.common.progress import report_failure, warn
+from migload.common.signals import interruptible
 from migload.common.stdout import harden_output
+from migload.common.text import printable
 
 # Each of these modules has a Typer `app`. They import the rest of the package only once a command
 # runs, which keeps `--help` quick.
-_COMMAND_MODULES = (
-    "run",
-    "studies",
-    "serving",
-    "gpu",
-    "profile",
-    "planning",
-    "power",
-    "spot",
-)
+_COMMAND_MODULES = ("run", "studies", "serving", "gpu", "profile", "planning", "power", "spot")
 
 
 class _Commands(TyperGroup):
@@ -32,7 +26,6 @@ class _Commands(TyperGroup):
         except typer.BadParameter as error:
             from pydantic import ValidationError
 
-            from migload.common.text import printable
             from migload.common.validation import problem
 
             if isinstance(error.__cause__, ValidationError):
@@ -66,7 +59,6 @@ def _options(
         bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
-    from migload.common.progress import warn
     from migload.gpu.journal import pending_notice
 
     if notice := pending_notice():
@@ -74,7 +66,6 @@ def _options(
 
 
 def main() -> None:
-    from migload.common.signals import interruptible
 
     harden_output()
     try:
@@ -83,6 +74,4 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(Exit.INTERRUPTED)
     except Exception as error:
-        from migload.common.progress import report_failure
-
         sys.exit(report_failure(error))

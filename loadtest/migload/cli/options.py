@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from migload.common.progress import warn_unused
 from migload.run.flags import FLAGS, spellings
 
 if TYPE_CHECKING:
@@ -35,7 +36,6 @@ def read_scenario(file: Path, **flags: Any) -> "Scenario":
 
 def warn_own_type(gpu_type: str | None, layouts: "Iterable[Layout]") -> None:
     """--gpu-type is only for the GPUs that name no type."""
-    from migload.common.progress import warn_unused
 
     def is_other(layout: "Layout") -> bool:
         types = ["cpu" if gpu.on_cpu else gpu.type for gpu in layout.gpus]

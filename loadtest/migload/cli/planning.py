@@ -10,8 +10,10 @@ from migload.cli.options import option, read_scenario
 from migload.cli.run import close_run
 from migload.cli.studies import run_study
 from migload.common.errors import BadInput
+from migload.common.progress import warn_unused
 from migload.common.stdout import print_json
 from migload.common.text import comma_list
+from migload.common.units import parse_seconds
 
 app = typer.Typer()
 
@@ -86,8 +88,6 @@ def plan(
     json: options.Json = False,
 ) -> None:
     """Find the smallest fleet that holds the SLOs: its GPUs, their layouts, and what each slice serves."""
-    from migload.common.progress import warn_unused
-    from migload.common.units import parse_seconds
     from migload.load.schedules.description import announce_traces
     from migload.planning.planner import checked_rules
     from migload.planning.report.page import print_plan

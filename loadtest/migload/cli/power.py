@@ -11,6 +11,7 @@ from migload.cli.options import option
 from migload.cli.run import show_run
 from migload.cli.studies import run_study
 from migload.common.errors import BadInput, Exit
+from migload.common.progress import warn_unused
 from migload.common.text import word_list
 from migload.common.units import parse_share
 
@@ -67,7 +68,6 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Find the power limit or clock that takes the least energy and still meets the SLOs."""
-    from migload.common.progress import warn_unused
     from migload.common.validation import validating
     from migload.gpu.spec import parse_settings
     from migload.run.options import RunOptions

@@ -10,6 +10,7 @@ from migload.cli import options
 from migload.cli.options import option
 from migload.cli.studies import run_study
 from migload.common.errors import BadInput, did_you_mean
+from migload.common.progress import warn_unused
 from migload.common.stdout import print_json
 from migload.common.text import comma_list, word_list
 from migload.common.units import parse_seconds
@@ -69,7 +70,6 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Sweep models over slices, batch sizes, lengths and instances, for inference or training."""
-    from migload.common.progress import warn_unused
     from migload.gpu.spec import parse_settings
     from migload.run.options import RunOptions
     from migload.scenario.overrides import override

@@ -10,6 +10,7 @@ import typer
 from migload.cli import options
 from migload.cli.options import option, run_flag
 from migload.common.errors import BadInput
+from migload.common.progress import warn_unused
 from migload.common.stdout import print_json
 from migload.run.flags import FLAGS, RunFlags
 
@@ -27,7 +28,6 @@ def run(
 ) -> None:
     """Load the servers through Locust, and judge the SLOs."""
     from migload.cli.run_flags import run_from_flags
-    from migload.common.progress import warn_unused
 
     flags = RunFlags(scenario=file, **given)
     if not file and not flags.model:
@@ -63,7 +63,6 @@ def report(
     json: options.Json = False,
 ) -> None:
     """Rebuild a run's summary and reports from its records, also after a crash."""
-    from migload.common.progress import warn_unused
     from migload.report.run import write_run_report
     from migload.results.folder import rebuild_run
     from migload.studies.kinds import report_study

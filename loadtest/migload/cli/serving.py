@@ -10,6 +10,7 @@ import typer
 from migload.cli import options
 from migload.cli.options import option, read_scenario
 from migload.common.errors import BadInput
+from migload.common.progress import warn_unused
 
 app = typer.Typer()
 
@@ -93,7 +94,6 @@ def serve(
 ) -> None:
     """Keep a layout's servers up for tests by hand, until Ctrl-C."""
     from migload.common.files import SCENARIO_FILE
-    from migload.common.progress import warn_unused
     from migload.gpu.consent import show_dry_run
     from migload.report.blocks import Grid
     from migload.report.terminal import print_grid, say, say_path, say_warnings
@@ -157,7 +157,6 @@ def deploy(
     server_memory: Annotated[str, option("SIZE", "What a server requests.", **_KUBERNETES)] = "4Gi",
 ) -> None:
     """Write a layout for Docker Compose, Kubernetes or nvidia-mig-parted, with a scenario that tests it."""
-    from migload.common.progress import warn_unused
     from migload.report.terminal import say, say_path, say_warnings
     from migload.serving.deploy.settings import Settings
     from migload.serving.deploy.topology import build_topology

@@ -10,6 +10,7 @@ import typer
 
 from migload.cli.options import GpuType, Json, Out, option
 from migload.common.errors import BadInput, Exit, prefixed
+from migload.common.progress import note
 from migload.common.stdout import print_json
 from migload.common.units import parse_seconds, parse_share
 
@@ -120,7 +121,6 @@ def train(
 ) -> None:
     """Compare bids and pools of preemptible workers for a training job with a deadline."""
     from migload.common.files import check_unused
-    from migload.common.progress import note
     from migload.spot.train.prices import read_prices
     from migload.spot.train.report import lead, print_spot_training, spot_training_page
     from migload.spot.train.strategies import TrainingJob, plan_spot_training
@@ -159,7 +159,6 @@ def _positive(flag: str, value: object, parse: Callable[[Any], float] = float) -
 
 
 def _per_hour(text: str) -> float:
-
     times, _, period = (part.strip() for part in text.partition("/"))
     try:
         each = float(times.removesuffix("%")) / (100 if times.endswith("%") else 1)
@@ -172,7 +171,6 @@ def _per_hour(text: str) -> float:
 
 
 def _step_s(step_time: str | None, profile: Path | None, wanted: dict[str, str | int | None]) -> float:
-    from migload.common.progress import note
     from migload.spot.train.strategies import profiled_step
 
     if step_time and not profile and not any(wanted.values()):

@@ -8,8 +8,10 @@ import typer
 from migload.cli import options
 from migload.cli.options import option, read_scenario, run_flag
 from migload.common.errors import BadInput, Exit
+from migload.common.progress import warn_unused
 from migload.common.stdout import print_json
 from migload.common.text import comma_list
+from migload.common.units import parse_mhz, parse_share, parse_watts
 from migload.run.flags import RunFlags
 
 if TYPE_CHECKING:
@@ -74,7 +76,6 @@ def capacity(
 ) -> None:
     """Find the most traffic that one layout or set of servers takes within the SLOs."""
     from migload.cli import run_flags
-    from migload.common.progress import warn_unused
     from migload.run.options import RunOptions
     from migload.scenario.unused import warn_unused_devices
     from migload.studies.capacity.options import parse_rates, search_options
@@ -146,8 +147,6 @@ def compare(
     as_json: options.Json = False,
 ) -> None:
     """Run the same traffic on several layouts, find the capacity of each, and rank them."""
-    from migload.common.progress import warn_unused
-    from migload.common.units import parse_mhz, parse_watts
     from migload.run.options import RunOptions
     from migload.studies.capacity.options import search_options
     from migload.studies.compare.candidates import with_candidates
@@ -185,7 +184,6 @@ def diff(
     as_json: options.Json = False,
 ) -> None:
     """Compare two runs, capacities, comparisons or plans. Exits with 1 on a regression."""
-    from migload.common.units import parse_share
     from migload.studies.diff.folders import diff_folders
     from migload.studies.diff.report import print_diff, write_cases, write_markdown
 
@@ -225,7 +223,6 @@ def demo(out: options.Out = None) -> None:
 
 def run_study(study: "Study[Any]", *, dry_run: bool = False, as_json: bool = False) -> Exit:
     """Run or preview a study, and print its results. After Ctrl-C those are the results so far."""
-    from migload.common.progress import warn_unused
     from migload.gpu.consent import show_dry_run
 
     if dry_run:

@@ -2,7 +2,7 @@
 
 import html
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, Self
 
 # Okabe and Ito's colours, which stay apart under colour blindness, and two more.
@@ -57,24 +57,12 @@ class Chart:
         trace = {"type": "scatter", "mode": "markers", "marker": marker, "textposition": "top center"}
         return self._add(name, x, y, trace | {"cliponaxis": False} | more)
 
-    def bars(
-        self,
-        name: str,
-        labels: Sequence[str],
-        values: Values,
-        *,
-        colour: str | None = None,
-        horizontal: bool = False,
-        stacked: bool = False,
-        **more: Any,
-    ) -> Self:
-        trace = {"type": "bar", "marker": {"color": colour}, "orientation": "h" if horizontal else "v"}
+    def bars(self, name: str, labels: Values, values: Values, *, stacked: bool = False, **more: Any) -> Self:
+        """Horizontal, so that there is room for long labels."""
         self.layout["barmode"] = "stack" if stacked else "group"
-        if horizontal:
-            self.layout["yaxis"] |= {"type": "category", "autorange": "reversed"}
-            return self._add(name, values, labels, trace | more)
-        self.layout["xaxis"]["type"] = "category"
-        return self._add(name, labels, values, trace | more)
+        self.layout["yaxis"] |= {"type": "category", "autorange": "reversed"}
+        trace = {"type": "bar", "marker": {"color": more.pop("colour", None)}, "orientation": "h"}
+        return self._add(name, values, labels, trace | more)
 
     def limit(self, label: str, *, x: float | None = None, y: float | None = None) -> Self:
         """A dashed line across the chart, such as an SLO. The axis stretches to show it."""

@@ -147,7 +147,7 @@ def stack_latency(chart: Chart, splits: Mapping[str, TimeSplit]) -> Chart:
         inks = {"client": QUIET_COLOUR, "network": colour(4), "queue": colour(1), "compute": colour(0)}
         for part, ink in inks.items():
             values = [getattr(split, f"{part}_ms") for split in splits.values()]
-            chart.bars(part, list(splits), values, colour=ink, horizontal=True, stacked=True)
+            chart.bars(part, list(splits), values, colour=ink, stacked=True)
     return chart
 
 

@@ -39,6 +39,11 @@ class Run:
         """Every request, warm-up included."""
         return read_records(self.folder, self.manifest)
 
+    def measured(self, workload: str | None = None) -> Records:
+        """Those of the measured time, of all workloads or of one."""
+        records, names = self.records().between(*self.summary.window_s), list(self.summary.workloads)
+        return records.take(records.workload == names.index(workload)) if workload else records
+
     def prediction(self) -> Summary | None:
         """What the simulator expected of this run, if its scenario names a profile."""
         path = self.folder / PREDICTION_FILE

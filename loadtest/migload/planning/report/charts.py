@@ -40,5 +40,5 @@ def load_chart(plan: Plan) -> Chart:
     chart = Chart(
         sentences.marked(plan, "Traffic and capacity"), "requests/s", wide=True, height=120 + 36 * len(names)
     )
-    chart.bars("Traffic", names, [model.rate for model in models], colour=colour(0), horizontal=True)
-    return chart.bars("Capacity", names, [m.capacity_rps for m in models], colour=colour(1), horizontal=True)
+    chart.bars("Traffic", names, [model.rate for model in models], colour=colour(0))
+    return chart.bars("Capacity", names, [m.capacity_rps for m in models], colour=colour(1))

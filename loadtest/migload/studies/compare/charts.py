@@ -28,7 +28,6 @@ def capacities(layouts: Sequence[LayoutResult], base_rps: float, coloured: int) 
         "capacity",
         [layout.name for layout in layouts],
         [capacity.rps for capacity in found],
-        horizontal=True,
         marker={"color": [colour(at) if at < coloured else QUIET_COLOUR for at in range(len(layouts))]},
         error_x={"array": [max(0, gap) for gap in above], "arrayminus": below, "color": _INK},
         text=[capacity_cell(capacity) for capacity in found],

@@ -47,9 +47,8 @@ def _add_up(chain: PlannedChain, runs: Sequence[Run]) -> tuple[bool, str]:
 
 def _slowest_ms(run: Run, name: str, share: float) -> float:
     """The time within which `share` of a workload's requests succeeded. It is 0 if the run had none."""
-    if name not in (names := list(run.summary.workloads)):
+    if name not in run.summary.workloads:
         return 0.0
-    records = run.records().between(*run.summary.window_s)
-    own = records.take(records.workload == names.index(name))
+    own = run.measured(name)
     times_ms = np.where(own.ok, own.values_ns() / NS_PER_MS, np.inf)
     return float(np.quantile(times_ms, share, method="inverted_cdf")) if len(own) else 0.0

@@ -30,9 +30,7 @@ def blamed_models(run: Run, plan: Plan) -> set[str]:
         or (judged and result.verdict == "none" and result.ok < 0.99 * result.scheduled)
     }
     if chained := {name for name in names if results[name].chain and results[name].verdict == "missed"}:
-        steps = blamed_steps(
-            run.records().between(*run.summary.window_s), run.scenario.workloads, plan.chains
-        )
+        steps = blamed_steps(run.measured(), run.scenario.workloads, plan.chains)
         names = names - chained | (steps or chained)
     return {results[name].model for name in names}
 

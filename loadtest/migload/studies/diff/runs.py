@@ -16,9 +16,8 @@ from migload.common.units import NS_PER_MS
 from migload.common.wording import number
 from migload.results.confidence import assess, percentile_intervals
 from migload.results.folder import Run
-from migload.results.records import Records
 from migload.results.summary import WorkloadResult
-from migload.scenario.slo import REQUEST_METRICS, Bound
+from migload.scenario.slo import REQUEST_METRICS
 from migload.scenario.workload import Workload
 from migload.studies.diff.document import Change, Diff, stale_profile
 
@@ -88,9 +87,8 @@ def _times(run: Run, name: str) -> dict[str, dict[str, _Estimate | None]]:
     if result.chain and result.end_to_end_ms:
         times["end_to_end_"] = result.end_to_end_ms, result.chain.interval_ms
     for metric in REQUEST_METRICS:
-        if (figures := getattr(result, f"{metric}_ms")) and (
-            values_ns := _measured(run, name).observed_ns(metric)
-        ) is not None:
+        figures = getattr(result, f"{metric}_ms")
+        if figures and (values_ns := run.measured(name).observed_ns(metric)) is not None:
             ranges = percentile_intervals(values_ns / NS_PER_MS, [float(level[1:]) for level in _LEVELS])
             times[f"{metric}_"] = figures, dict(zip(_LEVELS, ranges, strict=True))
     return {
@@ -106,7 +104,7 @@ def _shares(name: str, before: Run, after: Run, tolerance: float) -> Iterator[Ch
     old, new = before.summary.workloads[name], after.summary.workloads[name]
     if not (old.scheduled and new.scheduled):
         return
-    same_slo = _headline(before, name) == _headline(after, name)
+    same_slo = _workload(before, name).headline == _workload(after, name).headline
     if same_slo and old.attainment is not None and new.attainment is not None:
         first, second = (_Estimate(r.attainment or 0, *(r.attainment_interval or _OPEN)) for r in (old, new))
         least = max(tolerance * (1 - old.attainment), _LEAST_SHARE)
@@ -157,13 +155,8 @@ def _change(
     return change
 
 
-def _measured(run: Run, name: str) -> Records:
-    records = run.records().between(*run.summary.window_s)
-    return records.take(records.workload == list(run.summary.workloads).index(name))
-
-
 def _failed(run: Run, name: str) -> _Estimate:
-    failed = ~_measured(run, name).ok
+    failed = ~run.measured(name).ok
     return _Estimate(float(failed.mean()), *(assess(failed, 0.5).interval or _OPEN))
 
 
@@ -190,10 +183,6 @@ def _workload(run: Run, name: str) -> Workload:
     return next(workload for workload in run.scenario.workloads if workload.name == name)
 
 
-def _headline(run: Run, name: str) -> Bound | None:
-    return _workload(run, name).headline
-
-
 def _obstacles(before: Run, after: Run) -> Iterator[str]:
     """Why the two cannot be compared."""
     for run in (before, after):
@@ -214,7 +203,7 @@ def _notes(before: Run, after: Run) -> Iterator[str]:
     for name in after.summary.workloads:
         if name not in before.summary.workloads:
             yield f"'{name}' is only in {after.folder}, so it is left out."
-        elif _headline(before, name) != _headline(after, name):
+        elif _workload(before, name).headline != _workload(after, name).headline:
             yield f"'{name}' has another SLO in each run, so its attainment is left out."
     backends = [{server.backend for server in run.manifest.endpoints} - {None} for run in (before, after)]
     if all(backends) and backends[0] != backends[1]:

@@ -146,8 +146,7 @@ def _verdict(run: Run) -> Verdict:
     summary, scenario = run.summary, run.scenario
     if not summary.complete:
         return "invalid"
-    measured = run.records().between(*summary.window_s)
-    overloaded = overload(scenario.workloads, measured, summary.duration_s, steady=is_steady(scenario))
+    overloaded = overload(scenario.workloads, run.measured(), summary.duration_s, steady=is_steady(scenario))
     unsustained = not run.manifest.faults and any(result.unsustained for result in summary.workloads.values())
     return "missed" if unsustained or (overloaded and summary.verdict == "met") else summary.verdict
 
