@@ -35,30 +35,15 @@ __all__ = [
     "simulate",
 ]
 
-_HOMES = {
-    "BadInput": "common.errors",
-    "CannotMeasure": "common.errors",
-    "MigloadError": "common.errors",
-    "NoPlan": "planning.plan",
-    "Plan": "planning.plan",
-    "Run": "results.folder",
-    "Scenario": "scenario.schema",
-    "Summary": "results.summary",
-    "capacity": "api",
-    "compare": "api",
-    "confirm": "api",
-    "load_scenario": "scenario.files",
-    "open_run": "results.folder",
-    "plan": "api",
-    "run_scenario": "api",
-    "simulate": "api",
-}
+# The quickest to import come first.
+_HOMES = ("common.errors", "scenario.files", "results.folder", "planning.plan", "api")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'migload' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"migload.{_HOMES[name]}"), name)
+    for home in _HOMES if name in __all__ else ():
+        if found := getattr(importlib.import_module(f"migload.{home}"), name, None):
+            return found
+    raise AttributeError(f"module 'migload' has no attribute '{name}'")
 
 
 def __dir__() -> list[str]:
