@@ -3,12 +3,25 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
+
+from support.preloaded import run_forked
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 LOCUSTFILE = ROOT / "loadtest" / "mig_serving.py"
+TIMEOUT_S = 240
+
+
+def _environment():
+    """Without what pytest and migload set in this process as tests go by."""
+    passing = ("PYTEST_CURRENT_TEST", "GRPC_VERBOSITY")
+    return {key: value for key, value in os.environ.items() if key not in passing} | {"COLUMNS": "200"}
+
+
+_USUAL = _environment()
 
 
 def start(program, *args, env=None, cwd=None):
@@ -16,7 +29,7 @@ def start(program, *args, env=None, cwd=None):
     prefix = ["-f", LOCUSTFILE] if program == "locust" else []
     return subprocess.Popen(
         [str(part) for part in (BIN / program, *prefix, *args)],
-        env=os.environ | {"COLUMNS": "200"} | {key: str(value) for key, value in (env or {}).items()},
+        env=_environment() | {key: str(value) for key, value in (env or {}).items()},
         cwd=cwd,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -26,7 +39,7 @@ def start(program, *args, env=None, cwd=None):
     )
 
 
-def finish(process, timeout=240):
+def finish(process, timeout=TIMEOUT_S):
     try:
         stdout, stderr = process.communicate(timeout=timeout)
     finally:
@@ -36,7 +49,13 @@ def finish(process, timeout=240):
 
 
 def migload(*args, env=None, cwd=None):
-    return finish(start("migload", *args, env=env, cwd=cwd))
+    """With an environment of its own, or from a thread, it starts a new Python, as `start` does."""
+    usual = not env and _environment() == _USUAL and threading.current_thread() is threading.main_thread()
+    if not (usual and sys.platform == "linux"):
+        return finish(start("migload", *args, env=env, cwd=cwd))
+    done = run_forked([str(part) for part in (BIN / "migload", *args)], _USUAL, cwd or Path.cwd(), TIMEOUT_S)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
 
 
 def locust(*args, env=None, cwd=None):
