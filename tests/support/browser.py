@@ -9,6 +9,8 @@ import pytest
 LAPTOP = {"width": 1280, "height": 800}
 PHONE = {"width": 390, "height": 844}
 
+# The first has no window around the page, and takes half the CPU.
+_PROGRAMS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 _OVERPRINTED = """() => [...document.querySelectorAll("figure")].flatMap((figure) => {
     const labels = [...figure.querySelectorAll(".textpoint text, .xtick text, .ytick text")]
         .filter((label) => label.checkVisibility({ visibilityProperty: true }))
@@ -40,7 +42,7 @@ def browse(target, viewport=LAPTOP, within=None):
 
     The block fails on a console error, a dialog or a request to anywhere else than it or `within`.
     """
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    program = next(filter(None, map(shutil.which, _PROGRAMS)), None)
     if program is None:
         pytest.skip("there is no chromium on PATH")
     from playwright.sync_api import sync_playwright
