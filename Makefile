@@ -9,6 +9,8 @@ STAMP := $(VENV)/.installed-$(RUNTIME)
 # constraints.txt holds the builds for `cpu` and `gpu`. The other extras pin their own.
 OWN_PINS_gpu-sm100 := onnxruntime-gpu
 OWN_PINS_gpu-cuda12 := onnxruntime-gpu|torch|triton|cuda-bindings
+# With this set, every process would compile the tests and their helpers again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-quick test-gpu test-cluster servers lint schema pins
 
@@ -32,10 +34,10 @@ $(STAMP): pyproject.toml constraints.txt
 demo: setup
 	$(BIN)/migload demo
 
-# Most slow tests wait more than they work, so two run at once.
+# Most slow tests wait about as long as they work, so two cores serve more than two workers.
 test: setup
 	$(BIN)/pytest -m "alone and not gpu"
-	$(BIN)/pytest -m "not alone and not gpu" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not alone and not gpu" --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test-quick: setup
 	$(BIN)/pytest -m "not slow and not gpu" --numprocesses 2 --dist loadfile

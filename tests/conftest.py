@@ -41,5 +41,12 @@ def _awake_when_alone(request):
         yield
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that the quick ones keep every worker busy to the end."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
+
+
 def pytest_collection_finish():
     assert not monkey.is_anything_patched(), "Locust has patched this process: import support.locusts first"
