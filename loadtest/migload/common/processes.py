@@ -143,3 +143,12 @@ def own_command() -> list[str]:
 
 def usable_cpus() -> list[int]:
     return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = (
+        ", by a person, a scheduler, or the kernel if memory ran short" if -status == signal.SIGKILL else ""
+    )
+    return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"

@@ -1,18 +1,14 @@
 """Keeping a model repository in step with the models that a scenario asks for."""
 
-import os
-import sys
-import tempfile
-import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from migload.common.errors import BadInput, CannotMeasure
+from migload.common.errors import BadInput
 from migload.common.extras import require
-from migload.common.files import read_document, write_atomically, write_document
-from migload.common.processes import Child
+from migload.common.files import write_atomically, write_document
 from migload.common.progress import step, warn
 from migload.common.signals import shielded
+from migload.common.torch_process import TorchProcess
 from migload.models.config import (
     CONFIG_FILE,
     ONNX_BACKEND,
@@ -23,7 +19,6 @@ from migload.models.config import (
 )
 from migload.models.entries import check_model_name, read_entries
 from migload.models.exported_config import DEFAULT_MAX_BATCH, exported_config
-from migload.models.exporter import FAILURE_FILE, JOBS_FILE, Failure, Jobs
 from migload.models.locks import exclusive
 from migload.models.specs import check_spec
 from migload.models.stamp import GRAPH_FILE, Stamp, read_stamp
@@ -125,36 +120,15 @@ def _is_configured(folder: Path, spec: ModelSpec) -> bool:
 def _export(repository: Path, specs: Mapping[str, ModelSpec]) -> None:
     """One process converts them all, since importing torch takes as long as an export."""
     # Inside the repository, so that a finished graph moves into place in one step.
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=repository, ignore_cleanup_errors=True) as folder:
-        workspace = Path(folder)
-        write_document(workspace / JOBS_FILE, Jobs(specs=list(specs.values())))
-        argv = [sys.executable, "-P", "-m", "migload.models.exporter", str(workspace)]
-        # Export needs no GPU, and those of this host may be other people's.
-        env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-        with Child(argv, env=env, log=workspace / "log", cleanup=["rm", "-rf", "--", folder]) as child:
-            for index, (name, spec) in enumerate(specs.items()):
-                with step(f"Exporting {name}" + ("" if name == spec.source else f" from {spec.source}")):
-                    stamp = _await_stamp(child, workspace / str(index), name)
-                    _install(repository / name, spec, stamp, workspace / str(index))
-                for warning in stamp.warnings:
-                    warn(f"Model '{name}': {warning}")
-
-
-def _await_stamp(child: Child, draft: Path, name: str) -> Stamp:
-    while True:
-        status = child.poll()
-        if (draft / STAMP_FILE).exists():
-            return read_document(draft / STAMP_FILE, Stamp)
-        if (draft / FAILURE_FILE).exists():
-            failure = read_document(draft / FAILURE_FILE, Failure)
-            kind = BadInput if failure.is_bad_input else CannotMeasure
-            raise kind(f"Cannot export '{name}': {failure.message}")
-        if status is not None:
-            last = " ".join((draft.parent / "log").read_text(errors="replace").strip().splitlines()[-1:])
-            raise CannotMeasure(
-                f"The export of '{name}' ended with status {status}. Check free memory and disk. {last}"
-            )
-        time.sleep(0.05)
+    with TorchProcess("migload.models.exporter", under=repository) as process:
+        for index, (name, spec) in enumerate(specs.items()):
+            with step(f"Exporting {name}" + ("" if name == spec.source else f" from {spec.source}")):
+                (draft := process.folder / str(index)).mkdir()
+                process.send((spec, draft))
+                stamp = process.receive(f"Cannot export '{name}'")
+                _install(repository / name, spec, stamp, draft)
+            for warning in stamp.warnings:
+                warn(f"Model '{name}': {warning}")
 
 
 def _install(folder: Path, spec: ModelSpec, stamp: Stamp, draft: Path) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from migload.common.errors import MigloadError
 from migload.common.progress import step
 from migload.common.wording import plural
-from migload.run.training import WARM_UP_STEPS, Trainer, start_trainer, training_spec
+from migload.run.training import WARM_UP_STEPS, Trainer, training_spec
 from migload.scenario.layout import Neighbour, SliceSpec
 from migload.scenario.schema import Scenario
 from migload.serving.layout import Slice
@@ -35,20 +36,19 @@ class Neighbours(ExitStack):
         return {cpu for where, _ in self._jobs for cpu in where.cpus or ()}
 
     def pids(self) -> set[int]:
-        return {trainer.pid for trainer in list(self._trainers.values()) if not trainer.failure()}
+        return {trainer.pid for trainer in list(self._trainers.values()) if trainer.poll() is None}
 
     def start(self, scenario: Scenario) -> None:
         """Return once every job is stepping. One that has died is started again."""
-        due = [
-            at for at in range(len(self._jobs)) if at not in self._trainers or self._trainers[at].failure()
-        ]
+        running = {at for at, trainer in self._trainers.items() if trainer.poll() is None}
+        due = [at for at in range(len(self._jobs)) if at not in running]
         if not due:
             return
         with step(f"Starting {plural(len(due), 'training neighbour')}"):
             for at in due:
                 where, job = self._jobs[at]
                 spec = training_spec(scenario, job.train)
-                trainer = self.enter_context(start_trainer(job.train, spec, where, self._log_folder))
+                trainer = self.enter_context(Trainer(job.train, spec, where, self._log_folder))
                 trainer.train(job.batch, job.length)
                 self._trainers[at] = trainer
             for at in due:
@@ -68,9 +68,10 @@ class Neighbours(ExitStack):
 
 def _account(where: Slice, job: Neighbour, trainer: Trainer, start_s: float) -> str:
     place = where.name + ("" if where.start is None else f" at {where.start}")
-    if failure := trainer.failure():
+    try:
+        ends_s = trainer.steps()
+    except MigloadError as failure:
         return f"The neighbour on {place} died, so part of this run went without it. Run again. {failure}"
-    ends_s = trainer.steps()
     count, elapsed_s = len(ends_s) - bisect_left(ends_s, start_s), time.monotonic() - start_s
     power = " The GPU's power and energy include its work." if where.gpu else ""
     return (

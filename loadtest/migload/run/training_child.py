@@ -1,23 +1,20 @@
 """The process that trains: forward, loss, backward and an SGD update on generated data, step after step."""
 
 import resource
-import sys
 import time
-import traceback
+from array import array
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
-from migload.common.channel import Channel, Closed
-from migload.common.errors import BadInput, CannotMeasure, MigloadError
+from migload.common.errors import BadInput, CannotMeasure
 from migload.models.builders import TorchModel, build_model
 from migload.models.signature import BATCH
-from migload.run.training import Build, Built, Steps, Train, TrainingFailed
-from migload.scenario.servers import ModelSpec
 
 _REPORT_PERIOD_S = 0.05
 # Small enough for any model to stay finite for days, since NaNs and denormals change a step's time.
@@ -25,31 +22,18 @@ _LEARNING_RATE = 1e-5
 _SHARE_OF_FREE_MEMORY = 0.9
 
 
-def main() -> None:
-    channel = Channel.inherited(int(sys.argv[1]))
-    try:
-        _serve(channel)
-    except Closed:
-        return
-    except Exception as error:
-        traceback.print_exc()
-        text = str(error) if isinstance(error, MigloadError) else f"{type(error).__name__}: {error}"
-        channel.send(TrainingFailed(text[:1000], isinstance(error, BadInput)))
-
-
-def _serve(channel: Channel) -> None:
-    setup = channel.expect(Build)
-    spec, device = ModelSpec.model_validate_json(setup.spec_json), "cuda" if setup.on_gpu else "cpu"
+def work(connection: Connection) -> None:
+    spec, device = connection.recv()
     model = build_model(spec)
     _move(model, device)
     sizes = (pair for tensor in model.inputs for pair in zip(tensor.dims, tensor.shape(1), strict=True))
     varying = [(dim, size) for dim, size in sizes if isinstance(dim, str)]
     if (BATCH, 1) not in varying:
         raise BadInput("no input has a batch dimension. Start each with one, like float32:batch,3,224,224.")
-    channel.send(Built(next((size for dim, size in varying if dim != BATCH), None)))
-    order = channel.expect(Train)
+    connection.send(next((size for dim, size in varying if dim != BATCH), None))
     while True:
-        order = _train(channel, order, _stepper(model, order, device, half=spec.fp16))
+        batch, length, steps_file = connection.recv()
+        _train(connection, steps_file, _stepper(model, batch, length, device, half=spec.fp16))
 
 
 def _move(model: TorchModel, device: str) -> None:
@@ -73,13 +57,15 @@ def _limit_memory() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + free, hard))
 
 
-def _stepper(model: TorchModel, order: Train, device: str, *, half: bool) -> Callable[[], None]:
+def _stepper(
+    model: TorchModel, size: int, length: int | None, device: str, *, half: bool
+) -> Callable[[], None]:
     """A function that takes one step, and returns once the device has finished it."""
     on_gpu = device == "cuda"
     if on_gpu:
         # Memory still cached from the previous size would count towards this one.
         torch.cuda.empty_cache()
-    batch = [tensor.to(device) for tensor in model.example(order.batch, order.length)]
+    batch = [tensor.to(device) for tensor in model.example(size, length)]
     optimiser = torch.optim.SGD(model.module.parameters(), lr=_LEARNING_RATE, momentum=0.9)
     scaler = torch.amp.GradScaler(enabled=half and on_gpu)
 
@@ -111,18 +97,13 @@ def _loss(outputs: tuple[Any, ...]) -> Any:
     return sum(losses)
 
 
-def _train(channel: Channel, order: Train, step: Callable[[], None]) -> Train:
-    """Step until the next order comes, and return that."""
-    ends_s, reported_s = [], 0.0
-    while True:
-        step()
-        ends_s.append(time.monotonic())
-        if ends_s[-1] - reported_s >= _REPORT_PERIOD_S:
-            channel.send(Steps(order.number, ends_s))
-            ends_s, reported_s = [], ends_s[-1]
-            if isinstance(following := channel.receive(0), Train):
-                return following
-
-
-if __name__ == "__main__":
-    main()
+def _train(connection: Connection, steps_file: Path, step: Callable[[], None]) -> None:
+    """Step until the next order comes. Their ends go to a file, as a pipe could fill and stall them."""
+    ends_s, reported_s = array("d"), 0.0
+    with steps_file.open("ab", buffering=0) as file:
+        while ends_s or not connection.poll():
+            step()
+            ends_s.append(time.monotonic())
+            if ends_s[-1] - reported_s >= _REPORT_PERIOD_S:
+                file.write(ends_s)
+                ends_s, reported_s = array("d"), ends_s[-1]

@@ -1,7 +1,6 @@
 """What a Triton log says of why the server failed."""
 
 import re
-import signal
 
 from migload.gpu.faults import find_fault
 from migload.serving.docker import docker_cause
@@ -20,15 +19,6 @@ _NO_GPU = re.compile("no GPUs are available|fell back to the CPU")
 
 def port_taken(log: str) -> bool:
     return any(sign in log for sign in ("already in use", "port is already allocated", "couldn't bind"))
-
-
-def describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    hint = (
-        ", by a person, a scheduler, or the kernel if memory ran short" if -status == signal.SIGKILL else ""
-    )
-    return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
 
 
 def find_cause(log: str) -> str | None:

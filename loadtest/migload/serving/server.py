@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from migload.common.errors import CannotMeasure
-from migload.common.processes import Child, free_port
+from migload.common.processes import Child, describe_exit, free_port
 from migload.common.signals import shielded
 from migload.common.wording import duration
 from migload.gpu.mps import terminate_clients
 from migload.serving.launchers import Launch, Recipe
-from migload.serving.logs import describe_exit, port_taken
+from migload.serving.logs import port_taken
 from migload.serving.staging import stage
 from migload.telemetry.tenants import with_descendants
 

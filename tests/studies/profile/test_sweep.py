@@ -11,11 +11,11 @@ from typer.testing import CliRunner
 from migload.cli.profile import app
 from migload.common.errors import BadInput, CannotMeasure
 from migload.common.files import locked, write_document
+from migload.common.processes import describe_exit
 from migload.gpu.spec import PowerSetting
 from migload.profiles.rows import ProfileRow, write_profile
 from migload.run.options import RunOptions
 from migload.scenario.files import build_scenario
-from migload.serving.logs import describe_exit
 from migload.studies.profile.figures import batch_ends_s, failure, gpu_activity, timing, turns_s
 from migload.studies.profile.setup import scenario_from_flags, survey
 from migload.studies.profile.study import Profiling

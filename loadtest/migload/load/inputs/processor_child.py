@@ -1,12 +1,8 @@
-"""The process that runs a Hugging Face tokenizer or image processor, as transformers may load torch.
+"""The work of the process that runs a Hugging Face tokenizer or image processor."""
 
-`python -m migload.load.inputs.processor_child FILE` replaces the job in FILE with its result.
-"""
-
-import pickle
 import sys
 from importlib.util import find_spec
-from pathlib import Path
+from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
@@ -64,19 +60,10 @@ def _load(kind: str, name: str, noun: str) -> Any:
         ) from error
 
 
-def main(file: Path) -> None:
-    job: ProcessorJob = pickle.loads(file.read_bytes())
+def work(connection: Connection) -> None:
+    job: ProcessorJob = connection.recv()
     if job.is_text or not find_spec("torchvision"):
         # transformers then starts in a third of the time.
         modules: dict[str, Any] = sys.modules
         modules["torch"] = None
-    result: Processed | BadInput
-    try:
-        result = tokenise(job) if job.is_text else process_images(job)
-    except BadInput as error:
-        result = error
-    file.write_bytes(pickle.dumps(result))
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    connection.send(tokenise(job) if job.is_text else process_images(job))

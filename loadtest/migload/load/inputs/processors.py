@@ -1,19 +1,15 @@
 """Texts and images as tensors, made by a Hugging Face processor before the clock starts."""
 
-import os
-import pickle
-import sys
-import tempfile
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from migload.common.errors import BadInput, CannotMeasure
+from migload.common.errors import BadInput
 from migload.common.extras import require
-from migload.common.processes import Child
 from migload.common.progress import step
+from migload.common.torch_process import TorchProcess
 from migload.common.wording import plural
 from migload.load.inputs.tensors import Tensor
 from migload.models.stamp import file_marks
@@ -79,19 +75,7 @@ def process(workload: Workload, raw: RawSamples) -> Processed:
 @lru_cache(maxsize=32)
 def _run(job: ProcessorJob) -> Processed:
     amount = plural(len(job.items), "text" if job.is_text else "image")
-    with tempfile.TemporaryDirectory(prefix="migload-") as folder, step(f"Preparing {amount}"):
-        file, log = Path(folder, "job"), Path(folder, "log")
-        file.write_bytes(pickle.dumps(job))
-        argv = [sys.executable, "-P", "-m", "migload.load.inputs.processor_child", str(file)]
-        env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-        with Child(argv, env=env, log=log, cleanup=["rm", "-f", "--", str(file)]) as child:
-            if status := child.process.wait():
-                last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-                raise CannotMeasure(
-                    f"The processor of {job.processor} ended with status {status}: {last}\n"
-                    "Name another with 'processor', or give 'data' as tensors."
-                )
-            result: Processed | BadInput = pickle.loads(file.read_bytes())
-        if isinstance(result, BadInput):
-            raise result
+    with step(f"Preparing {amount}"), TorchProcess("migload.load.inputs.processor_child") as child:
+        child.send(job)
+        result: Processed = child.receive(f"The 'processor' could not prepare {amount}")
     return result

@@ -17,7 +17,7 @@ from migload.results.folder import Run
 from migload.results.summary import Verdict
 from migload.run.options import RunOptions
 from migload.run.testbed import open_testbed
-from migload.run.training import WARM_UP_STEPS, Trainer, start_trainer, training_spec
+from migload.run.training import WARM_UP_STEPS, Trainer, training_spec
 from migload.scenario.layout import Neighbour
 from migload.scenario.schema import Scenario
 from migload.scenario.slo import precedence
@@ -67,7 +67,7 @@ def training_trials(
     spec, logs = training_spec(scenario, job.train), study.folder / "logs"
     with reserve_slices(plan_slices(scenario, layout), logs, yes=yes) as held, ExitStack() as stack:
         with step(f"Starting the training of {job.train}"):
-            trainers = [stack.enter_context(start_trainer(job.train, spec, s, logs)) for s in held.slices]
+            trainers = [stack.enter_context(Trainer(job.train, spec, s, logs)) for s in held.slices]
             for trainer in trainers:
                 trainer.train(job.batch, job.length)
             for trainer in trainers:

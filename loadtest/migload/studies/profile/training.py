@@ -9,7 +9,7 @@ import numpy as np
 
 from migload.common.csv_output import write_csv
 from migload.common.files import FORMAT
-from migload.run.training import WARM_UP_STEPS, Trainer, start_trainer, training_spec
+from migload.run.training import WARM_UP_STEPS, Trainer, training_spec
 from migload.scenario.schema import Scenario
 from migload.serving.slices import cpu_env
 from migload.studies.profile.figures import LEAST_BATCHES, Figures, timing, turns_s
@@ -59,7 +59,7 @@ def open_training(
         where = replace(where, env=cpu_env(threads))
     with ExitStack() as stack:
         trainers = [
-            stack.enter_context(start_trainer(point.model, spec, where, reserved.folder / "logs"))
+            stack.enter_context(Trainer(point.model, spec, where, reserved.folder / "logs"))
             for _ in range(point.instances)
         ]
         stack.callback(reserved.pids.clear)
