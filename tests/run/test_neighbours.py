@@ -12,7 +12,7 @@ from migload.run.options import RunOptions
 from migload.run.testbed import open_testbed
 from migload.scenario.files import build_scenario
 from migload.serving.emulation import Emulation
-from migload.serving.layout import cpu_specs, planned_cpu_slice
+from migload.serving.layout import cpu_slices
 from support.commands import wait_until
 from support.factories.nets import source
 from support.triton import echo_model
@@ -41,7 +41,7 @@ def test_a_run_says_that_it_had_a_neighbour_on_its_slice(tmp_path):
     with open_testbed(scenario, None, tmp_path / "logs", RunOptions(quiet=True)) as testbed:
         run = testbed.measure(scenario, tmp_path / "run")
         (trainer,) = trainers()
-        assert tuple(trainer.cpu_affinity()) == testbed.fleet.servers[0].cpus
+        assert tuple(trainer.cpu_affinity()) == testbed.fleet.servers[0].where.cpus
     (said,) = (warning for warning in run.summary.warnings if "neighbour" in warning)
     assert "had a neighbour on 1cpu: it trained net at batch 4" in said
     assert ", 0 steps" not in said
@@ -51,7 +51,7 @@ def test_a_run_says_that_it_had_a_neighbour_on_its_slice(tmp_path):
 @pytest.mark.slow
 def test_a_neighbour_that_dies_is_reported_and_started_again(tmp_path):
     scenario, warnings = beside("net", tmp_path), []
-    with Neighbours(list(map(planned_cpu_slice, cpu_specs(scenario.layouts["shared"]))), tmp_path) as jobs:
+    with Neighbours(cpu_slices(scenario.layouts["shared"]), tmp_path) as jobs:
         jobs.start(scenario)
         (pid,) = jobs.pids()
         with jobs.watching(warnings):

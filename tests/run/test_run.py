@@ -121,7 +121,10 @@ def test_too_many_pairs_are_refused_before_any_server_is_started_or_asked(tmp_pa
 
 def test_an_availability_trace_takes_whole_gpus_away(tmp_path):
     (trace := tmp_path / "t.json").write_text('{"metadata": {"gap_seconds": 60}, "data": [4, 2, 4]}')
-    servers = [SimpleNamespace(name=name, gpu=gpu) for name, gpu in (("a", "G0"), ("b", "G1"), ("c", "G1"))]
+    servers = [
+        SimpleNamespace(name=name, where=SimpleNamespace(gpu=gpu))
+        for name, gpu in (("a", "G0"), ("b", "G1"), ("c", "G1"))
+    ]
     steps = plan_steps(Preemption(trace=trace, speed=10, notice="1s", cold_start="2s"), servers)
     expected = [
         (at_s, action, place)

@@ -38,11 +38,18 @@ def test_each_slice_gets_its_own_core_and_settings_on_loopback(fleet_of, models)
     tuned = {"slice": "1cpu", "max_batch": 2, "queue_delay": "3ms", "instances": 2, "weight": 5}
     with fleet_of(["1cpu", tuned]) as fleet:
         first, second = fleet.servers
-        assert (fleet.device, first.launcher, first.weight, second.weight) == ("cpu", "embedded", 1, 5)
-        assert first.cpus != second.cpus
+        assert (fleet.device, first.launcher, first.where.server_weight, second.where.server_weight) == (
+            "cpu",
+            "embedded",
+            1,
+            5,
+        )
+        assert first.where.cpus != second.where.cpus
         for server in fleet.servers:
             threads = [thread.id for pid in server.pids() for thread in psutil.Process(pid).threads()]
-            assert {frozenset(os.sched_getaffinity(thread)) for thread in threads} == {frozenset(server.cpus)}
+            assert {frozenset(os.sched_getaffinity(thread)) for thread in threads} == {
+                frozenset(server.where.cpus)
+            }
             listening = [
                 c.laddr for c in psutil.Process(server.pid).net_connections() if c.status == "LISTEN"
             ]
@@ -61,7 +68,10 @@ def test_each_slice_gets_its_own_core_and_settings_on_loopback(fleet_of, models)
 def test_emulated_slices_hold_a_batch_for_its_interpolated_time(fleet_of):
     layout = [{"slice": "3g", "instances": 2}, {"slice": "1g", "max_batch": 4}]
     with fleet_of(layout, FleetOptions(factory=EMULATION)) as fleet:
-        assert [(s.slice, s.start, s.weight) for s in fleet.servers] == [("3g.40gb", 4, 3), ("1g.10gb", 0, 1)]
+        assert [(s.where.name, s.where.start, s.where.server_weight) for s in fleet.servers] == [
+            ("3g.40gb", 4, 3),
+            ("1g.10gb", 0, 1),
+        ]
         assert (fleet.gpus, [config_of(s).max_batch_size for s in fleet.servers]) == ([], [5, 4])
         for server, hold_s in zip(fleet.servers, (0.08, 0.04), strict=True):
             for _ in range(5):

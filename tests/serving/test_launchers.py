@@ -10,11 +10,12 @@ import psutil
 import pytest
 
 from migload.common.errors import BadInput, CannotMeasure
+from migload.scenario.layout import SliceSpec
 from migload.scenario.servers import ServerSpec
-from migload.serving.docker import DEFAULT_IMAGE
+from migload.serving.docker import DEFAULT_IMAGE, docker_cause
 from migload.serving.fleet import FleetOptions
 from migload.serving.launchers import Docker, Launch, Recipe, choose_launcher
-from migload.serving.logs import find_cause
+from migload.serving.layout import Slice
 from support.nvml import Host, uuid
 from support.triton import echo_model, embedded_command, infer, onnx_model
 
@@ -85,7 +86,7 @@ def test_docker_pulls_once_then_runs_and_removes_one_container_for_each_mig_devi
 ):
     folder = echo_model(models, "m", "instance_group { kind: KIND_CPU }")
     with fleet_of("4g+3g", YES, server={"launcher": "docker", "args": ["--log-verbose=0"]}) as fleet:
-        assert [(s.slice, s.gpu, s.launcher, s.backend) for s in fleet.servers] == [
+        assert [(s.where.name, s.where.gpu, s.launcher, s.backend) for s in fleet.servers] == [
             (name, uuid(0), "docker", "native") for name in ("4g.40gb", "3g.40gb")
         ]
         assert all(infer(server.url, "m", INPUT=ROW) and server.pids() for server in fleet.servers)
@@ -112,7 +113,12 @@ def test_mps_inside_one_mig_slice_beside_time_slicing_in_another(fleet_of, model
     ]
     with fleet_of(layout, YES, server={"launcher": "auto"}) as fleet:
         seen = [
-            (s.sharing, s.weight, env["CUDA_VISIBLE_DEVICES"], env.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"))
+            (
+                s.where.sharing,
+                s.where.server_weight,
+                env["CUDA_VISIBLE_DEVICES"],
+                env.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"),
+            )
             for s in fleet.servers
             for env in [psutil.Process(s.pid).environ()]
         ]
@@ -172,7 +178,8 @@ def test_a_docker_engine_that_is_down_is_reported_in_its_own_words(fleet_of, mod
 
 
 def docker_argv(tmp_path, env=None, cpus=None):
-    recipe = Recipe(Docker(None), [], tmp_path / "log", env or {}, cpus=cpus)
+    where = Slice(SliceSpec(slice="1g"), "1g", 1, cpus=cpus, env=env or {})
+    recipe = Recipe(Docker(None), [], tmp_path / "log", where)
     return recipe.launcher.command(Launch(recipe, "token", tmp_path, 9001, None)).argv
 
 
@@ -191,7 +198,7 @@ def test_without_nvidias_runtime_docker_gets_the_device_and_a_stale_cdi_spec_get
     put_on_path("docker", "echo 'runc nvidia-cdi '")
     assert values(docker_argv(tmp_path, {"CUDA_VISIBLE_DEVICES": "MIG-1"}), "--gpus") == ['"device=MIG-1"']
     log = "docker: Error response from daemon: CDI device injection failed: unresolvable CDI devices a=MIG-1"
-    assert "nvidia-ctk runtime configure" in find_cause(log)
+    assert "nvidia-ctk runtime configure" in docker_cause(log)
 
 
 def test_a_container_on_a_mac_is_published_on_loopback_with_its_cores_and_no_gpu(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from migload.models.entries import read_entries
 from migload.scenario.layout import SliceSpec
 from migload.serving.embedded import ensure_installed, stub_environment
 from migload.serving.launchers import Embedded, Recipe
+from migload.serving.layout import Slice
 from migload.serving.server import Server
 from migload.serving.staging import tuned_entries
 
@@ -23,8 +24,9 @@ def triton(repository, models=None, args=(), http=False):
     entries = tuned_entries(read_entries(repository, models), SliceSpec(slice="1cpu"), cores=1)
     with tempfile.TemporaryDirectory() as logs:
         env = {"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
+        where = Slice(SliceSpec(slice="1cpu"), "1cpu", 1, env=env)
         server = Server(
-            "test", Recipe(Embedded(), entries, Path(logs, "triton.log"), env, args, http), models
+            "test", Recipe(Embedded(), entries, Path(logs, "triton.log"), where, args, http), models
         )
         try:
             server.launch()

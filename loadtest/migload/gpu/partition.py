@@ -30,7 +30,8 @@ class GpuSlice:
     start: int | None
     gpu: str
     gpu_type: str
-    compute_slices: int
+    size: int
+    """Its compute slices."""
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,10 @@ from migload.telemetry.tenants import on_this_host
 
 
 def started_endpoints(fleet: Fleet) -> list[EndpointInfo]:
-    keys = EndpointInfo.model_fields.keys() - {"triton_version", "product", "behind"}
-    return [EndpointInfo(**{key: getattr(server, key) for key in keys}) for server in fleet.servers]
+    keys = ("name", "url", "protocol", "models", "launcher", "backend")
+    return [
+        EndpointInfo(**{key: getattr(s, key) for key in keys}, **s.where.as_recorded) for s in fleet.servers
+    ]
 
 
 def given_endpoints(scenario: Scenario) -> list[EndpointInfo]:

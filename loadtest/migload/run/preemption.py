@@ -47,7 +47,7 @@ def _from_trace(spec: Preemption, servers: Sequence[Server]) -> list[tuple[int, 
 
     assert spec.trace
     trace = read_availability(spec.trace)
-    machines = [server.gpu or server.name for server in servers]
+    machines = [server.where.gpu or server.name for server in servers]
     distinct = list(dict.fromkeys(machines))
     absences = []
     for place, machine in enumerate(machines):

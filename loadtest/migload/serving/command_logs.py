@@ -3,7 +3,6 @@
 import re
 
 from migload.gpu.faults import GpuFault, find_fault
-from migload.serving.docker import docker_cause
 
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 # vLLM puts its process's name, and then a level, a time and a place, before each line of a stack.
@@ -23,8 +22,6 @@ _NO_FILE = re.compile("(?i)no such file|does not exist")
 
 def command_cause(log: str, *, in_container: bool) -> str | None:
     """The last errors, or else the last lines, with the fix where that is known."""
-    if cause := docker_cause(log):
-        return cause
     lines = [_PREFIX.sub("", line).rstrip() for line in _COLOURS.sub("", log).splitlines()]
     lines = [line for line in lines if line]
     errors = [line for line in lines if _ERROR.search(line) and line[0] != " " and not _CHATTER.match(line)]

@@ -6,6 +6,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -33,14 +34,14 @@ _WRONG_PATH = (401, 403, 404, 405)
 
 
 class OwnServer(Launcher):
-    """It starts the server of one model. `values` fill the placeholders that depend on the slice."""
+    """It starts the server of one model."""
 
     backend = None
     title = "The server"
     poll_s = 0.1
 
-    def __init__(self, model: str, spec: ModelServer, values: Mapping[str, int]) -> None:
-        self.model, self.spec, self._values = model, spec, values
+    def __init__(self, model: str, spec: ModelServer) -> None:
+        self.model, self.spec = model, spec
         self.protocol, self.ready_timeout_s = spec.protocol, spec.ready_timeout
         self._wrong_since: dict[str, float] = {}
 
@@ -52,7 +53,8 @@ class OwnServer(Launcher):
         if is_listening(docker.LOOPBACK, launch.port):
             raise CannotMeasure(f"Port {launch.port} is taken. End what listens there, or choose another.")
         host = docker.listening_address() if self.spec.image else docker.LOOPBACK
-        values = {**self._values, "model": self.model, "host": host, "port": launch.port}
+        values: dict[str, object] = {"model": self.model, "host": host, "port": launch.port}
+        values |= launch.recipe.where.placeholders(self.spec)
         values |= {name: free_port() for name in self.spec.spare_ports}
         return self._command(launch, self.spec.filled_command(values), self.spec.plain_env(values))
 
@@ -128,7 +130,7 @@ class OnHost(OwnServer):
         words = [str(Path(word).expanduser()) if word.startswith("~/") else word for word in argv[1:]]
         return Command(
             [self._program(), *words],
-            {**launch.recipe.env, **env, **self._secrets(), _MARK: launch.token},
+            {**launch.recipe.where.env, **env, **self._secrets(), _MARK: launch.token},
             ["/bin/sh", "-c", _END_MARKED, "cleanup", f"{_MARK}={launch.token}"],
             self.spec.folder,
         )
@@ -154,8 +156,8 @@ class InContainer(OwnServer):
     name = "image"
     image: docker.Image
 
-    def __init__(self, model: str, spec: ModelServer, values: Mapping[str, int]) -> None:
-        super().__init__(model, spec, values)
+    def __init__(self, model: str, spec: ModelServer) -> None:
+        super().__init__(model, spec)
         self.image = docker.Image(str(spec.image), f"models.{model}.image", "run the command without 'image'")
 
     def check(self, backends: Mapping[str, str]) -> None:
@@ -168,10 +170,8 @@ class InContainer(OwnServer):
         self.image.check()
 
     def _command(self, launch: Launch, argv: list[str], env: dict[str, str]) -> Command:
-        recipe = launch.recipe
-        run = docker.run_command(
-            launch.token, {**recipe.env, **env}, recipe.cpus, [launch.port], host_ipc=recipe.shared_memory
-        )
+        where = replace(launch.recipe.where, env={**launch.recipe.where.env, **env})
+        run = docker.run_command(launch.token, where, [launch.port], host_ipc=launch.recipe.shared_memory)
         # Docker takes a secret from its own environment, so that no list of processes shows it.
         run += [flag for name in self._secrets() for flag in ("--env", name)]
         for mount in self.spec.mounts:
@@ -180,5 +180,5 @@ class InContainer(OwnServer):
         return Command([*run, self.image.name, *argv[1:]], self._secrets(), docker.removal(launch.token))
 
 
-def own_launcher(model: str, spec: ModelServer, values: Mapping[str, int] | None = None) -> OwnServer:
-    return (InContainer if spec.image else OnHost)(model, spec, values or {})
+def own_launcher(model: str, spec: ModelServer) -> OwnServer:
+    return (InContainer if spec.image else OnHost)(model, spec)

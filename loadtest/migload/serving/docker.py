@@ -6,11 +6,12 @@ import os
 import platform
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from migload.common.errors import BadInput, CannotMeasure
 from migload.common.progress import step
+from migload.serving.layout import Slice
 
 DEFAULT_IMAGE = "nvcr.io/nvidia/tritonserver:25.08-py3"
 REGISTER_RUNTIME = "sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl reload docker"
@@ -52,11 +53,9 @@ def check_image(image: str) -> str:
     return image
 
 
-def run_command(
-    name: str, env: Mapping[str, str], cpus: Sequence[int] | None, ports: Sequence[int], *, host_ipc: bool
-) -> list[str]:
-    """`docker run` up to the image. `env` and `cpus` are what would confine a process to the slice."""
-    env = dict(env)
+def run_command(name: str, where: Slice, ports: Sequence[int], *, host_ipc: bool) -> list[str]:
+    """`docker run` up to the image, for a container that is confined to a slice."""
+    env, cpus = dict(where.env), where.cpus
     argv = ["docker", "run", "--rm", "--name", name, "--ulimit", "memlock=-1"]
     # The container sees this device alone, and then needs no CUDA_VISIBLE_DEVICES.
     if device := env.pop("CUDA_VISIBLE_DEVICES", ""):

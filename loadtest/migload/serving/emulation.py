@@ -15,7 +15,7 @@ from migload.scenario.schema import Scenario
 from migload.scenario.workload import Length, Workload
 from migload.serving.factory import ServerFactory
 from migload.serving.launchers import EMULATED_BACKEND, Embedded, Launcher
-from migload.serving.layout import Slice, cpu_specs, gpu_layouts, planned_cpu_slice, planned_slices
+from migload.serving.layout import Slice, cpu_slices, gpu_layouts, planned_slices
 from migload.serving.slices import Reservation, cpu_env
 
 INPUT_LENGTH = 16
@@ -37,7 +37,7 @@ class Emulation(ServerFactory):
             raise BadInput("Emulation needs a layout. Add one to the scenario: `layouts: {seven: 7x1g}`.")
         layout = scenario.layouts[layout_name]
         if layout.on_cpu:
-            slices = [planned_cpu_slice(spec) for spec in cpu_specs(layout)]
+            slices = cpu_slices(layout)
         else:
             gpus, _ = gpu_layouts(layout, scenario.devices, self.gpu_type)
             slices = [where for i, gpu in enumerate(gpus) for where in planned_slices(gpu, f"emulated-{i}")]
@@ -90,7 +90,7 @@ def _board() -> str:
 
 def _emulated(where: Slice, first_slot: int) -> Slice:
     env = cpu_env(1) | {"MIGLOAD_BOARD": _board(), "MIGLOAD_FIRST_SLOT": str(first_slot)}
-    return replace(where, spec=where.spec.model_copy(update={"neighbour": None}), env=env)
+    return replace(where, env=env).with_spec(neighbour=None)
 
 
 def _entry(emulation: Emulation, scenario: Scenario, model: str, where: Slice) -> Entry:

@@ -89,8 +89,7 @@ def serve_on(
         ensure_round_trip()
     with ExitStack() as stack:
         log_folder.mkdir(parents=True, exist_ok=True)
-        placed = _servers(scenario, held.slices, launcher, log_folder, options)
-        servers = list(placed)
+        servers = _servers(scenario, held.slices, launcher, log_folder, options)
         stack.callback(_close, servers)
         kinds = Counter((s.recipe.launcher is launcher, s.launcher) for s in servers)
         starting = [
@@ -103,7 +102,7 @@ def serve_on(
             for server in servers:
                 server.wait_ready()
         for uuid, mps in held.mps.items():
-            mps.check_clients({s.name: s.pids() for s, where in placed.items() if where.uuid == uuid})
+            mps.check_clients({s.name: s.pids() for s in servers if s.where.uuid == uuid})
         warnings = held.warnings + (gpu_warnings(servers, options.generators) if held.gpus else [])
         warnings += dict.fromkeys(warning for server in servers for warning in server.warnings())
         yield Fleet(**vars(replace(held, warnings=warnings)), factory=options.factory, servers=servers)
@@ -153,34 +152,25 @@ def _servers(
     launcher: Launcher | None,
     log_folder: Path,
     options: FleetOptions,
-) -> dict[Server, Slice]:
-    placed: dict[Server, Slice] = {}
+) -> list[Server]:
+    servers: list[Server] = []
     for where in slices:
         held = servers_on(where.spec, scenario)
+        if where.gpu and held[1:]:
+            where = where.with_spec(sharing=where.sharing or "time-slicing")
         for models, own in held:
-            name = f"{where.name}-{len(placed)}"
+            name = f"{where.name}-{len(servers)}"
             log = (log_folder / f"{'server' if own else 'triton'}-{safe_name(name)}.log").absolute()
             if own:
-                recipe = Recipe(own_launcher(models[0], own, where.placeholders(own)), (), log, where.env)
+                recipe = Recipe(own_launcher(models[0], own), (), log, where)
             else:
                 assert launcher
                 entries = options.factory.entries(scenario, where)
-                recipe = Recipe(launcher, entries, log, where.env, scenario.server.args, options.http)
-            port = options.first_port and options.first_port + len(placed)
-            server = Server(
-                name=name,
-                recipe=replace(recipe, cpus=where.cpus, port=port, shared_memory=scenario.shared_memory),
-                models=models,
-                only_workloads=where.spec.workloads,
-                weight=where.server_weight,
-                slice=where.name,
-                start=where.start,
-                gpu=where.gpu,
-                gpu_type=where.gpu_type,
-                sharing=where.sharing or ("time-slicing" if where.gpu and held[1:] else None),
-            )
-            placed[server] = where
-    return placed
+                recipe = Recipe(launcher, entries, log, where, scenario.server.args, options.http)
+            port = options.first_port and options.first_port + len(servers)
+            recipe = replace(recipe, port=port, shared_memory=scenario.shared_memory)
+            servers.append(Server(name, recipe, models))
+    return servers
 
 
 def _close(servers: Sequence[Server]) -> None:

@@ -47,7 +47,7 @@ def _of_server(server: Server) -> Iterator[str]:
             on_gpu > 1
             and entry.backend == ONNX_BACKEND
             and server.backend == "embedded"
-            and server.sharing != "mps"
+            and server.where.sharing != "mps"
         ):
             yield (
                 f"The embedded Triton runs each instance of '{entry.name}' as a process, so they take turns "

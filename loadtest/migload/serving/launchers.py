@@ -16,6 +16,7 @@ from migload.models.entries import Entry
 from migload.scenario.protocols import DEFAULT_PROTOCOL
 from migload.scenario.servers import ServerSpec
 from migload.serving import docker, embedded
+from migload.serving.layout import Slice
 from migload.serving.logs import find_cause
 
 EMULATED_BACKEND = "emulated"
@@ -30,11 +31,9 @@ class Recipe:
     launcher: "Launcher"
     entries: Sequence[Entry]
     log: Path
-    env: Mapping[str, str] = field(default_factory=dict)
-    """With `cpus`, what confines a process to the slice."""
+    where: Slice
     args: Sequence[str] = ()
     http: bool = False
-    cpus: tuple[int, ...] | None = None
     port: int | None = None
     """By default, a free one."""
     shared_memory: bool = False
@@ -165,7 +164,7 @@ class Embedded(Launcher):
         if all(entry.backend == EMULATED_BACKEND for entry in launch.recipe.entries):
             # Completing a configuration starts one more Python for each model.
             argv.append("--disable-auto-complete-config")
-        return Command(argv, embedded.stub_environment() | dict(launch.recipe.env))
+        return Command(argv, embedded.stub_environment() | dict(launch.recipe.where.env))
 
 
 class Local(Launcher):
@@ -178,7 +177,7 @@ class Local(Launcher):
             )
 
     def command(self, launch: Launch) -> Command:
-        return Command(["tritonserver", *launch.triton_args()], launch.recipe.env)
+        return Command(["tritonserver", *launch.triton_args()], launch.recipe.where.env)
 
 
 class Docker(Launcher):
@@ -190,7 +189,7 @@ class Docker(Launcher):
 
     def command(self, launch: Launch) -> Command:
         recipe, ports = launch.recipe, [port for port in (launch.port, launch.http_port) if port]
-        argv = docker.run_command(launch.token, recipe.env, recipe.cpus, ports, host_ipc=recipe.shared_memory)
+        argv = docker.run_command(launch.token, recipe.where, ports, host_ipc=recipe.shared_memory)
         for folder in (launch.workspace, *(entry.folder for entry in recipe.entries if entry.folder)):
             argv += docker.mount_flags(folder, readonly=True)
         argv += [self.image.name, "tritonserver", *launch.triton_args(docker.listening_address())]

@@ -1,17 +1,19 @@
 """A layout, expanded to one record for each GPU and one for each slice. Nothing here needs the hardware."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from migload.common.errors import BadInput
 from migload.gpu import catalogue
 from migload.gpu.geometry import place
-from migload.gpu.notation import WHOLE_GPU, cpu_cores, slice_size
+from migload.gpu.notation import WHOLE_GPU, cpu_cores
 from migload.gpu.parted import read_parted
 from migload.gpu.spec import GpuSpec, check_offline
 from migload.scenario.layout import Layout, SliceSpec
 from migload.scenario.model_server import ModelServer
 from migload.scenario.schema import Scenario
+from migload.scenario.servers import Endpoint
 
 MAX_SERVERS = 20_000
 
@@ -54,6 +56,20 @@ class Slice:
         """Processes on one GPU take turns unless MPS runs them together."""
         return self.spec.sharing or ("time-slicing" if self.gpu and self.spec.servers > 1 else None)
 
+    @property
+    def as_recorded(self) -> dict[str, Any]:
+        """What a result says of the place of each of its servers."""
+        place = {"slice": self.name, "start": self.start, "gpu": self.gpu, "gpu_type": self.gpu_type}
+        traffic = {"only_workloads": self.spec.workloads, "weight": self.server_weight}
+        return {**place, **traffic, "sharing": self.sharing}
+
+    def endpoint(self, **keys: Any) -> Endpoint:
+        """One of its servers, as a scenario names it."""
+        return Endpoint(slice=self.name, workloads=self.spec.workloads, weight=self.server_weight, **keys)
+
+    def with_spec(self, **keys: Any) -> Self:
+        return replace(self, spec=self.spec.model_copy(update=keys))
+
 
 def triton_models(specs: Sequence[SliceSpec], scenario: Scenario) -> list[str]:
     own = scenario.own_servers
@@ -68,9 +84,10 @@ def servers_on(spec: SliceSpec, scenario: Scenario) -> list[tuple[list[str], Mod
     return [kind for kind in kinds for _ in range(spec.servers)]
 
 
-def cpu_specs(layout: Layout) -> list[SliceSpec]:
+def cpu_slices(layout: Layout) -> list[Slice]:
     _check_size(layout)
-    return [spec for group in layout.gpus for spec in _each(group.slices) * group.count]
+    specs = (spec for group in layout.gpus for spec in _each(group.slices) * group.count)
+    return [Slice(spec, spec.slice, cpu_cores(spec.slice) or 1) for spec in specs]
 
 
 def gpu_layouts(
@@ -111,10 +128,6 @@ def planned_slices(layout: GpuLayout, gpu: str) -> list[Slice]:
             layout.slices, place(kind, layout.spec.slices, layout.spec.starts), strict=True
         )
     ]
-
-
-def planned_cpu_slice(spec: SliceSpec) -> Slice:
-    return Slice(spec, spec.slice, slice_size(spec.slice) or 1)
 
 
 def _each(specs: Sequence[SliceSpec]) -> tuple[SliceSpec, ...]:

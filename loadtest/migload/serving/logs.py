@@ -3,7 +3,6 @@
 import re
 
 from migload.gpu.faults import find_fault
-from migload.serving.docker import docker_cause
 
 _PREFIX = re.compile(r'^[IWEF]\d{4} [\d:.]+ +\d+ [\w.]+:\d+\] "?|"$')
 _LOAD_FAILURE = re.compile(
@@ -23,8 +22,6 @@ def port_taken(log: str) -> bool:
 
 def find_cause(log: str) -> str | None:
     """The first model that failed to load, or else the last error."""
-    if known := docker_cause(log):
-        return known
     lines = [line for line in log.splitlines() if line.strip() and not _NOISE.search(line)]
     for line in lines:
         if failure := _LOAD_FAILURE.search(_message(line)):

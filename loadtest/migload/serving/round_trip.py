@@ -9,9 +9,11 @@ import numpy as np
 from migload.common.errors import CannotMeasure
 from migload.load.protocols.base import Refused
 from migload.load.protocols.grpc.single import infer_arrays
+from migload.scenario.layout import SliceSpec
 from migload.serving import embedded
 from migload.serving.emulation import INPUT_LENGTH, echo_entry
 from migload.serving.launchers import Embedded, Recipe
+from migload.serving.layout import Slice
 from migload.serving.server import Server
 from migload.serving.slices import cpu_env
 
@@ -30,7 +32,8 @@ def ensure_round_trip() -> None:
 def check_round_trip() -> None:
     with tempfile.TemporaryDirectory() as logs:
         entry = echo_entry("echo", len(_KNOWN), {INPUT_LENGTH: {1: 0.0}})
-        recipe = Recipe(Embedded(), [entry], Path(logs, "triton.log"), cpu_env(1))
+        where = Slice(SliceSpec(slice="1cpu"), "1cpu", 1, env=cpu_env(1))
+        recipe = Recipe(Embedded(), [entry], Path(logs, "triton.log"), where)
         with closing(Server("check", recipe, [entry.name])) as server:
             server.restart()
             # An output whose bytes do not fill its shape is refused, or cannot be read.

@@ -38,15 +38,8 @@ def serve_layout(
     try:
         with start_fleet(scenario, layout_name, folder, options) as fleet:
             endpoints = [
-                Endpoint(
-                    protocol=s.protocol,
-                    url=s.url,
-                    name=s.name,
-                    models=tuple(s.models),
-                    workloads=s.only_workloads,
-                    gpu=s.gpu,
-                    slice=s.slice,
-                    weight=s.weight,
+                s.where.endpoint(
+                    url=s.url, protocol=s.protocol, name=s.name, models=s.models, gpu=s.where.gpu
                 )
                 for s in fleet.servers
             ]

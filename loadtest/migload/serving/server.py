@@ -16,6 +16,7 @@ from migload.common.processes import Child, describe_exit, free_port
 from migload.common.signals import shielded
 from migload.common.wording import duration
 from migload.gpu.mps import terminate_clients
+from migload.serving.docker import docker_cause
 from migload.serving.launchers import Launch, Recipe
 from migload.serving.logs import port_taken
 from migload.serving.staging import stage
@@ -33,19 +34,12 @@ class Server:
     recipe: Recipe
     models: list[str]
     """Those that the slice names. Members of ensembles are loaded besides."""
-    only_workloads: tuple[str, ...] | None = None
-    weight: float = 1.0
-    slice: str | None = None
-    start: int | None = None
-    gpu: str | None = None
-    gpu_type: str | None = None
-    sharing: str | None = None
 
     def __post_init__(self) -> None:
+        self.where = self.recipe.where
         self.launcher = self.recipe.launcher.name
         self.backend = self.recipe.launcher.backend
         self.protocol = self.recipe.launcher.protocol
-        self.cpus = self.recipe.cpus
         self.after_restart: Callable[[], None] = lambda: None
         self._run: _Run | None = None
         self._keep_port = self.recipe.port is not None
@@ -108,7 +102,7 @@ class Server:
         launcher = self.recipe.launcher
         if run.stopped:
             return f"{launcher.title} {self.name} was stopped by migload."
-        cause = launcher.cause(run.log_tail())
+        cause = docker_cause(log := run.log_tail()) or launcher.cause(log)
         ending = f"{launcher.title} {self.name} {describe_exit(status)}"
         return f"{ending}{f': {cause}' if cause else '.'}\nIts log is {self.recipe.log}"
 
@@ -118,7 +112,7 @@ class Server:
             if not self._run:
                 return None
             try:
-                confirmed = terminate_clients(self.recipe.env, self.pids())
+                confirmed = terminate_clients(self.where.env, self.pids())
             finally:
                 self._run.kill()
         if confirmed:
@@ -162,7 +156,12 @@ class _Run:
             cleanup = ["/bin/sh", "-c", _CLEANUP, "cleanup", str(workspace), token, *command.cleanup]
             env = os.environ | dict(command.env)
             self.child = Child(
-                command.argv, env=env, log=recipe.log, cpus=recipe.cpus, cleanup=cleanup, cwd=command.cwd
+                command.argv,
+                env=env,
+                log=recipe.log,
+                cpus=recipe.where.cpus,
+                cleanup=cleanup,
+                cwd=command.cwd,
             )
         except BaseException:
             shutil.rmtree(workspace, ignore_errors=True)

@@ -13,9 +13,9 @@ from migload.gpu.notation import WHOLE_GPU
 from migload.gpu.nvml import why_no_gpu
 from migload.gpu.partition import GpuSlice, partition
 from migload.gpu.spec import GpuSpec
-from migload.scenario.layout import SliceSpec
+from migload.scenario.layout import Layout, SliceSpec
 from migload.scenario.schema import Scenario
-from migload.serving.layout import GpuLayout, Slice, cpu_specs, gpu_layouts, planned_cpu_slice
+from migload.serving.layout import GpuLayout, Slice, cpu_slices, gpu_layouts
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -62,7 +62,7 @@ def plan_slices(scenario: Scenario, layout_name: str | None) -> SlicePlan:
     """Check a layout against this machine, and change nothing. With no name, choose one that suits it."""
     layout = scenario.layouts[scenario.layout_name(layout_name) or ""] if layout_name else None
     if layout and layout.on_cpu:
-        return _pinned(cpu_specs(layout))
+        return _pinned(layout)
     layouts, devices = gpu_layouts(layout, scenario.devices) if layout else (None, scenario.devices)
     if reason := why_no_gpu():
         if layout or devices:
@@ -70,7 +70,7 @@ def plan_slices(scenario: Scenario, layout_name: str | None) -> SlicePlan:
                 f"{f'The layout {layout_name!r}' if layout else 'devices'} needs a GPU. {reason} "
                 "Without one, use CPU slices such as 2x1cpu, or rehearse the layout with --emulate PROFILE."
             )
-        return _pinned([SliceSpec(slice=f"{max(1, len(usable_cpus()) - 1)}cpu")])
+        return _pinned(Layout.model_validate(f"{max(1, len(usable_cpus()) - 1)}cpu"))
     request = GpuRequest(layouts, devices)
     if any(spec.sharing == "mps" for spec in request.specs):
         check_installed()
@@ -100,25 +100,16 @@ def reserve_slices(plan: SlicePlan, log_folder: Path, *, yes: bool) -> Iterator[
 
 def _on_gpu(spec: SliceSpec, device: GpuSlice, mps: Mps | None, threads: int) -> Slice:
     confinement = mps.client_env(spec.mps_threads) if mps else {"CUDA_VISIBLE_DEVICES": device.uuid}
-    return Slice(
-        spec=spec.model_copy(update={"slice": device.name}),
-        name=device.name,
-        size=device.compute_slices,
-        start=device.start,
-        gpu=device.gpu,
-        gpu_type=device.gpu_type,
-        uuid=device.uuid,
-        env=cpu_env(threads) | confinement,
-    )
+    return Slice(spec, **vars(device), env=cpu_env(threads) | confinement).with_spec(slice=device.name)
 
 
 def cpu_env(threads: int) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": ""} | dict.fromkeys(_THREAD_VARIABLES, str(threads))
 
 
-def _pinned(specs: Sequence[SliceSpec]) -> Reservation:
+def _pinned(layout: Layout) -> Reservation:
     """Cores are taken from the top, since interrupts favour the first ones."""
-    cpus, unpinned = usable_cpus(), [planned_cpu_slice(spec) for spec in specs]
+    cpus, unpinned = usable_cpus(), cpu_slices(layout)
     needed = sum(entry.size for entry in unpinned)
     if needed > len(cpus):
         raise BadInput(

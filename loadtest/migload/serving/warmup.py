@@ -54,7 +54,7 @@ def _warm(server: Server, traffic: Sequence[WarmupTraffic], deadline: float) -> 
     with closing(TritonClient(server.url)) as client:
         for requests in traffic:
             name, failed = requests.model.name, False
-            taken = takes(requests.workload, server.models, server.only_workloads)
+            taken = takes(requests.workload, server.models, server.where.spec.workloads)
             if not taken or requests.model.stateful or requests.model.decoupled:
                 continue
             for payload, times in _batches(requests):
@@ -72,8 +72,8 @@ def _warm(server: Server, traffic: Sequence[WarmupTraffic], deadline: float) -> 
                         raise CannotMeasure(ending)
                     fault, failed = find_fault(error), True
                     yield (
-                        f"'{name}' failed at a batch of {size} on {server.slice}, which a run can produce. "
-                        + (fault.value if fault else f"The server said: {error[:300]}")
+                        f"'{name}' failed at a batch of {size} on {server.where.name}, which a run can "
+                        "produce. " + (fault.value if fault else f"The server said: {error[:300]}")
                     )
 
 

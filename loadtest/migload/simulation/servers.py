@@ -45,22 +45,9 @@ def fleet_of(
                 servers.append(
                     SimulatedServer(settings[site, spec], number, where.server_weight, len(endpoints))
                 )
-            endpoints.append(_endpoint(where, models, len(endpoints)))
+            name = f"{where.name}-{len(endpoints)}"
+            endpoints.append(EndpointInfo(name=name, models=models, **where.as_recorded))
     flows = [
         SimulatedFlow(w, takers[w.name], w.routing or scenario.routing, w.after) for w in scenario.workloads
     ]
     return SimulatedFleet(flows, servers, scenario.timeout), endpoints
-
-
-def _endpoint(where: Slice, models: list[str], number: int) -> EndpointInfo:
-    return EndpointInfo(
-        name=f"{where.name}-{number}",
-        models=models,
-        only_workloads=None if where.spec.workloads is None else list(where.spec.workloads),
-        weight=where.server_weight,
-        slice=where.name,
-        start=where.start,
-        gpu=where.gpu,
-        gpu_type=where.gpu_type,
-        sharing=where.sharing,
-    )

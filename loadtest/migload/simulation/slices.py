@@ -5,7 +5,7 @@ from migload.profiles.curves import Hardware, Profile
 from migload.profiles.rows import CPU
 from migload.scenario.layout import Layout
 from migload.scenario.schema import Scenario
-from migload.serving.layout import Slice, cpu_specs, gpu_layouts, planned_cpu_slice, planned_slices
+from migload.serving.layout import Slice, cpu_slices, gpu_layouts, planned_slices
 
 
 def chosen_layout(scenario: Scenario, layout_name: str | None) -> Layout:
@@ -28,7 +28,7 @@ def slices_of(
     layout: Layout, scenario: Scenario, profile: Profile, gpu_type: str | None
 ) -> list[tuple[Hardware, Slice]]:
     if layout.on_cpu:
-        return [(Hardware(profile.choose_type(CPU)), planned_cpu_slice(spec)) for spec in cpu_specs(layout)]
+        return [(Hardware(profile.choose_type(CPU)), where) for where in cpu_slices(layout)]
     default = default_type(layout, profile, gpu_type)
     layouts, _ = gpu_layouts(layout, scenario.devices, default)
     slices = []

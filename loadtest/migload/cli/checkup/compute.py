@@ -70,8 +70,8 @@ def _through_triton(slices: dict[str, str], embedded: bool) -> Iterator[Diagnosi
         shutil.copyfile(_GRAPH, version / "model.onnx")
         try:
             with start_fleet(scenario, None, Path(folder, "logs"), FleetOptions()) as fleet:
-                for server, where in zip(fleet.servers, fleet.slices, strict=True):
-                    name = f"onnxruntime on {labels[where.uuid or '']}"
+                for server in fleet.servers:
+                    name = f"onnxruntime on {labels[server.where.uuid or '']}"
                     try:
                         yield _checked(name, server.url, server.launcher)
                     except MigloadError as error:

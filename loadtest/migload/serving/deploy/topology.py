@@ -19,9 +19,8 @@ from migload.serving.launchers import check_args
 from migload.serving.layout import (
     GpuLayout,
     Slice,
-    cpu_specs,
+    cpu_slices,
     gpu_layouts,
-    planned_cpu_slice,
     planned_slices,
     servers_on,
 )
@@ -117,15 +116,9 @@ class Service:
         ]
 
     def endpoint(self, address: str, gpu: int | None) -> Endpoint:
-        return Endpoint(
-            protocol=self.protocol,
-            url=self.url(address),
-            name=self.name,
-            models=tuple(self.models),
-            workloads=self.slice.spec.workloads,
-            gpu=gpu,
-            slice=self.slice.name,
-            weight=self.slice.server_weight,
+        url = self.url(address)
+        return self.slice.endpoint(
+            protocol=self.protocol, url=url, name=self.name, models=self.models, gpu=gpu
         )
 
 
@@ -173,7 +166,7 @@ def build_topology(scenario: Scenario, layout_name: str | None, gpu_type: str | 
     hosts: list[Host] = []
     places: list[tuple[Slice, Host | None, HostGpu | None, int]]
     if layout.on_cpu:
-        places = [(planned_cpu_slice(spec), None, None, at) for at, spec in enumerate(cpu_specs(layout))]
+        places = [(where, None, None, at) for at, where in enumerate(cpu_slices(layout))]
     else:
         hosts = _hosts(*gpu_layouts(layout, scenario.devices, kind), f"migload-{dns_label(name)}")
         places = [

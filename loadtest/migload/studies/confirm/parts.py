@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from migload.common.errors import BadInput, CannotMeasure
 from migload.common.processes import usable_cpus
-from migload.gpu.notation import cpu_cores
 from migload.planning.demand.pool import step_bounds
 from migload.planning.plan import LAYOUT, Plan, PlannedChain, Scope
 from migload.results.folder import Run
@@ -18,7 +17,7 @@ from migload.scenario.schema import Scenario
 from migload.scenario.slo import Slo
 from migload.scenario.takers import takes
 from migload.scenario.workload import Workload
-from migload.serving.layout import cpu_specs
+from migload.serving.layout import cpu_slices
 
 
 class Parts(NamedTuple):
@@ -63,7 +62,7 @@ def _ways(planned: Scenario, chains: Sequence[PlannedChain]) -> Iterator[Parts]:
     yield Parts("fleet", [planned])
     if sum(gpu.count for gpu in layout.gpus) > 1:
         yield Parts("gpu", parts(kinds))
-    if layout.on_cpu and len(cpu_specs(layout)) > 1:
+    if layout.on_cpu and len(cpu_slices(layout)) > 1:
         specs = {spec.model_dump_json(): spec for gpu in kinds for spec in gpu.slices}.values()
         yield Parts("slice", parts(kinds[0].model_copy(update={"slices": (spec,)}) for spec in specs))
 
@@ -105,6 +104,4 @@ def _weight(layout: Layout, workload: Workload) -> float:
 def _leaves_a_core(scenario: Scenario) -> bool:
     """For the load generator."""
     layout = scenario.layouts[LAYOUT]
-    return not layout.on_cpu or sum(cpu_cores(spec.slice) or 0 for spec in cpu_specs(layout)) < len(
-        usable_cpus()
-    )
+    return not layout.on_cpu or sum(where.size for where in cpu_slices(layout)) < len(usable_cpus())
