@@ -8,7 +8,7 @@ import numpy as np
 
 from migload.common.errors import CannotMeasure
 from migload.load.protocols.base import Refused
-from migload.load.protocols.grpc.single import infer_arrays
+from migload.load.protocols.grpc.client import infer_arrays
 from migload.scenario.layout import SliceSpec
 from migload.serving import embedded
 from migload.serving.emulation import INPUT_LENGTH, echo_entry

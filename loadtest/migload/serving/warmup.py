@@ -14,8 +14,7 @@ from migload.common.errors import CannotMeasure
 from migload.gpu.faults import find_fault
 from migload.load.inputs.model_info import ModelInfo
 from migload.load.inputs.shapes import MAX_REQUEST_BYTES
-from migload.load.protocols.grpc.client import TritonClient
-from migload.load.protocols.grpc.single import repeated
+from migload.load.protocols.grpc.client import TritonClient, repeated
 from migload.scenario.takers import takes
 from migload.scenario.workload import Workload
 from migload.serving.server import Server

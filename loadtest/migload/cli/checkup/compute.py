@@ -17,7 +17,7 @@ from migload.cli.checkup.diagnosis import Diagnosis
 from migload.common.errors import MigloadError
 from migload.gpu.faults import GpuFault, find_fault
 from migload.gpu.partition import partition
-from migload.load.protocols.grpc.single import infer_arrays
+from migload.load.protocols.grpc.client import infer_arrays
 from migload.scenario.files import build_scenario
 from migload.serving.fleet import FleetOptions, start_fleet
 

@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 from migload.common.errors import CannotMeasure
-from migload.load.protocols.grpc.client import TritonClient
-from migload.load.protocols.grpc.single import repeated
+from migload.load.protocols.grpc.client import TritonClient, repeated
 
 _PAIRS = 7
 _HEAD_START_S = 0.05

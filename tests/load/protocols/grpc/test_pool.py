@@ -29,8 +29,8 @@ class Bench:
     def __init__(self, connections=1, first=None):
         self.lanes, self.failures, self.warnings = [], {}, set()
         self.warn = self.warnings.add
-        self.pool = LanePool(Address(url="lb:1", connections=connections), self.open, self, first)
-        self.pool.connect(None, timeout_s=0)
+        self.pool = LanePool(Address(url="lb:1", connections=connections), self.open, None, self, first)
+        self.pool.connect(timeout_s=0)
 
     def open(self):
         self.lanes.append(Scripted())

@@ -1,11 +1,14 @@
 """The calls over gRPC that are not load, to Triton or any other KServe v2 server."""
 
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
 import grpc
-from tritonclient.grpc import service_pb2
+from numpy.typing import NDArray
+from tritonclient.grpc import InferenceServerClient, InferInput, service_pb2
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from migload.common.errors import BadInput, MigloadError
 from migload.load.access import metadata, redact, tls_context, token_advice
@@ -167,3 +170,27 @@ def is_ready(url: str, name: str) -> bool:
     with closing(TritonClient(url)) as client, suppress(grpc.RpcError):
         return bool(client._call("ServerMetadata", 1).name == name and client._call("ServerReady", 1).ready)
     return False
+
+
+def infer_arrays(
+    url: str, model: str, inputs: Mapping[str, NDArray[Any]], timeout_s: float
+) -> dict[str, NDArray[Any]]:
+    tensors = [
+        InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+        for name, array in inputs.items()
+    ]
+    try:
+        with InferenceServerClient(url, channel_args=[("grpc.enable_http_proxy", 0)]) as client:
+            result = client.infer(model, tensors, client_timeout=timeout_s)
+    except InferenceServerException as error:
+        raise Refused(error.message()) from None
+    return {output.name: result.as_numpy(output.name) for output in result.get_response().outputs}
+
+
+def repeated(payload: bytes, times: int) -> bytes:
+    """A request whose batch holds that of `payload` so many times, as Triton's batcher would join them."""
+    request = service_pb2.ModelInferRequest.FromString(payload)
+    for tensor in request.inputs:
+        tensor.shape[0] *= times
+    request.raw_input_contents[:] = [content * times for content in request.raw_input_contents]
+    return bytes(request.SerializeToString())

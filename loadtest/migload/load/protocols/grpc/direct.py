@@ -1,5 +1,6 @@
 """Unary calls, written straight to a socket from the engine's one thread."""
 
+from functools import partial
 from time import monotonic_ns
 
 from migload.load.address import Address
@@ -10,34 +11,23 @@ from migload.load.protocols.grpc.calls import INFER, PREFIX_BYTES, classify, fai
 from migload.load.protocols.grpc.http2 import REFUSED_STREAM, Connection, ProtocolError, Stream
 from migload.load.protocols.grpc.pool import Lane, LanePool
 from migload.load.protocols.link import Dialler, Link
-from migload.load.protocols.transport import Request, SequenceStep, Sink
+from migload.load.protocols.transport import Request, Sink
 
 _MAX_RESENDS = 3
 
 
-class DirectTransport:
+class DirectTransport(LanePool):
     prepare = staticmethod(framed)
 
     def __init__(self, address: Address, access: Access, poller: Poller, sink: Sink) -> None:
         dialler, headers = Dialler(address, access, "h2"), request_headers(INFER, address, access)
-        self._poller = poller
-        self._pool: LanePool = LanePool(
-            dialler.places.address, lambda: _Http2Lane(dialler, poller, headers, self._pool, sink), sink
-        )
-
-    def connect(self, timeout_s: float) -> bool:
-        return self._pool.connect(self._poller, timeout_s)
-
-    def send(self, request: Request, body: bytes, step: SequenceStep | None = None) -> None:
-        self._pool.send(request, body)
+        open_lane = partial(_Http2Lane, dialler, poller, headers, self, sink)
+        super().__init__(dialler.places.address, open_lane, poller, sink)
 
     def cancel(self, request: Request) -> None:
-        if not self._pool.withdraw(request):
+        if not self.withdraw(request):
             (lane, stream), request.handle = request.handle, None
             lane.cancel(stream)
-
-    def close(self) -> None:
-        self._pool.close()
 
 
 class _Http2Lane(Link, Lane):

@@ -21,7 +21,7 @@ from migload.load.protocols.grpc.diagnosis import stream_limit
 from migload.load.protocols.grpc.http2 import ProtocolError
 from migload.load.protocols.grpc.pool import Lane, LanePool
 from migload.load.protocols.places import Places
-from migload.load.protocols.transport import Request, SequenceStep, Sink
+from migload.load.protocols.transport import Request, Sink
 
 # grpcio copies each message, so beyond this much the requests wait here, as references.
 _MAX_HANDED_BYTES = 64 << 20
@@ -98,61 +98,55 @@ class Mailbox:
             self._posted.popleft()()
 
 
-class UnaryTransport:
+class UnaryTransport(LanePool):
     prepare = staticmethod(bytes)
 
     def __init__(self, address: Address, access: Access, poller: Poller, sink: Sink) -> None:
-        self._address, self._access, self._poller, self._sink = address, access, poller, sink
+        self._access = access
         self._metadata = metadata(access) or None
-        self._limit = calls_per_channel(address, access)
+        self._calls = calls_per_channel(address, access)
         self._mailbox = Mailbox(poller)
         self._places = Places(address)
         # A call on an idle channel starts a thread.
-        self._pool = LanePool(self._places.address, self._open_lane, sink, self._places.first_connections)
-        self._waiting: dict[Request, Callable[[], None]] = {}
+        super().__init__(self._places.address, self._new_lane, poller, sink, self._places.first_connections)
+        self._unhanded: dict[Request, Callable[[], None]] = {}
         self._handed_bytes = 0
 
-    def connect(self, timeout_s: float) -> bool:
-        return self._pool.connect(self._poller, timeout_s)
-
-    def send(self, request: Request, body: bytes, step: SequenceStep | None = None) -> None:
-        self._pool.send(request, body)
-
     def cancel(self, request: Request) -> None:
-        if self._pool.withdraw(request):
+        if self.withdraw(request):
             return
         handle, request.handle = request.handle, None
-        if self._waiting.pop(request, None):
-            self._pool.ended(handle)
+        if self._unhanded.pop(request, None):
+            self.ended(handle)
         else:
             handle.cancel()
 
     def close(self) -> None:
-        self._pool.close()
+        super().close()
         self._mailbox.close()
 
-    def _open_lane(self) -> "_ChannelLane":
+    def _new_lane(self) -> "_ChannelLane":
         channel = open_channel(self._address, self._access, self._places)
         settled = partial(self._mailbox.post, self._settled)
-        return _ChannelLane(channel, path_of(INFER, self._address), self._start, settled)
+        return _ChannelLane(channel, path_of(INFER, self._address), self._queue, settled)
 
     def _settled(self, _: int, lane: "_ChannelLane", connected: bool) -> None:
         if lane.closed:
             return
         if connected:
-            self._pool.ready(lane, self._limit)
+            self.ready(lane, self._calls)
         else:
             lane.close()
-            self._pool.lost(lane, "the server refused the connection")
+            self.lost(lane, "the server refused the connection")
 
-    def _start(self, lane: "_ChannelLane", request: Request, body: bytes) -> None:
+    def _queue(self, lane: "_ChannelLane", request: Request, body: bytes) -> None:
         request.handle = lane
-        self._waiting[request] = partial(self._call, lane, request, body)
+        self._unhanded[request] = partial(self._call, lane, request, body)
         self._hand_over()
 
     def _hand_over(self) -> None:
-        while self._waiting and self._handed_bytes < _MAX_HANDED_BYTES:
-            self._waiting.pop(next(iter(self._waiting)))()
+        while self._unhanded and self._handed_bytes < _MAX_HANDED_BYTES:
+            self._unhanded.pop(next(iter(self._unhanded)))()
 
     def _call(self, lane: "_ChannelLane", request: Request, body: bytes) -> None:
         self._handed_bytes += len(body)
@@ -162,12 +156,12 @@ class UnaryTransport:
     def _ended(self, done_ns: int, lane: Lane, request: Request, body: bytes, call: Any) -> None:
         self._handed_bytes -= len(body)
         wanted, request.handle = request.handle is not None, None
-        self._pool.ended(lane)
+        self.ended(lane)
         if wanted and call.code() == grpc.StatusCode.OK:
             self._sink.succeeded(request, done_ns, call.result())
         elif wanted and _TURNED_BACK.match(call.details() or "") and request.resends < _MAX_RESENDS:
             request.resends += 1
-            self._pool.send(request, body)
+            self.send(request, body)
         elif wanted:
             self._sink.failed(request, done_ns, *classify(call.code().name, call.details() or ""))
         self._hand_over()

@@ -11,7 +11,7 @@ from migload.load.address import Address
 from migload.load.outcomes import Status
 from migload.load.poller import Poller
 from migload.load.protocols.places import BUSY
-from migload.load.protocols.transport import Request, Sink
+from migload.load.protocols.transport import Request, SequenceStep, Sink
 
 MAX_POOL_SIZE = 1000
 _RETRY_NS = 100 * NS_PER_MS
@@ -49,10 +49,10 @@ class LanePool:
     """
 
     def __init__(
-        self, address: Address, open_lane: Callable[[], Lane], sink: Sink, first: int | None = None
+        self, address: Address, open_lane: Callable[[], Lane], poller: Poller, sink: Sink, first: int = 0
     ) -> None:
         """With `first` it starts on so many of the address's connections."""
-        self._address, self._open_lane, self._sink = address, open_lane, sink
+        self._address, self._open_lane, self._poller, self._sink = address, open_lane, poller, sink
         self._least, self._enough = first or address.connections, address.connections
         self._opening: set[Lane] = set()
         self._live: set[Lane] = set()
@@ -70,14 +70,14 @@ class LanePool:
         self._failure = ""
         """Why the last attempt to open a lane failed, or empty if it did not."""
 
-    def connect(self, poller: Poller, timeout_s: float) -> bool:
+    def connect(self, timeout_s: float) -> bool:
         """A replica that is down fails some connections, so only refusals in a row show a limit."""
         deadline_ns = monotonic_ns() + round(timeout_s * NS_PER_S)
         self._grow()
         refusals = 0
         while len(self._live) < self._least and refusals < _MAX_REFUSALS and monotonic_ns() < deadline_ns:
             live, opening = len(self._live), bool(self._opening)
-            poller.poll(deadline_ns if opening else min(deadline_ns, self._retry_ns))
+            self._poller.poll(deadline_ns if opening else min(deadline_ns, self._retry_ns))
             if len(self._live) > live:
                 refusals, deadline_ns = 0, monotonic_ns() + _NEXT_LANE_NS
             elif opening and not self._opening:
@@ -87,7 +87,7 @@ class LanePool:
             self._settle_for_fewer()
         return bool(self._live)
 
-    def send(self, request: Request, body: bytes) -> None:
+    def send(self, request: Request, body: bytes, step: SequenceStep | None = None) -> None:
         self._demand += 1
         if self._roomy:
             self._start(request, body)
