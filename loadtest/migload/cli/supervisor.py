@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 def main() -> None:
     harden_output()
     channel = Channel.inherited(int(sys.argv[1]))
-    request = channel.expect(RunRequest)
+    request = channel.receive()
+    assert isinstance(request, RunRequest)
     sys.argv = request.command
     run, done = None, Done(Exit.OK)
     with on_stop_signal(lambda: None):

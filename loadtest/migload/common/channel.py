@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import msgpack
 
@@ -25,9 +25,6 @@ class Message:
 
     def __init_subclass__(cls) -> None:
         _KINDS[cls.__name__] = dataclass(frozen=True)(cls)
-
-
-M = TypeVar("M", bound=Message)
 
 
 def pack(message: Message) -> tuple[str, dict[str, Any]]:
@@ -82,12 +79,6 @@ class Channel:
             self._unpacker.feed(data)
             self._arrived.extend(map(unpack, self._unpacker))
         return self._arrived.popleft()
-
-    def expect(self, kind: type[M]) -> M:
-        """The next message, where only one kind can come."""
-        message = self.receive()
-        assert isinstance(message, kind), message
-        return message
 
     def _readable(self, timeout_s: float) -> bool:
         # `select` refuses a descriptor above 1,023.

@@ -14,7 +14,8 @@ from typing import Any, BinaryIO, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from migload.common.errors import BadInput
+from migload.common.errors import BadInput, CannotMeasure
+from migload.common.progress import note
 from migload.common.validation import problem
 
 FORMAT = 1
@@ -168,3 +169,23 @@ def _new_folder(stem: Path) -> Path:
             folder.mkdir()
             return folder
         folder = stem.with_name(f"{stem.name}-{next(numbers)}")
+
+
+@contextmanager
+def exclusive(path: Path, doing: str, fix: str) -> Iterator[None]:
+    """Hold the lock at `path`, waiting for it if need be. `fix` is the advice if its folder is read-only."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        note(f"Another migload is {doing}. Waiting for it ...")
+        lock.acquire()
+    except OSError as error:
+        raise CannotMeasure(f"Cannot write to {path.parent}: {error.strerror}. {fix}") from error
+    try:
+        yield
+    finally:
+        lock.release()

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from migload.common.errors import CannotMeasure
 from migload.common.signals import shielded
@@ -152,3 +153,11 @@ def describe_exit(status: int) -> str:
         ", by a person, a scheduler, or the kernel if memory ran short" if -status == signal.SIGKILL else ""
     )
     return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+
+
+def answer_of(argv: Sequence[str], timeout_s: float, **options: Any) -> str | None:
+    """What a command prints, or None if it is missing, fails or takes too long."""
+    with suppress(OSError, subprocess.SubprocessError):
+        done = subprocess.run(argv, capture_output=True, text=True, timeout=timeout_s, check=True, **options)
+        return str(done.stdout)
+    return None

@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import subprocess
 import tempfile
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from migload.common.errors import CannotMeasure
 from migload.common.files import safe_name
-from migload.common.processes import Child
+from migload.common.processes import Child, answer_of
 
 CONTROL = "nvidia-cuda-mps-control"
 _PIPES = "CUDA_MPS_PIPE_DIRECTORY"
@@ -68,19 +67,8 @@ def _clients(env: Mapping[str, str]) -> dict[int, int]:
 
 def _ask(env: Mapping[str, str], command: str) -> str | None:
     """The answer of the daemon that `env` leads to, or None if there is none."""
-    try:
-        done = subprocess.run(
-            [CONTROL],
-            input=f"{command}\n",
-            env=os.environ | dict(env),
-            capture_output=True,
-            text=True,
-            timeout=_ANSWER_S,
-            start_new_session=True,
-        )
-    except subprocess.TimeoutExpired:
-        return None
-    return done.stdout if done.returncode == 0 else None
+    env = {**os.environ, **env}
+    return answer_of([CONTROL], _ANSWER_S, input=f"{command}\n", env=env, start_new_session=True)
 
 
 def check_installed() -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from migload.common.errors import BadInput
 from migload.common.extras import require
-from migload.common.files import write_atomically, write_document
+from migload.common.files import exclusive, write_atomically, write_document
 from migload.common.progress import step, warn
 from migload.common.signals import shielded
 from migload.common.torch_process import TorchProcess
@@ -19,7 +19,6 @@ from migload.models.config import (
 )
 from migload.models.entries import check_model_name, read_entries
 from migload.models.exported_config import DEFAULT_MAX_BATCH, exported_config
-from migload.models.locks import exclusive
 from migload.models.specs import check_spec
 from migload.models.stamp import GRAPH_FILE, Stamp, read_stamp
 from migload.scenario.schema import Scenario

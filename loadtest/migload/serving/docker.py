@@ -95,11 +95,6 @@ def removal(name: str) -> list[str]:
     return ["docker", "rm", "--force", name]
 
 
-def container_pid(name: str) -> int | None:
-    answer = _docker("inspect", "--format", "{{.State.Pid}}", name).stdout.strip()
-    return int(answer) or None if answer.isdigit() else None
-
-
 def docker_cause(log: str) -> str | None:
     """Why a container did not start, where its log shows a cause with a known fix."""
     if "unresolvable CDI devices" not in log:

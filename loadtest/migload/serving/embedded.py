@@ -13,9 +13,9 @@ from pathlib import Path
 import platformdirs
 
 from migload.common.errors import CannotMeasure
+from migload.common.files import exclusive
 from migload.common.processes import Child
 from migload.common.progress import step
-from migload.models.locks import exclusive
 
 REQUIREMENT = "nvidia-pytriton==0.7.0"
 WHEEL_SHA256 = {

@@ -18,6 +18,7 @@ from migload.scenario.servers import ServerSpec
 from migload.serving import docker, embedded
 from migload.serving.layout import Slice
 from migload.serving.logs import find_cause
+from migload.telemetry.tenants import container_pid
 
 EMULATED_BACKEND = "emulated"
 _OUR_BACKENDS = {ONNX_BACKEND: "onnx_runtime.py", EMULATED_BACKEND: "emulated.py"}
@@ -105,7 +106,7 @@ class Launcher(ABC):
 
     def server_pid(self, launch: Launch, child_pid: int) -> int | None:
         """The process under which the server's own processes run."""
-        return docker.container_pid(launch.token) if self.image else child_pid
+        return container_pid(launch.token) if self.image else child_pid
 
     def url(self, port: int) -> str:
         return f"{docker.LOOPBACK}:{port}"

@@ -1,12 +1,12 @@
 """Telling the servers under test from other people's processes."""
 
 import socket
-import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
 
 import psutil
 
+from migload.common.processes import answer_of
 from migload.scenario.protocols import host_and_port
 
 _DOCKER_LISTENERS = ("docker-proxy", "dockerd")
@@ -49,13 +49,12 @@ def serving_pids(urls: Iterable[str]) -> set[int]:
     return with_descendants(pids)
 
 
+def container_pid(name: str) -> int | None:
+    answer = (answer_of(["docker", "inspect", "--format", "{{.State.Pid}}", name], 20) or "").strip()
+    return int(answer) or None if answer.isdigit() else None
+
+
 def _publishing_pids(port: int) -> set[int]:
     """The first process of each container that publishes `port`."""
-
-    def docker(*args: str) -> list[str]:
-        return subprocess.run(["docker", *args], capture_output=True, text=True, timeout=20).stdout.split()
-
-    with suppress(OSError, subprocess.TimeoutExpired):
-        if containers := docker("ps", "--quiet", "--filter", f"publish={port}"):
-            return {int(pid) for pid in docker("inspect", "--format", "{{.State.Pid}}", *containers)} - {0}
-    return set()
+    containers = (answer_of(["docker", "ps", "--quiet", "--filter", f"publish={port}"], 20) or "").split()
+    return set(filter(None, map(container_pid, containers)))
