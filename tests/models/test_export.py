@@ -80,7 +80,7 @@ speech = transformers.WhisperConfig(d_model=12, max_source_positions=10, **layer
 transformers.WhisperForConditionalGeneration(speech).save_pretrained("speech")
 
 from migload.models.builders import build_model
-from migload.scenario.builtin import BUILTINS
+from migload.scenario.sources import BUILTINS
 from migload.models.transformer_models import load_transformer
 from migload.scenario.servers import ModelSpec
 with torch.device("meta"):

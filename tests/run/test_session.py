@@ -8,7 +8,7 @@ import pytest
 from migload.common.channel import Closed
 from migload.common.errors import CannotMeasure, Exit
 from migload.load import messages
-from migload.results.manifest import Manifest, Origin
+from migload.results.manifest import Manifest
 from migload.run.active import ActiveRun, Interrupted
 from migload.run.session import RunResources, Session
 from migload.scenario.files import build_scenario, scenario_content
@@ -54,7 +54,7 @@ def play(folder, script, duration_s=2, scenario=SCENARIO):
         scenario=scenario_content(scenario), endpoints=[{"name": "h:1"}], duration_s=duration_s
     )
     run = ActiveRun(folder, manifest)
-    session = Session(script, run, scenario, duration_s, RunResources(PowerMeter(), Origin(), quiet=True))
+    session = Session(script, run, scenario, RunResources(PowerMeter(), quiet=True))
     with run.recording():
         run.begin(manifest)
         session.prepare(messages.Prepare({}, [], 0))

@@ -1,9 +1,9 @@
-"""What a GPU holds and who uses it. Everything here works without privileges."""
+"""What a GPU offers and holds, and who uses it. Nothing here changes it."""
 
 import os
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,9 +12,10 @@ import psutil
 import pynvml
 
 from migload.gpu.catalogue import find_gpu_type
-from migload.gpu.instance_profiles import instance_info, instance_profiles, profile_name
 from migload.gpu.nvml import Gpu, NvmlCode, NvmlFailure, call, optional
 
+_MAX_PROFILE_ENUM = 256
+_SHARED_ENGINES = 0
 # A container may hide other people's processes, but not their memory. An idle GPU uses far less.
 _HIDDEN_TENANT_BYTES = 1 << 30
 _LINGER_S = 1.5
@@ -139,3 +140,33 @@ def name_processes(pids: Collection[int]) -> str:
         return f"pid {pid}"
 
     return ", ".join(map(named, sorted(pids)))
+
+
+def instance_profiles(gpu: Gpu) -> Iterator[Any]:
+    return _probe("DeviceGetGpuInstanceProfileInfo", gpu.handle)
+
+
+def compute_profiles(instance_handle: Any) -> Iterator[Any]:
+    return _probe("GpuInstanceGetComputeInstanceProfileInfo", instance_handle, _SHARED_ENGINES)
+
+
+def profile_name(info: Any) -> str:
+    return str(info.name).lower().removeprefix("mig").strip()
+
+
+def instance_info(gpu: Gpu, instance_id: int) -> Any:
+    """A GPU instance's profile id and placement. Only a privileged user is told, and others get None."""
+    handle = optional("DeviceGetGpuInstanceById", gpu.handle, instance_id)
+    return optional("GpuInstanceGetInfo", handle) if handle else None
+
+
+def _probe(function: str, handle: Any, *more: int) -> Iterator[Any]:
+    """Each profile's description. These calls take an enum; all later ones take the `id` in the answer."""
+    for enum in range(_MAX_PROFILE_ENUM):
+        try:
+            yield call(function, handle, enum, *more)
+        except NvmlFailure as failure:
+            if failure.code == NvmlCode.INVALID_ARGUMENT:
+                return
+            if failure.code != NvmlCode.NOT_SUPPORTED:
+                raise

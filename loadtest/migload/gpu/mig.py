@@ -11,9 +11,8 @@ from migload.common.errors import CannotMeasure
 from migload.common.files import Record
 from migload.gpu import catalogue
 from migload.gpu.catalogue import GpuType, MigProfile, find_gpu_type
-from migload.gpu.devices import mig_enabled
+from migload.gpu.devices import compute_profiles, instance_info, instance_profiles, mig_enabled, profile_name
 from migload.gpu.geometry import place
-from migload.gpu.instance_profiles import compute_profiles, instance_info, instance_profiles, profile_name
 from migload.gpu.mode import set_mode
 from migload.gpu.nvml import Gpu, NvmlCode, NvmlFailure, call, optional
 from migload.gpu.spec import GpuSpec

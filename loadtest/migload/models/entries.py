@@ -15,7 +15,7 @@ from migload.models.config import (
     pb,
     read_config,
 )
-from migload.scenario.builtin import BUILTINS
+from migload.scenario.sources import BUILTINS
 
 _DEFAULT_FILE = {ONNX_BACKEND: "model.onnx", "python": "model.py"}
 

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from migload.common.errors import BadInput, did_you_mean, prefixed
 from migload.models.signature import parse_inputs
-from migload.scenario.builtin import BUILTINS
 from migload.scenario.files import build_scenario
 from migload.scenario.servers import ModelSpec
-from migload.scenario.sources import Kind, local_folder, source_kind
+from migload.scenario.sources import BUILTINS, Kind, local_folder, source_kind
 
 
 def spec_from_flags(source: str, inputs: list[str], weights: Path | None = None, **keys: object) -> ModelSpec:

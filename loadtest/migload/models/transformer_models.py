@@ -11,9 +11,8 @@ import transformers
 from migload.common.errors import BadInput
 from migload.models.pooling import Pooling, listed_modules, load_pooling
 from migload.models.signature import DEFAULT_LENGTH, Tensor, parse_inputs
-from migload.scenario.builtin import BUILTINS, Builtin
 from migload.scenario.servers import ModelSpec
-from migload.scenario.sources import local_folder
+from migload.scenario.sources import BUILTINS, Builtin, local_folder
 
 _TEXT_ENCODERS = ("bert", "distilbert")
 # These heads exist for pre-training, and would answer with a score for every word at every position.

@@ -10,7 +10,7 @@ from migload.common.arrays import Floats
 from migload.common.units import NS_PER_S
 from migload.load.messages import RecordBatch
 from migload.load.outcomes import NEVER, Status
-from migload.run.open_requests import Rows
+from migload.run.live import Rows
 
 # Reports come four times a second. A rate is over the last second, or up to ten if that holds few requests.
 _SPANS = (4, 12, 40)

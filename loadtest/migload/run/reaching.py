@@ -7,24 +7,16 @@ from migload.load.job import Access
 from migload.results.manifest import EndpointInfo
 from migload.scenario.credentials import Metadata, Tls, tokens_in, unowned_token, without_tokens
 from migload.scenario.schema import Scenario
-from migload.scenario.servers import Endpoint
 
 
 def reach(endpoint: EndpointInfo, scenario: Scenario) -> tuple[Address, Access]:
     shared = without_tokens(scenario.metadata)
     for given in scenario.endpoints:
         if (given.name or given.url) == endpoint.name:
-            return address_of(given), access_with(given.tls or scenario.tls, shared | given.metadata)
+            count, spread = given.connections or 1, given.connections is None
+            address = Address(url=given.url, authority=given.authority, connections=count, spread=spread)
+            return address, access_with(given.tls or scenario.tls, shared | given.metadata)
     return Address(url=endpoint.url), access_with(None, shared | scenario.tokens_known_to(endpoint.models))
-
-
-def address_of(endpoint: Endpoint) -> Address:
-    return Address(
-        url=endpoint.url,
-        authority=endpoint.authority,
-        connections=endpoint.connections or 1,
-        spread=endpoint.connections is None,
-    )
 
 
 def access_with(tls: Tls | None, headers: Metadata) -> Access:

@@ -14,8 +14,7 @@ from migload.results.collect import summarise
 from migload.results.figures import percentiles
 from migload.results.manifest import Manifest
 from migload.results.records import Mask, Records, start_times
-from migload.run.live import Progress
-from migload.run.open_requests import Rows, open_rows
+from migload.run.live import Progress, Rows, open_rows
 from migload.run.rates import Rates
 from migload.run.statuses import bound_status, error_statuses, workload_status
 from migload.scenario.chains import steps_to

@@ -12,12 +12,10 @@ from migload.common.errors import CannotMeasure
 from migload.common.signals import on_stop_signal
 from migload.common.units import NS_PER_S
 from migload.load import messages
-from migload.results.manifest import Origin
 from migload.run.active import ActiveRun
 from migload.run.live import Progress
-from migload.run.preemption import Step
+from migload.run.preemption import ServerWatch, Step
 from migload.run.scoreboard import Scoreboard
-from migload.run.server_watch import ServerWatch
 from migload.run.statuses import status_line
 from migload.scenario.schema import Scenario
 from migload.serving.server import Server
@@ -42,7 +40,6 @@ _CTRL_Z = (
 @dataclass(frozen=True)
 class RunResources:
     meter: PowerMeter
-    origin: Origin
     servers: Sequence[Server] = ()
     steps: Sequence[Step] = ()
     quiet: bool = False
@@ -56,14 +53,13 @@ class Session:
         channel: Channel,
         run: ActiveRun,
         scenario: Scenario,
-        duration_s: float | None,
         resources: RunResources,
         watch: Watch | None = None,
         guard: Guard | None = None,
     ) -> None:
-        """With no `duration_s`, the run lasts until Locust stops it."""
+        """If its manifest has no duration, the run lasts until Locust stops it."""
         self._channel, self._run, self._resources, self._watch = channel, run, resources, watch
-        self._scenario, self._duration_s, self._guard = scenario, duration_s, guard
+        self._scenario, self._duration_s, self._guard = scenario, run.manifest.duration_s, guard
         self._per_user = any(workload.rate_per_user for workload in scenario.workloads)
         self._progress: Progress
         self._scoreboard: Scoreboard | None = None
@@ -232,7 +228,7 @@ class Session:
         resources, now_s = self._resources, self._progress.now_s
         rows, power_w = scoreboard.statuses(), resources.meter.latest_w()
         state = "warming up" if self._progress.elapsed_s < 0 else "measuring"
-        origin = str(resources.origin)
+        origin = str(self._run.manifest.origin)
         clock = self._progress.elapsed_s, self._duration_s
         power = power_w, resources.meter.absent
         self._channel.send(

@@ -43,7 +43,7 @@ class Targets(ExitStack):
     def __init__(self, scenario: Scenario, endpoints: list[EndpointInfo]) -> None:
         super().__init__()
         self.endpoints = endpoints
-        self._regions: SharedRegions | None = None
+        self.regions: SharedRegions | None = None
         self._pools: dict[str, tuple[int, PayloadPool]] = {}
         ways = [reach(endpoint, scenario) for endpoint in endpoints]
         self._addresses, self._accesses = [way[0] for way in ways], [way[1] for way in ways]
@@ -67,7 +67,7 @@ class Targets(ExitStack):
             }
             check_pair_count(sum(len(self._holders(workload)) for workload in scenario.workloads))
             if scenario.shared_memory:
-                self._regions = stack.enter_context(SharedRegions(self._sharers()))
+                self.regions = stack.enter_context(SharedRegions(self._sharers()))
             self.push(stack.pop_all())
 
     def model(self, workload: Workload) -> ModelInfo:
@@ -103,7 +103,7 @@ class Targets(ExitStack):
         """For the Tritons that migload started. Requests are joined, so they carry their own raw bytes."""
 
         def pool(workload: Workload) -> PayloadPool:
-            if not self._regions and workload.binary is None:
+            if not self.regions and workload.binary is None:
                 return self._pool(workload, scenario.seed)
             raw = workload.model_copy(update={"binary": None})
             return self._clients[self._holders(raw)[0]].build_pool(raw, self.model(raw), scenario.seed)
@@ -113,15 +113,6 @@ class Targets(ExitStack):
             for workload in scenario.workloads
             if workload.model not in scenario.own_servers
         ]
-
-    def restore(self, place: int) -> None:
-        """Give a server that has restarted what the requests rely on."""
-        if self._regions:
-            self._regions.restore(place)
-
-    def losses(self) -> list[str]:
-        """After a run, a warning for each server that has lost its shared memory."""
-        return self._regions.losses() if self._regions else []
 
     def inputs(self, scenario: Scenario) -> dict[str, InputsUnderstood]:
         pools = {workload.name: self._pool(workload, scenario.seed) for workload in scenario.workloads}
@@ -198,8 +189,8 @@ class Targets(ExitStack):
     def _pool(self, workload: Workload, seed: int) -> PayloadPool:
         if workload.name not in self._pools or self._pools[workload.name][0] != seed:
             holders, model = self._holders(workload), self.model(workload)
-            if self._regions and not workload.api:
-                pool = self._regions.build_pool(workload, model, seed, holders)
+            if self.regions and not workload.api:
+                pool = self.regions.build_pool(workload, model, seed, holders)
             else:
                 pool = self._clients[holders[0]].build_pool(workload, model, seed)
             self._pools[workload.name] = seed, pool

@@ -101,9 +101,7 @@ class Testbed:
         job = self.targets.job(scenario, duration_s)
         steps = plan_steps(scenario.preemption, self.servers) if scenario.preemption else []
         manifest = self._manifest(scenario, duration_s, looks, job.transport)
-        resources = RunResources(
-            self.meter, manifest.origin, self.servers, steps, self.options.quiet, bool(channel)
-        )
+        resources = RunResources(self.meter, self.servers, steps, self.options.quiet, bool(channel))
         if not self.options.quiet:
             span = f"{'up to ' * bool(watch)}{duration_s:.4g} s" if duration_s else "as long as Locust runs"
             progress.note(f"Warming up for {scenario.warmup:g} s, then measuring for {span} ...")
@@ -113,7 +111,7 @@ class Testbed:
             with ExitStack() as stack:
                 channel = channel or self.locust.channel(self._spare_cpus())
                 stack.enter_context(self.meter.record(run.folder))
-                session = Session(channel, run, scenario, duration_s, resources, watch, guard)
+                session = Session(channel, run, scenario, resources, watch, guard)
                 labels = [(load_protocol(flow.protocol).label, flow.name) for flow in job.flows]
                 try:
                     session.prepare(Prepare(job.model_dump(), labels, job.warmup_s))
@@ -124,7 +122,7 @@ class Testbed:
                 stack.enter_context(watching_steal(warnings))
                 counters = triton_stats.recording(run.folder, self.targets.statistics())
                 session.run(stack.enter_context(counters))
-                warnings += self.targets.losses()
+                warnings += self.targets.regions.losses() if self.targets.regions else []
         finally:
             if not run.whole:
                 self.locust.close()
@@ -220,8 +218,9 @@ def open_testbed(
         targets = stack.enter_context(
             Targets(scenario, started_endpoints(fleet) if fleet else given_endpoints(scenario))
         )
-        for place, server in enumerate(fleet.servers if fleet else ()):
-            server.after_restart = partial(targets.restore, place)
+        if fleet and targets.regions:
+            for place, server in enumerate(fleet.servers):
+                server.after_restart = partial(targets.regions.restore, place)
         with progress.step("Sending a first request to each model"):
             targets.probe(scenario)
         if fleet and fleet.gpus:

@@ -12,10 +12,9 @@ from migload.common.extras import require
 from migload.common.files import safe_name
 from migload.common.torch_process import TorchProcess
 from migload.models.specs import check_spec
-from migload.scenario.builtin import BUILTINS
 from migload.scenario.schema import Scenario
 from migload.scenario.servers import ModelSpec
-from migload.scenario.sources import Kind, source_kind
+from migload.scenario.sources import BUILTINS, Kind, source_kind
 from migload.serving.layout import Slice
 
 STEP_TIMEOUT_S = 600.0

@@ -1,12 +1,13 @@
 """What a model's `source` stands for, and so what prepares its texts or images."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
 from migload.common.files import Document, read_document
-from migload.scenario.builtin import BUILTINS
 from migload.scenario.servers import ModelSpec
 
 STAMP_FILE = "export.json"
@@ -66,3 +67,34 @@ def default_processor(spec: ModelSpec | None, entry: Path) -> str | None:
         origin = read_document(stamp, ExportOrigin)
         return origin.processor or hub_source(ModelSpec(source=origin.recipe["source"]))
     return hub_source(spec) if spec else None
+
+
+@dataclass(frozen=True)
+class Builtin:
+    architecture: str
+    """A `model_type` of the transformers library."""
+    hub_name: str
+    """Where its trained weights are."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """How it differs from the architecture's default configuration."""
+
+
+_IMAGENET = {"num_labels": 1000}
+
+# The models that `migload export` knows by name. They need no download.
+BUILTINS = {
+    "resnet18": Builtin(
+        "resnet",
+        "microsoft/resnet-18",
+        _IMAGENET | {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]},
+    ),
+    "resnet50": Builtin("resnet", "microsoft/resnet-50", _IMAGENET),
+    "distilbert": Builtin("distilbert", "distilbert/distilbert-base-uncased"),
+    "bert-base": Builtin("bert", "google-bert/bert-base-uncased"),
+    "minilm": Builtin(
+        "bert",
+        "sentence-transformers/all-MiniLM-L6-v2",
+        {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536},
+    ),
+    "vit": Builtin("vit", "google/vit-base-patch16-224", _IMAGENET),
+}

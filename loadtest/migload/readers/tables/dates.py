@@ -31,25 +31,30 @@ _UNREADABLE = (
 
 
 @dataclass(frozen=True)
-class Dates:
+class Times:
     ns: NDArray[np.int64]
-    """From 1970: in UTC if `zoned`, else on the file's own clock."""
-    zoned: bool
-    dated: bool = True
-    """False for times of day alone."""
+    """In the file's order."""
+    dated: bool
+    """True if `ns` counts from 1970 in UTC, and False for offsets."""
+    local: bool = False
+    """True for dates with no zone, which count from 1970 on the file's own clock."""
+
+    def offsets_s(self) -> NDArray[np.float64]:
+        """Seconds since the earliest row."""
+        return np.asarray((self.ns - self.ns.min()) / NS_PER_S)
 
 
-def read_dates(column: Column, order: DateOrder | None, *, relative: bool, order_fix: str) -> Dates:
+def read_dates(column: Column, order: DateOrder | None, *, relative: bool, order_fix: str) -> Times:
     """With `relative`, 01/02/2024 passes if both of its readings leave the rows equally far apart."""
     for zone in (None, "UTC"):
         with suppress(pa.ArrowInvalid):
             stamps = pc.cast(column.cells, pa.timestamp("ns", zone))
-            return Dates(np.asarray(pc.cast(stamps, pa.int64())), zoned=zone is not None)
+            return Times(np.asarray(pc.cast(stamps, pa.int64())), dated=True, local=zone is None)
     days, day_of_row, clock_ns, zoned = _split(column)
     if days == [""]:
         steps = np.diff(clock_ns, prepend=clock_ns[0])
         column.require(steps > -_DAY_NS // 2, "seems to be on the next day. Add the dates.")
-        return Dates(clock_ns, zoned=False, dated=False)
+        return Times(clock_ns, dated=False, local=True)
     orders: tuple[DateOrder, ...] = (order,) if order else ("dmy", "mdy")
     readings = [
         np.array([_day_number(day, each, order is None) for day in days])[day_of_row] for each in orders
@@ -62,7 +67,7 @@ def read_dates(column: Column, order: DateOrder | None, *, relative: bool, order
     if (apart != (apart[0] if relative else 0)).any():
         fix = f"Write dates like 2024-01-31{f', or {order_fix}' if order_fix else ''}."
         raise column.error(int(np.argmax(apart != 0)), f"may give the day or the month first. {fix}")
-    return Dates(valid[0] * _DAY_NS + clock_ns, zoned)
+    return Times(valid[0] * _DAY_NS + clock_ns, dated=True, local=not zoned)
 
 
 def _split(column: Column) -> tuple[list[str], NDArray[np.intp], NDArray[np.int64], bool]:

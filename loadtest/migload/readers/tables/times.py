@@ -1,7 +1,7 @@
 """A column of times: dates in the usual spellings, Unix times, or offsets with a unit."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta, tzinfo
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from migload.common.errors import BadInput
 from migload.common.units import NS_PER_S, parse_seconds
 from migload.readers.tables.columns import Column, first_match, same_unit
-from migload.readers.tables.dates import DateOrder, read_dates
+from migload.readers.tables.dates import DateOrder, Times, read_dates
 from migload.readers.tables.reader import Table
 
 _STEMS = ("timestamp", "time", "datetime", "date", "arrival", "arrival_time", "offset", "elapsed", "ts", "t")
@@ -28,20 +28,6 @@ TIME_NAMES = (
 _UNIX_S = (1e9, 2.2e9)
 _NUMBER = r"^[-+]?\d[\d ,']*\.?\d*([eE][-+]?\d+)?|^[-+]?\.\d+"
 _MINUTE_NS = 60 * NS_PER_S
-
-
-@dataclass(frozen=True)
-class Times:
-    ns: NDArray[np.int64]
-    """In the file's order."""
-    dated: bool
-    """True if `ns` counts from 1970 in UTC, and False for offsets."""
-    local: bool = False
-    """True for dates with no zone, which count from 1970 on the file's own clock."""
-
-    def offsets_s(self) -> NDArray[np.float64]:
-        """Seconds since the earliest row."""
-        return np.asarray((self.ns - self.ns.min()) / NS_PER_S)
 
 
 def find_time_column(table: Table) -> Column | None:
@@ -71,10 +57,10 @@ def read_times(
     dates = pc.match_substring_regex(sample, r"\d[-/:]\d|\d\.\d+\.\d{4}|\d\.\d\d?\.\d|\pL.*\d{4}|\d{8}T")
     if 2 * pc.sum(dates, min_count=0).as_py() <= len(sample):
         return _numbers(column, unit, unit_fix)
-    dates = read_dates(column, date_order, relative=timezone is None, order_fix=order_fix)
-    if dates.zoned or not dates.dated or timezone is None:
-        return Times(dates.ns, dates.dated, local=not dates.zoned)
-    return Times(_to_utc(column, dates.ns, timezone), True)
+    times = read_dates(column, date_order, relative=timezone is None, order_fix=order_fix)
+    if timezone and times.dated and times.local:
+        return Times(_to_utc(column, times.ns, timezone), True)
+    return times
 
 
 def stated_unit(column: Column) -> str | None:

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 from migload.common.errors import BadInput
 from migload.common.units import NS_PER_S
 from migload.readers.tables.columns import Column
+from migload.readers.tables.dates import Times
 from migload.readers.tables.rates import holds_amounts, rate_unit
 from migload.readers.tables.reader import read_table
-from migload.readers.tables.times import TIME_NAMES, Times, find_time_column, read_times
+from migload.readers.tables.times import TIME_NAMES, find_time_column, read_times
 from migload.scenario.arrivals import Trace
 
 RATE_NAMES = ("rps", "qps", "rate", "request_rate", "requests_per_second")

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from migload.common.errors import BadInput
 from migload.common.units import NS_PER_S
-from migload.readers.tables.times import Times, find_time_column, stated_unit
+from migload.readers.tables.dates import Times
+from migload.readers.tables.times import find_time_column, stated_unit
 from migload.readers.traffic.choice import series_columns
 from migload.readers.traffic.own_rows import own_requests
 from migload.readers.traffic.recording import Recording

@@ -17,11 +17,10 @@ from migload.models.entries import has_versions
 from migload.models.specs import spec_from_flags
 from migload.profiles.curves import Profile
 from migload.profiles.rows import CPU, slice_name
-from migload.scenario.builtin import BUILTINS
 from migload.scenario.files import build_scenario, load_scenario, scenario_content
 from migload.scenario.limits import require_triton
 from migload.scenario.schema import Scenario
-from migload.scenario.sources import default_name
+from migload.scenario.sources import BUILTINS, default_name
 from migload.studies.profile.reserved_slice import LAYOUT
 from migload.studies.profile.sweep import ProfilePoint, ProfileSweep
 
