@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from migload.common.errors import CannotMeasure, MigloadError
@@ -162,17 +163,13 @@ def _outermost(gpu: Gpu) -> Iterator[GpuLease]:
 
 def put_back(gpu: Gpu, journal: Journal) -> None:
     """Restore all that can be restored, and drop the journal only if that is everything."""
-
-    def layout() -> None:
-        if journal.mig_state:
-            mig.apply_state(gpu, journal.mig_state)
-
-    def clock() -> None:
-        if journal.clock_locked:
-            call("DeviceResetGpuLockedClocks", gpu.handle)
-
+    actions: list[Callable[[], object]] = []
+    if journal.mig_state:
+        actions.append(partial(mig.apply_state, gpu, journal.mig_state))
+    if journal.clock_locked:
+        actions.append(lambda: call("DeviceResetGpuLockedClocks", gpu.handle))
     failures = []
-    for action in (layout, clock, lambda: _set_limit(gpu, journal.power_limit_mw)):
+    for action in (*actions, partial(_set_limit, gpu, journal.power_limit_mw)):
         try:
             _twice(action)
         except MigloadError as failure:
@@ -214,7 +211,7 @@ def _set_limit(gpu: Gpu, limit_mw: int | None) -> None:
         call("DeviceSetPowerManagementLimit", gpu.handle, limit_mw)
 
 
-def _twice(action: Callable[[], None]) -> None:
+def _twice(action: Callable[[], object]) -> None:
     try:
         action()
     except NvmlFailure as failure:

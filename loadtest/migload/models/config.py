@@ -21,14 +21,6 @@ RANGE_PARAMETER = "migload.range."
 pb: Any = model_config_pb2
 ModelConfig: TypeAlias = Any
 
-_BACKEND_OF_PLATFORM = {
-    "onnxruntime_onnx": ONNX_BACKEND,
-    "tensorrt_plan": "tensorrt",
-    "pytorch_libtorch": "pytorch",
-    "tensorflow_savedmodel": "tensorflow",
-    "tensorflow_graphdef": "tensorflow",
-    "ensemble": "ensemble",
-}
 _BACKEND_OF_SUFFIX = {
     ".onnx": ONNX_BACKEND,
     ".py": "python",
@@ -55,7 +47,8 @@ def format_config(config: ModelConfig) -> str:
 
 def backend_of(config: ModelConfig, folder: Path) -> str:
     """The backend that Triton will choose, or `ensemble`. Empty if nothing tells."""
-    if named := config.backend or _BACKEND_OF_PLATFORM.get(config.platform):
+    # A platform starts with its backend, as tensorrt_plan does.
+    if named := config.backend or config.platform.partition("_")[0]:
         return str(named)
     files = [Path(config.default_model_filename), *sorted(folder.glob("[0-9]*/model.*"))]
     return next((_BACKEND_OF_SUFFIX[file.suffix] for file in files if file.suffix in _BACKEND_OF_SUFFIX), "")

@@ -31,10 +31,6 @@ class Neighbours(ExitStack):
         self._log_folder = log_folder
         self._trainers: dict[int, Trainer] = {}
 
-    @property
-    def cpus(self) -> set[int]:
-        return {cpu for where, _ in self._jobs for cpu in where.cpus or ()}
-
     def pids(self) -> set[int]:
         return {trainer.pid for trainer in list(self._trainers.values()) if trainer.poll() is None}
 

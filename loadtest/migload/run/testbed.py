@@ -146,7 +146,7 @@ class Testbed:
             raise CannotMeasure(f"A server stopped answering before the load began. {error}") from None
 
     def _spare_cpus(self) -> list[int] | None:
-        taken = {cpu for server in self.servers for cpu in server.where.cpus or ()} | self.neighbours.cpus
+        taken = {cpu for where in self.fleet.slices for cpu in where.cpus or ()} if self.fleet else None
         return [cpu for cpu in usable_cpus() if cpu not in taken] if taken else None
 
     def _from_repository(self, scenario: Scenario) -> list[str]:

@@ -85,7 +85,7 @@ class Endpoint(Section):
     weight: float | None = Field(default=None, gt=0)
     behind: tuple[Upstream, ...] = ()
     """If this is a router: its servers, whose GPUs then count for power and cost."""
-    connections: Count | None = None
+    connections: Annotated[Count, Field(le=MAX_CONNECTIONS)] | None = None
     """For each workload and Locust worker. By default, enough to reach every replica behind a balancer."""
     authority: Name | None = None
     """The host name that an ingress routes by, where that is not the one in `url`."""
@@ -109,13 +109,6 @@ class Endpoint(Section):
     @classmethod
     def _address(cls, url: object, info: ValidationInfo) -> str:
         return PROTOCOLS[info.data.get("protocol", DEFAULT_PROTOCOL)].read_url(url)
-
-    @field_validator("connections")
-    @classmethod
-    def _within_a_pool(cls, connections: int | None) -> int | None:
-        if connections and connections > MAX_CONNECTIONS:
-            raise BadInput(f"The most is {MAX_CONNECTIONS:,}. A few for each replica are enough.")
-        return connections
 
     @field_validator("authority")
     @classmethod

@@ -12,10 +12,10 @@ from migload.common.channel import Message
 from migload.common.errors import BadInput, Exit
 from migload.common.progress import report_failure
 from migload.load.messages import Done, RunStatus
+from migload.swarm.options import on_idle_users, problem_with_edit, problem_with_start
 from migload.swarm.patches import end_csv_writer_on_quit, guard_buttons, keep_form_current, take_run_time
 from migload.swarm.peers import TO_MASTER, listen, on_ctrl_z
 from migload.swarm.relay import RunRelay, start_relay
-from migload.swarm.web_form import on_idle_users, problem_with_edit, problem_with_start
 
 # Locust rewrites its CSV files once a second, and not again as it exits.
 _CSV_INTERVAL_S = 1.2

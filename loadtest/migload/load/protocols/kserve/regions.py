@@ -1,13 +1,8 @@
 """A workload's tensors, laid out for a region of system shared memory."""
 
-import os
-import re
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-import psutil
 
 from migload.common.errors import BadInput, CannotMeasure
 
@@ -62,19 +57,3 @@ class Region:
             yield f"/{self.name}"
         finally:
             path.unlink(missing_ok=True)
-
-
-def new_prefix() -> str:
-    """The start of the names of one owner's regions."""
-    return f"migload-{os.getpid()}-{_namespace()}-{secrets.token_hex(4)}-"
-
-
-def is_orphan(name: str) -> bool:
-    """Whether it is a region of migload's whose process has gone."""
-    owner = re.fullmatch(rf"migload-(\d+)-{_namespace()}-[0-9a-f]{{8}}-\d+", name)
-    return owner is not None and not psutil.pid_exists(int(owner[1]))
-
-
-def _namespace() -> int:
-    """A process id from another container says nothing here."""
-    return Path("/proc/self/ns/pid").stat().st_ino

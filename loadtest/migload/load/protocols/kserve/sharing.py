@@ -5,7 +5,9 @@ when they unregister it. If migload dies, this module runs as a program and has 
 """
 
 import itertools
+import os
 import re
+import secrets
 import sys
 import threading
 import time
@@ -23,7 +25,7 @@ from migload.load.inputs.payloads import PayloadPool
 from migload.load.job import Access
 from migload.load.protocols.base import load_protocol
 from migload.load.protocols.kserve.client import TRIAL_CONNECTIONS, Declined, KServeClient, NoSuchCall
-from migload.load.protocols.kserve.regions import SHARED_MEMORY, Region, is_orphan, new_prefix
+from migload.load.protocols.kserve.regions import SHARED_MEMORY, Region
 from migload.scenario.protocols import host_and_port
 from migload.scenario.workload import Workload
 
@@ -66,7 +68,7 @@ class Holdings(BaseModel):
             try:
                 with server.client() as client:
                     for name in _registered(client):
-                        if is_orphan(name) or (name.startswith(self.prefix) and name not in keep):
+                        if name.startswith(self.prefix) and name not in keep:
                             left |= not _unregister(client, name)
             except BadInput:
                 # It denies us access, so it has none of ours.
@@ -84,7 +86,7 @@ class SharedRegions(AbstractContextManager["SharedRegions"]):
         for server in servers.values():
             _check(server)
         self._servers = servers
-        self._prefix = new_prefix()
+        self._prefix = f"migload-{os.getpid()}-{secrets.token_hex(4)}-"
         self._lasting = Holdings(prefix=self._prefix, servers=[s for s in servers.values() if not s.ours])
         self._numbers = itertools.count()
         self._regions: dict[str, tuple[Region, Sequence[int]]] = {}
