@@ -7,9 +7,9 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from migload.common.errors import CannotMeasure
 from migload.common.signals import shielded
@@ -30,7 +30,7 @@ fi
 _promised: deque[int] = deque(maxlen=1500)
 
 
-class Child(AbstractContextManager["Child"]):
+class Child:
     """A command in a process group of its own. `cleanup` is a command to run once the group has ended."""
 
     def __init__(
@@ -91,6 +91,9 @@ class Child(AbstractContextManager["Child"]):
             self.send_signal(signal.SIGKILL)
             self.process.wait()
             self._keeper.communicate(b"\n")
+
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *exception: object) -> None:
         self.stop()

@@ -168,8 +168,9 @@ def put_back(gpu: Gpu, journal: Journal) -> None:
         actions.append(partial(mig.apply_state, gpu, journal.mig_state))
     if journal.clock_locked:
         actions.append(lambda: call("DeviceResetGpuLockedClocks", gpu.handle))
+    actions.append(partial(_set_limit, gpu, journal.power_limit_mw))
     failures = []
-    for action in (*actions, partial(_set_limit, gpu, journal.power_limit_mw)):
+    for action in actions:
         try:
             _twice(action)
         except MigloadError as failure:

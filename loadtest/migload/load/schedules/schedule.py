@@ -104,11 +104,13 @@ def check_size(scenario: Scenario, duration_s: float) -> float:
     return total
 
 
-def arrival_times(workload: Workload, *, seed: int, warmup_s: float, duration_s: float) -> NDArray[np.int64]:
-    """What a live run with one worker schedules, in nanoseconds from the start of the warm-up."""
+def arrival_times(
+    workload: Workload, *, seed: int, warmup_s: float, duration_s: float, worker: int = 0, workers: int = 1
+) -> NDArray[np.int64]:
+    """What a worker of a live run schedules, in nanoseconds from the start of the warm-up."""
     _require_open_loop(workload)
     end_ns = round((warmup_s + duration_s) * NS_PER_S)
-    pacer = Pacer(arrival_plan(workload, seed), warmup_s, batch=16_384)
+    pacer = Pacer(arrival_plan(workload, seed), warmup_s, worker, workers, batch=16_384)
     batches = [pacer.take()]
     while batches[-1][-1] < end_ns:
         batches.append(pacer.take())
