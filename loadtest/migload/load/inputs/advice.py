@@ -14,10 +14,16 @@ UNDECLARED_LINES = """\
 _GUESSED_SIZE = 128
 
 
+def wanted_inputs(workload: Workload, model: ModelInfo) -> list[TensorInfo]:
+    """Optional inputs are sent only where the user names them, or where there are no others."""
+    named = [info for info in model.inputs.values() if not info.optional or info.name in workload.inputs]
+    return named if named or workload.data else list(model.inputs.values())
+
+
 def lines_to_add(workload: Workload, model: ModelInfo) -> str:
     """The `inputs:` block that would settle a workload's requests, with a guess for each open size."""
     lines = ["    inputs:"]
-    for info in _sent(workload, model):
+    for info in wanted_inputs(workload, model):
         values = ", range: [0, 100]" if "INT" in info.datatype and implied_value(info) is None else ""
         keys = f"{_declaration(info, workload)}shape: {_guess(info, workload)}{values}"
         lines.append(f"      {_key(info.name)}: {{{keys}}}    # {info.datatype} {list(info.dims)}")
@@ -28,7 +34,7 @@ def shape_flag(workload: Workload, model: ModelInfo) -> str:
     """The same guesses, as `--shape`."""
     shapes = [
         f"{info.name}:{','.join(map(str, _guess(info, workload)))}"
-        for info in _sent(workload, model)
+        for info in wanted_inputs(workload, model)
         if -1 in info.dims
     ]
     return f"--shape {shapes[0] if len(shapes) == 1 else repr(' '.join(shapes))}"
@@ -62,10 +68,6 @@ def after_refusal(workload: Workload, model: ModelInfo, sent: InputsUnderstood |
             )
         lines.append(f"      {_key(info.name)}: {{{declaration}{shape}{values}")
     return "\n".join(lines)
-
-
-def _sent(workload: Workload, model: ModelInfo) -> list[TensorInfo]:
-    return [info for info in model.inputs.values() if not info.optional or info.name in workload.inputs]
 
 
 def _declaration(info: TensorInfo, workload: Workload) -> str:

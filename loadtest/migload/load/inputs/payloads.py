@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from migload.common.errors import BadInput
+from migload.load.inputs.advice import wanted_inputs
 from migload.load.inputs.generated import (
     USUAL_POOL,
     describe_values,
@@ -135,7 +136,7 @@ def _unused_keys(workload: Workload, model: ModelInfo, data: OwnData, shapes: li
             )
     real |= {key for key, spec in workload.inputs.items() if spec.file}
     known = {key: shape[model.inputs[key].batched :] for key, shape in shapes[0].items() if key in real}
-    made = [info for info in _wanted(workload, model) if info.name not in real]
+    made = [info for info in wanted_inputs(workload, model) if info.name not in real]
     if workload.length and all(
         len({shape_of(i, workload, model, known, n) for n in (1, 2)}) == 1 for i in made
     ):
@@ -146,17 +147,11 @@ def _unused_keys(workload: Workload, model: ModelInfo, data: OwnData, shapes: li
     return warnings
 
 
-def _wanted(workload: Workload, model: ModelInfo) -> list[TensorInfo]:
-    """Optional inputs are sent only where the user names them, or where there are no others."""
-    named = [info for info in model.inputs.values() if not info.optional or info.name in workload.inputs]
-    return named if named or workload.data else list(model.inputs.values())
-
-
 def _usual_count(workload: Workload, model: ModelInfo) -> int:
     length = longest(workload.length) if workload.length else None
     size = sum(
         raw_size(shape_of(info, workload, model, {}, length), info.datatype)
-        for info in _wanted(workload, model)
+        for info in wanted_inputs(workload, model)
     )
     size = max(size * workload.batch, 1)
     return max(
@@ -173,7 +168,7 @@ def _completed(
 ) -> dict[str, Tensor]:
     tensors = dict(real)
     shapes = {name: tensor.shape for name, tensor in real.items()}
-    for info in _wanted(workload, model):
+    for info in wanted_inputs(workload, model):
         if info.name in real:
             continue
         if workload.data and info.name not in workload.inputs and implied_value(info) is None:

@@ -96,7 +96,7 @@ def test_connecting_tells_whether_a_server_is_there(kind, grpcio_server):
 
 def test_running_out_of_stream_ids_opens_a_new_connection(zoo):
     with closing(Caller("direct", zoo.url)) as caller:
-        (first,) = caller.transport._pool._live
+        (first,) = caller.transport._live
         first._connection._next_id = http2.MAX_STREAM_ID - 4
         assert [caller.call(message([0]))[0] for _ in range(6)] == [Status.OK] * 6
         assert first.closed
