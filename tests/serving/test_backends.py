@@ -4,6 +4,7 @@ import queue
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 from onnx import TensorProto, helper
 from tritonclient.grpc import InferenceServerClient, InferenceServerException
@@ -142,6 +143,15 @@ def test_a_model_with_no_config_is_completed_as_the_native_backend_would(client)
 def test_a_config_that_declares_its_tensors_gets_no_batcher_that_it_did_not_ask_for(client):
     config = client.get_model_config("unbatched").config
     assert (config.max_batch_size, config.HasField("dynamic_batching")) == (8, False)
+
+
+@pytest.mark.parametrize("left_out", ["", " dims: 64"])
+def test_only_a_config_that_lacks_something_waits_to_be_completed(tmp_path, left_out):
+    config = onnx_model(tmp_path, "m") / "config.pbtxt"
+    config.write_text(config.read_text().replace(left_out, "", 1))
+    with triton(tmp_path) as server, InferenceServerClient(server.url) as client:
+        assert client.get_model_config("m").config.input[0].dims == [64]
+        assert ("--disable-auto-complete-config" in psutil.Process(server.pid).cmdline()) == (not left_out)
 
 
 def test_a_request_that_the_graph_refuses_gets_an_error_and_the_model_lives_on(server):

@@ -162,8 +162,11 @@ class Embedded(Launcher):
             f"--cache-directory={server / 'caches'}",
             *launch.triton_args(),
         ]
-        if all(entry.backend == EMULATED_BACKEND for entry in launch.recipe.entries):
-            # Completing a configuration starts one more Python for each model.
+        entries = launch.recipe.entries
+        sides = [side for entry in entries for side in (entry.config.input, entry.config.output)]
+        declared = all(sides) and all(tensor.dims and tensor.data_type for side in sides for tensor in side)
+        if declared and not any(entry.backend == "python" for entry in entries):
+            # Completing a configuration starts one more Python for each model, and waits a second for it.
             argv.append("--disable-auto-complete-config")
         return Command(argv, embedded.stub_environment() | dict(launch.recipe.where.env))
 
