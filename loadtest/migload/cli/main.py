@@ -1,5 +1,7 @@
 """The entry point: it gathers the commands, and turns errors into messages and exit statuses."""
 
+import atexit
+import gc
 import importlib
 import sys
 from typing import Annotated, Any
@@ -67,6 +69,9 @@ def _options(
 
 def main() -> None:
 
+    # Imports make objects that last, which the collector would keep walking, and walk again at exit.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     harden_output()
     try:
         with interruptible():
