@@ -42,16 +42,19 @@ class Records(Columns):
         status: int | NDArray[Any] = Status.OK,
     ) -> Self:
         """The records of a generator that is never late, such as a simulated one."""
-        size = len(scheduled_ns)
+
+        def column(values: int | NDArray[Any], kind: type[np.integer[Any]]) -> NDArray[Any]:
+            return np.broadcast_to(np.asarray(values, kind), len(scheduled_ns))
+
         return cls(
-            workload=np.full(size, workload, np.uint16),
-            endpoint=np.full(size, endpoint, np.uint16),
-            status=np.full(size, status, np.uint8),
+            workload=column(workload, np.uint16),
+            endpoint=column(endpoint, np.uint16),
+            status=column(status, np.uint8),
             scheduled_ns=scheduled_ns,
             sent_ns=scheduled_ns,
             done_ns=done_ns,
-            late_ns=np.zeros(size, np.int64),
-            error=np.zeros(size, np.uint16),
+            late_ns=column(0, np.int64),
+            error=column(0, np.uint16),
         )
 
     @classmethod
@@ -86,7 +89,7 @@ class Records(Columns):
 
     @cached_property
     def ok(self) -> Mask:
-        return np.equal(self.status, Status.OK)
+        return np.equal(self.status, int(Status.OK))
 
     def waited(self) -> Self:
         """Those that tell of a queue. A timeout waited at least that long, and other failures say nothing."""
@@ -124,7 +127,7 @@ class Records(Columns):
         return column is not None and bool((column[self.ok] != NEVER).any())
 
     def within(self, bound: Bound) -> Mask:
-        return self.keeps_to(bound) & self.shows(bound.metric)
+        return self.keeps_to(bound) if self.shows(bound.metric) else np.zeros(len(self), bool)
 
     def good(self, slo: Slo | None) -> Mask:
         """The requests that count towards goodput: those within every bound."""

@@ -101,9 +101,13 @@ def how_sure(verdict: Verdict, parts: Sequence[tuple[bool, float | None]]) -> tu
     return conclusive, (min if verdict == "missed" else max)(waits, default=None)
 
 
+def attainment(records: Records, bound: Bound) -> float:
+    """The share of the requests that keep to a bound. It is all that a search asks, and far cheaper."""
+    return int(np.count_nonzero(records.within(bound))) / len(records) if len(records) else 1.0
+
+
 def attains(records: Records, bound: Bound) -> bool:
-    """Whether enough of the requests keep to a bound. It is all that a search asks, and far cheaper."""
-    return not len(records) or int(np.count_nonzero(records.within(bound))) / len(records) >= bound.target
+    return attainment(records, bound) >= bound.target
 
 
 def advice(records: Records) -> str:

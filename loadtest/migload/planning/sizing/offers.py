@@ -1,5 +1,6 @@
 """A pool's best setting on a slice, and the rate that it sustains within the pool's bounds."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ from migload.planning.demand.pool import Pool
 from migload.planning.demand.stretch import Stretch
 from migload.planning.problem import Problem
 from migload.profiles.curves import Site
-from migload.results.verdict import attains
+from migload.results.verdict import attainment
 from migload.scenario.slo import LATENCY, Bound, Slo
 from migload.simulation.cohort import SimulatedFlow
 from migload.simulation.kinds import server_model
@@ -25,6 +26,10 @@ _FINAL_REQUESTS = 500_000
 _MOST_LOAD = 0.99
 # A later setting takes more of its slice, so it must add this much capacity.
 _WORTHWHILE = 1.003
+# As shares of a rate: how well it is searched for, and how far a secant is trusted.
+_PRECISION = 0.001
+_NEAR = 0.02
+_MOST_SECANTS = 8
 # The records' clock ends a few times later.
 _LONGEST_SAMPLE_S = 2e9
 
@@ -58,32 +63,55 @@ class Offer:
     def limits(self) -> list[list[Bound]]:
         return limits_of(self.pool, self.setting.model.scenario.timeout)
 
-    def holds(self, rate: float, stretches: Sequence[Stretch], count: int) -> bool:
-        """Whether it keeps its margins with `rate` of the first stretch, and the same share of the others."""
-        names = [workload.name for workload in self.pool.workloads]
+    def excess(self, rate: float, stretches: Sequence[Stretch], count: int) -> float:
+        """The logarithm of its misses over those allowed, so it keeps its margins at 0 and under.
+
+        It gets `rate` of the first stretch, and the same share of the others.
+        """
+        names, worst = [workload.name for workload in self.pool.workloads], -math.inf
         for stretch in stretches:
             schedules = stretch.sample(rate * (stretch.rate / stretches[0].rate), count)
             played = self._fleet.play(dict(zip(names, schedules, strict=True)), 0, Luck())
             for records, bounds in zip(played.own, self.limits, strict=True):
-                if not all(attains(records, with_margin(bound)) for bound in bounds):
-                    return False
-        return True
+                for bound in map(with_margin, bounds):
+                    misses, allowed = count * (1 - attainment(records, bound)), count * (1 - bound.target)
+                    worst = max(worst, math.log((misses + 1) / (allowed + 1)))
+            if worst > 0:
+                break
+        return worst
 
-    def highest_rate(self, low: float, high: float, stretches: Sequence[Stretch], count: int) -> float:
-        """By bisection, between `low` and `high`. It never tries `low` itself."""
-        floor = max(high / 1000, count / _LONGEST_SAMPLE_S)
-        while high - low > high / 1000 and high > floor:
-            middle = (low + high) / 2
-            low, high = (middle, high) if self.holds(middle, stretches, count) else (low, middle)
-        return low
+    def highest_rate(self, stretches: Sequence[Stretch], count: int, guess: float, low: float = 0) -> float:
+        """0 if it holds none from `low` on. A queue's tail is exponential, so secants find it in a few tries."""
+        top = _MOST_LOAD * self.slow.ceiling_rps(stretches[0].rates)
+        rate, high, held, tried = (
+            min(guess, top),
+            top * (1 + _PRECISION / 2),
+            0.0,
+            list[tuple[float, float]](),
+        )
+        while high - low > _PRECISION * high and high > max(_PRECISION * top, count / _LONGEST_SAMPLE_S):
+            if (excess := self.excess(rate, stretches, count)) > 0:
+                high = rate
+            else:
+                low = held = rate
+            aim = math.nan if tried else rate * (1 - math.copysign(_NEAR / 2, excess or -1))
+            if (
+                0 < len(tried) < _MOST_SECANTS
+                and (slope := (excess - tried[-1][1]) / (rate - tried[-1][0])) > 0
+            ):
+                aim = rate - excess / slope
+                if held <= aim <= held * (1 + _PRECISION) and abs(rate - tried[-1][0]) < _NEAR * rate:
+                    break
+            tried.append((rate, excess))
+            aim = min(aim * (1 - _PRECISION / 2), top)
+            rate = aim if low < aim < high else (low + high) / 2
+        return held
 
     def deciding_stretch(self, stretches: Sequence[Stretch]) -> Stretch:
         """The one of which this slice can take the smallest share."""
 
         def share(part: Stretch) -> float:
-            return (
-                self.highest_rate(0, self.slow.ceiling_rps(part.rates), [part], _SCREEN_REQUESTS) / part.rate
-            )
+            return self.highest_rate([part], _SCREEN_REQUESTS, self.capacity_rps) / part.rate
 
         return min(stretches, key=share) if stretches[1:] else stretches[0]
 
@@ -123,22 +151,19 @@ def by_latency_share(offers: Sequence[Offer], within_s: float) -> Offer | None:
 
 def by_simulation(offers: Sequence[Offer], *, rough: bool = False) -> Offer | None:
     """The setting that holds the highest rate with a margin on its bounds. `rough` stops at the screen."""
-    best, best_rps = None, 0.0
-    for offer in offers:
-        to_beat, ceiling = best_rps * _WORTHWHILE, _MOST_LOAD * offer.capacity_rps
-        screen = (offer.pool.stretches, _SCREEN_REQUESTS)
-        if ceiling <= to_beat or (best and not offer.holds(to_beat, *screen)):
+    best, best_rps, most_rps = None, 0.0, 0.0
+    for offer in sorted(offers, key=lambda offer: -offer.capacity_rps):
+        later = best and offers.index(offer) > offers.index(best)
+        to_beat = best_rps * _WORTHWHILE if later else most_rps / _WORTHWHILE
+        if _MOST_LOAD * offer.capacity_rps < to_beat:
             continue
-        if rps := offer.highest_rate(to_beat, ceiling, *screen):
-            best, best_rps = offer, rps
+        if rps := offer.highest_rate(offer.pool.stretches, _SCREEN_REQUESTS, to_beat or math.inf, to_beat):
+            best, best_rps, most_rps = offer, rps, max(rps, most_rps)
     if best is None or rough:
         return best and replace(best, capacity_rps=best_rps)
     rarest = min(1 - bound.target for own in best.limits for bound in own)
-    final = (best.pool.stretches, int(np.clip(500 / max(rarest, 1e-9), _FINAL_REQUESTS, 8 * _FINAL_REQUESTS)))
-    near = 0.97 * best_rps
-    rps = best.highest_rate(near, _MOST_LOAD * best.capacity_rps, *final)
-    if rps == near and not best.holds(near, *final):
-        rps = best.highest_rate(0, near, *final)
+    count = int(np.clip(500 / max(rarest, 1e-9), _FINAL_REQUESTS, 8 * _FINAL_REQUESTS))
+    rps = best.highest_rate(best.pool.stretches, count, best_rps)
     return replace(best, capacity_rps=rps, rough_rps=best_rps) if rps else None
 
 
