@@ -10,3 +10,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def compiled(function: F) -> F:
     return cast(F, numba.njit(cache=True, nogil=True)(function))
+
+
+def compiled_in_place(function: F) -> F:
+    """One that makes no array needs no counts of references, which take most of an event loop's time."""
+    return cast(F, numba.njit(cache=True, nogil=True, _nrt=False)(function))

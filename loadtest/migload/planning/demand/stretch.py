@@ -71,7 +71,8 @@ class Stretch:
     def sample(self, rate: float, count: int) -> list[Schedule]:
         """About `count` requests at `rate`. Every rate has the same random numbers, so a search is smooth."""
         if self._poisson:
-            return [own._replace(at_s=own.at_s / rate) for own in _unit_poisson(self.rates, count, self.seed)]
+            shares = tuple(own / self.rate for own in self.rates)
+            return [own._replace(at_s=own.at_s / rate) for own in _unit_poisson(shares, count, self.seed)]
         (base, period_s), share = self._base, rate / self.rate
         if share >= 1:
             return [Schedule(own.at_s / share) for own in base]
@@ -125,10 +126,10 @@ def _exponentials(count: int, seed: int) -> Floats:
 
 
 @lru_cache(maxsize=8)
-def _unit_poisson(rates: tuple[float, ...], count: int, seed: int) -> list[Schedule]:
+def _unit_poisson(shares: tuple[float, ...], count: int, seed: int) -> list[Schedule]:
     """One request a second, shared out in these proportions."""
     at_s, random = np.cumsum(_exponentials(count, seed)), np.random.default_rng([seed, 1])
     at_s *= count / at_s[-1]
-    owners = random.choice(len(rates), count, p=np.array(rates) / sum(rates))
+    owners = random.choice(len(shares), count, p=shares)
     numbers = random.integers(1 << 30, size=count, dtype=np.int32)
-    return [Schedule(at_s[owners == at], numbers[owners == at]) for at in range(len(rates))]
+    return [Schedule(at_s[owners == at], numbers[owners == at]) for at in range(len(shares))]

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from migload.common.arrays import Floats
-from migload.simulation.compiled import compiled
+from migload.simulation.compiled import compiled_in_place
 
 NONE = -1
 STEPS_PER_S = 4
@@ -51,7 +51,7 @@ LINK = np.dtype([(name, "i4") for name in ("step", "first", "waiting")])
 Rows = NDArray[Any]
 
 
-@compiled
+@compiled_in_place
 def run_greedy(
     at: Floats, mean: Floats, spread: Floats, relief: Floats, idle: float, noise: Floats, spells: Floats,
     free: Floats, done: Floats,
@@ -83,18 +83,17 @@ def run_greedy(
     return batches, busy
 
 
-@compiled
+@compiled_in_place
 def run_slices(
-    requests: Rows, queues: Rows, instances: Rows, slices: Rows, busy_instances: Rows, choices: Rows,
-    preferred: Rows, mean: Floats, spread: Floats, relief: Floats, noise: Floats, spells: Floats,
-    scheduled: int, steps: Rows, links: Rows,
+    requests: Rows, queues: Rows, instances: Rows, slices: Rows, busy_instances: Rows, outstanding: Rows,
+    choices: Rows, preferred: Rows, mean: Floats, spread: Floats, relief: Floats, noise: Floats,
+    spells: Floats, scheduled: int, steps: Rows, links: Rows,
 ) -> None:  # fmt: skip
     """Fill in each request's `done`. One whose `queue` is ~r goes to the least loaded of `choices[r]`.
 
     The first `scheduled` requests have their times. The others get theirs from answers, if they are sent.
     """
     arrived = followed = called = started = 0
-    outstanding = np.zeros(len(queues), np.int64)
     while True:
         part = slices[0]
         for other in range(1, len(slices)):
@@ -140,13 +139,13 @@ def run_slices(
         _find_next_event(queues, instances, part)
 
 
-@compiled
+@compiled_in_place
 def _spell(spells: Floats, now: float, part: int) -> float:
     """Each slice reads the track from another place."""
     return float(spells[(int(now * STEPS_PER_S) + 1021 * part) & (len(spells) - 1)])
 
 
-@compiled
+@compiled_in_place
 def _least_outstanding(queues: Rows, outstanding: Rows, choices: Rows, turn: int) -> int:
     """As in a live run, all of a server's requests count, and a tie goes to the one that waited longest."""
     best, least = NONE, (np.inf, 0)
@@ -159,13 +158,13 @@ def _least_outstanding(queues: Rows, outstanding: Rows, choices: Rows, turn: int
     return best
 
 
-@compiled
+@compiled_in_place
 def _advance(part: Any, now: float) -> None:
     part.work += (now - part.at) / max(1, part.busy_models)
     part.at = now
 
 
-@compiled
+@compiled_in_place
 def _enqueue(requests: Rows, queue: Any, outstanding: Rows, index: int) -> None:
     if queue.head == NONE:
         queue.head = index
@@ -177,7 +176,7 @@ def _enqueue(requests: Rows, queue: Any, outstanding: Rows, index: int) -> None:
     outstanding[queue.server] += 1
 
 
-@compiled
+@compiled_in_place
 def _form(requests: Rows, queue: Any, outstanding: Rows, preferred: Rows, now: float) -> bool:
     """Move waiting requests into the open batch, or a new one. False if the batcher has to wait."""
     queue.due = np.inf
@@ -215,7 +214,7 @@ def _form(requests: Rows, queue: Any, outstanding: Rows, preferred: Rows, now: f
     return True
 
 
-@compiled
+@compiled_in_place
 def _drop_cancelled(requests: Rows, queue: Any, outstanding: Rows, now: float) -> None:
     """Their client has timed out. Those that are in a batch already are run all the same."""
     placed, index = NONE, queue.head
@@ -234,7 +233,7 @@ def _drop_cancelled(requests: Rows, queue: Any, outstanding: Rows, now: float) -
         queue.tail = placed
 
 
-@compiled
+@compiled_in_place
 def _start(
     requests: Rows, queue: Any, instances: Rows, part: Any, busy_instances: Rows, mean: Floats,
     spread: Floats, relief: Floats, draw: float, spell: float,
@@ -275,7 +274,7 @@ def _start(
     busy_instances[queue.model] += 1
 
 
-@compiled
+@compiled_in_place
 def _finish(requests: Rows, queues: Rows, instance: Any, part: Any, busy_instances: Rows) -> None:
     index = instance.first
     for _ in range(instance.count):
@@ -288,7 +287,7 @@ def _finish(requests: Rows, queues: Rows, instance: Any, part: Any, busy_instanc
     part.busy_models -= busy_instances[queue.model] == 0
 
 
-@compiled
+@compiled_in_place
 def _call_followers(
     requests: Rows, steps: Rows, links: Rows, instance: Any, answered: float, followed: int, called: int
 ) -> int:
@@ -312,7 +311,7 @@ def _call_followers(
     return called
 
 
-@compiled
+@compiled_in_place
 def _find_next_event(queues: Rows, instances: Rows, part: Any) -> None:
     part.next, part.ending = np.inf, NONE
     for index in range(part.first_queue, part.end_queue):

@@ -48,16 +48,12 @@ class BatcherSetting(Setting):
         return replace(self, times=self.times.between_stalls()) if self.doubt.stall_s else self
 
     def ceiling_rps(self, rates: Sequence[float]) -> float:
-        sizes = [workload.batch for workload in self.model.workloads]
-        size = float(np.average(sizes, weights=rates))
+        sizes, shares = [workload.batch for workload in self.model.workloads], np.divide(rates, sum(rates))
+        size = float(shares @ sizes) if len(set(sizes)) > 1 else sizes[0]
         count = self.batching.max_batch // size if size == max(sizes) else self.batching.max_batch / size
         count = count if self.batching.dynamic else 1
-        each_s = self.times.mean_s[:, round(count * size)]
-        means_s = [
-            each_s[np.searchsorted(self.model.lengths, own)].mean() for own in self.model.pools.values()
-        ]
-        took_s = np.average(means_s, weights=rates) + count * self.times.request_s
-        return float(self.batching.instances * count / took_s)
+        took_s = shares @ self.model.odds @ self.times.mean_s[:, round(count * size)]
+        return float(self.batching.instances * count / (took_s + count * self.times.request_s))
 
     @property
     def unloaded_s(self) -> float:
@@ -94,6 +90,12 @@ class Batcher(ServerModel):
     def lengths(self) -> NDArray[np.int64]:
         """A request's shape is an index of these."""
         return np.unique(np.concatenate(list(self.pools.values())))
+
+    @cached_property
+    def odds(self) -> NDArray[np.float64]:
+        """Of each shape, by workload."""
+        shapes = (np.searchsorted(self.lengths, own) for own in self.pools.values())
+        return np.array([np.bincount(own, minlength=len(self.lengths)) / len(own) for own in shapes])
 
     def asks(self, workload: Workload, numbers: NDArray[Any], seed: int) -> Mapping[str, Column]:
         """A live run goes round its payloads, which it has put in a random order."""
@@ -154,11 +156,11 @@ class Batcher(ServerModel):
         """By Triton's statistics of its batches."""
         histories = read_histories(run.folder, run.manifest.clock_origin_ns, by_size=True)
         curves = self._curves(keys["instances"])
-        odds = np.unique(np.concatenate(list(self.pools.values())), return_counts=True)[1]
+        odds = np.average(self.odds, 0, [len(own) for own in self.pools.values()])
         spent_s = expected_s = 0.0
         for own in (histories[name] for name in endpoints if self.site.model in histories.get(name, ())):
             seen = Observed.of(None, own[self.site.model], run.summary.window_s)
-            each_s = odds / odds.sum() @ [curve.seconds("latency_ms", list(seen.counts)) for curve in curves]
+            each_s = odds @ [curve.seconds("latency_ms", list(seen.counts)) for curve in curves]
             expected_s += float(each_s @ [counts.sum() for counts in seen.counts.values()])
             spent_s += float(np.sum(list(seen.busy_ms.values()))) / 1000
         return spent_s, expected_s

@@ -177,10 +177,10 @@ def _serve_rows(
     padded = np.full((len(choices), max(map(len, choices), default=0)), NONE)
     for row, indexes in zip(padded, choices, strict=True):
         row[: len(indexes)] = indexes
-    busy_instances = np.zeros(len(queues), np.int64)
+    busy_instances, outstanding = np.zeros((2, len(queues)), np.int64)
     chains = chains or (len(rows), np.zeros(0, STEP), np.zeros(0, LINK))
     tables = (*_tables(queues), *_luck(queues, seed))
-    run_slices(rows, states, instances, slices, busy_instances, padded, *tables, *chains)
+    run_slices(rows, states, instances, slices, busy_instances, outstanding, padded, *tables, *chains)
     # A follower that was never sent may have no queue.
     done_s = rows["done"] + states["transit"].take(rows["queue"], mode="clip")
     return Served(done_s, rows["queue"], states["batches"].tolist(), states["busy"].tolist())
