@@ -52,11 +52,15 @@ def speed(short):
     for name, scenario in cases.items():
         # The first simulation loads or compiles the loops.
         simulate(scenario, profile).summary()
-        started = time.process_time()
-        simulation = simulate(scenario.model_copy(update={"duration": 500 if short else 3000}), profile)
-        simulation.summary()
-        rate = len(simulation.records) / (time.process_time() - started)
-        yield row(f"Speed, {name}", "1 M requests a CPU second", f"{rate / 1e6:.1f} M", rate >= 1e6)
+        longer = scenario.model_copy(update={"duration": 500 if short else 3000})
+        for plays, ranged in (("one play", False), ("three plays for its range", True)):
+            started = time.process_time()
+            simulation = simulate(longer, profile, ranged=ranged)
+            simulation.summary()
+            rate = len(simulation.records) / (time.process_time() - started)
+            yield row(
+                f"Speed, {name}, {plays}", "1 M requests a CPU second", f"{rate / 1e6:.1f} M", rate >= 1e6
+            )
 
 
 def validate(name, content, emulate, work, short):

@@ -81,7 +81,7 @@ class Offer:
         return worst
 
     def highest_rate(self, stretches: Sequence[Stretch], count: int, guess: float, low: float = 0) -> float:
-        """0 if it holds none from `low` on. A queue's tail is exponential, so secants find it in a few tries."""
+        """0 if it holds none from `low` on. A queue's tail is exponential, so a few secants find it."""
         top = _MOST_LOAD * self.slow.ceiling_rps(stretches[0].rates)
         rate, high, held, tried = (
             min(guess, top),
