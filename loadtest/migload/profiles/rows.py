@@ -22,15 +22,20 @@ CPU = "cpu"
 MAX_ROWS = 500_000
 MAX_BATCH = 65_536
 MAX_INSTANCES = 256
+MAX_TOKENS = 1_000_000_000
 
 Task = Literal["inference", "training"]
+TokenEngine = Literal["vllm", "llama.cpp"]
 RowOrigin = Literal["measured", "imported", "emulated", "made-up", "assumed"]
 Positive = Annotated[float | None, Field(gt=0)]
 NotNegative = Annotated[float | None, Field(ge=0)]
 
 
 class ProfileRow(BaseModel):
-    """One point of a sweep. The fields are the file's columns, and None is an empty cell."""
+    """One point of a sweep. The fields are the file's columns, and None is an empty cell.
+
+    A token server has one row for a slice. It names an `engine`, and `batch` is its limit on sequences.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
@@ -86,6 +91,36 @@ class ProfileRow(BaseModel):
     launcher: str | None = None
     backend: str | None = None
     note: str = ""
+    engine: TokenEngine | None = None
+    """Whose scheduler a token server has."""
+    max_batch_tokens: int | None = Field(default=None, ge=1, le=MAX_TOKENS)
+    """The most tokens in a step."""
+    kv_tokens: int | None = Field(default=None, ge=1, le=MAX_TOKENS)
+    """What the KV cache holds. With None, it never fills."""
+    kv_pool: Literal["shared", "split"] | None = None
+    """`split` gives each of the `batch` sequences an equal part of the cache."""
+    max_request_tokens: int | None = Field(default=None, ge=1, le=MAX_TOKENS)
+    """The longest prompt and answer together, where that is less than the cache allows."""
+    prefix_cache: Literal["on", "off"] | None = None
+    """None is on."""
+    steps_ahead: int | None = Field(default=None, ge=0, le=1)
+    """1 if the server chooses a step's requests while the step before it runs."""
+    step_ms: NotNegative = None
+    """What every step takes. The next five come on top."""
+    prefill_step_ms: NotNegative = None
+    """For a step that holds any of a prompt."""
+    prefill_ms: NotNegative = None
+    """For each token of a prompt."""
+    decode_ms: NotNegative = None
+    """For each request that decodes."""
+    context_ms: NotNegative = None
+    """For each token in the context of those."""
+    attention_ms: NotNegative = None
+    """For each pair of a prompt's token and a token before it."""
+    transit_token_ms: NotNegative = None
+    """What each token of a prompt adds to `transit_ms`, as in tokenizing."""
+    fit_error: float | None = Field(default=None, ge=0, le=1)
+    """The standard deviation of the fitted speed's error, as a share of that speed."""
 
     @model_validator(mode="before")
     @classmethod
@@ -97,7 +132,13 @@ class ProfileRow(BaseModel):
 
     @model_validator(mode="after")
     def _has_a_time(self) -> Self:
-        if self.status == "ok" and self.latency_ms is None:
+        if self.status == "ok" and self.engine:
+            if not self.max_batch_tokens or not (self.step_ms or self.prefill_ms):
+                raise BadInput(
+                    "a row with an 'engine' needs its max_batch_tokens, and a step_ms or prefill_ms above 0. "
+                    "Fill them in, or set the status to 'failed'."
+                )
+        elif self.status == "ok" and self.latency_ms is None:
             raise BadInput("an 'ok' row needs its latency_ms. Fill it in, or set the status to 'failed'.")
         return self
 
@@ -111,7 +152,17 @@ class ProfileRow(BaseModel):
 COLUMNS = tuple(ProfileRow.model_fields)
 _REQUIRED = ("model", "gpu_type", "slice", "batch", "latency_ms", "origin")
 _UNITS = {"ms": "ms", "w": "W", "mhz": "MHz", "mib": "MiB"}
-_KEYWORDS = ("task", "status", "origin", "sharing", "launcher", "backend")
+_KEYWORDS = (
+    "task",
+    "status",
+    "origin",
+    "sharing",
+    "launcher",
+    "backend",
+    "engine",
+    "kv_pool",
+    "prefix_cache",
+)
 _TEXTS = ("model", "gpu_type", "slice", "source", "model_hash", "note")
 
 
