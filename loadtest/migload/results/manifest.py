@@ -7,6 +7,7 @@ from pydantic import Field
 from migload.common.files import Document, Record
 from migload.common.warning_codes import Warned
 from migload.load.inputs.understood import InputsUnderstood
+from migload.load.protocols.server_limits import ServerLimits
 from migload.load.schedules.description import TrafficSummary
 from migload.scenario.protocols import DEFAULT_PROTOCOL
 from migload.scenario.takers import takes
@@ -54,6 +55,8 @@ class EndpointInfo(Record):
     triton_version: str | None = None
     product: str | None = None
     """What it is, if it is not Triton."""
+    limits: ServerLimits | None = None
+    """For a token server."""
     behind: list[UpstreamInfo] = Field(default_factory=list)
     """Empty unless it is a router."""
 

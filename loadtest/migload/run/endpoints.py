@@ -11,7 +11,7 @@ from migload.telemetry.tenants import on_this_host
 
 
 def started_endpoints(fleet: Fleet) -> list[EndpointInfo]:
-    keys = EndpointInfo.model_fields.keys() - {"triton_version", "product", "behind"}
+    keys = EndpointInfo.model_fields.keys() - {"triton_version", "product", "limits", "behind"}
     return [EndpointInfo(**{key: getattr(server, key) for key in keys}) for server in fleet.servers]
 
 

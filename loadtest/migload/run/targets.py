@@ -1,7 +1,7 @@
 """The servers of a run as a client sees them: which models they hold, and what to send to those."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -20,6 +20,7 @@ from migload.load.protocols.base import Refused, load_protocol
 from migload.load.protocols.kserve.sharing import SharedRegions, Sharer
 from migload.load.protocols.places import Places
 from migload.load.protocols.retries import Unanswered, persist
+from migload.load.protocols.server_limits import Startup
 from migload.load.schedules.rows import with_distinct_rows
 from migload.load.schedules.schedule import arrival_plan, stream_seed
 from migload.results.manifest import EndpointInfo
@@ -30,6 +31,7 @@ from migload.scenario.limits import check_pair_count
 from migload.scenario.protocols import PROTOCOLS
 from migload.scenario.schema import Scenario
 from migload.scenario.workload import Sequences, Workload
+from migload.serving.server import Server
 from migload.serving.warmup import WarmupTraffic
 from migload.telemetry.tenants import on_this_host
 from migload.telemetry.triton_stats import StatsSource
@@ -40,7 +42,10 @@ _CACHE_FLAGS = ("--cache-config", "--response-cache-byte-size")
 
 
 class Targets(ExitStack):
-    def __init__(self, scenario: Scenario, endpoints: list[EndpointInfo]) -> None:
+    def __init__(
+        self, scenario: Scenario, endpoints: list[EndpointInfo], started: Sequence[Server] = ()
+    ) -> None:
+        """`started` are the endpoints' servers, if they are migload's."""
         super().__init__()
         self.endpoints = endpoints
         self._regions: SharedRegions | None = None
@@ -59,6 +64,8 @@ class Targets(ExitStack):
             self._models = discover(scenario, endpoints, self._clients)
             for address, client in zip(self._addresses, self._clients, strict=True):
                 address.package = client.package()
+            for place, (endpoint, client) in enumerate(zip(endpoints, self._clients, strict=True)):
+                endpoint.limits = client.limits(started[place].startup() if started else Startup())
             self._check_caches(scenario)
             self._several_hosts = {
                 endpoint.name

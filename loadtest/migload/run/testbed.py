@@ -217,10 +217,10 @@ def open_testbed(
         if fleet_options:
             fleet = stack.enter_context(start_fleet(scenario, layout_name, log_folder, fleet_options))
             scenario = fleet.factory.adapt(scenario)
-        targets = stack.enter_context(
-            Targets(scenario, started_endpoints(fleet) if fleet else given_endpoints(scenario))
-        )
-        for place, server in enumerate(fleet.servers if fleet else ()):
+        servers = fleet.servers if fleet else []
+        endpoints = started_endpoints(fleet) if fleet else given_endpoints(scenario)
+        targets = stack.enter_context(Targets(scenario, endpoints, servers))
+        for place, server in enumerate(servers):
             server.after_restart = partial(targets.restore, place)
         with progress.step("Sending a first request to each model"):
             targets.probe(scenario)

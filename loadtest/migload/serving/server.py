@@ -16,6 +16,7 @@ from migload.common.processes import Child, free_port
 from migload.common.signals import shielded
 from migload.common.wording import duration
 from migload.gpu.mps import terminate_clients
+from migload.load.protocols.server_limits import Startup
 from migload.serving.launchers import Launch, Recipe
 from migload.serving.logs import describe_exit, port_taken
 from migload.serving.staging import stage
@@ -68,6 +69,10 @@ class Server:
 
     def warnings(self) -> list[str]:
         return self.recipe.launcher.warnings(self._current().launch)
+
+    def startup(self) -> Startup:
+        run = self._current()
+        return Startup(run.command, run.log_tail())
 
     def pids(self) -> set[int]:
         """The server's process and its backends' stubs."""
@@ -161,6 +166,7 @@ class _Run:
             command = recipe.launcher.command(self.launch)
             cleanup = ["/bin/sh", "-c", _CLEANUP, "cleanup", str(workspace), token, *command.cleanup]
             env = os.environ | dict(command.env)
+            self.command = "\n".join([*map("=".join, env.items()), *map(str, command.argv)])
             self.child = Child(
                 command.argv, env=env, log=recipe.log, cpus=recipe.cpus, cleanup=cleanup, cwd=command.cwd
             )

@@ -10,6 +10,7 @@ from migload.load.inputs.model_info import ModelInfo
 from migload.load.inputs.tensors import Tensor
 from migload.load.job import Access, FlowPlan, Job
 from migload.load.poller import Poller
+from migload.load.protocols.server_limits import ServerLimits, Startup
 from migload.load.protocols.transport import Sink, Transport
 
 if TYPE_CHECKING:
@@ -57,6 +58,10 @@ class Client(Protocol):
     def metrics(self) -> Mapping[str, float]:
         """Those of `server_metrics.GAUGES` and `TOTALS` that the server gives."""
         return {}
+
+    def limits(self, startup: Startup) -> ServerLimits | None:
+        """For a token server."""
+        return None
 
     def balancing(self) -> Balancing | None:
         """How the address spreads its load, if it is seen to hide several servers."""

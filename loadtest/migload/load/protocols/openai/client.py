@@ -9,12 +9,14 @@ from migload.common.errors import MigloadError, did_you_mean
 from migload.load.inputs.model_info import ModelInfo
 from migload.load.inputs.payloads import PayloadPool
 from migload.load.protocols.base import Client, NoSuchModel
-from migload.load.protocols.http1.client import HttpCaller
+from migload.load.protocols.http1.client import HttpCaller, HttpReply
 from migload.load.protocols.http1.wire import HttpSite
+from migload.load.protocols.openai.limits import read_limits
 from migload.load.protocols.openai.metrics import parse_metrics
 from migload.load.protocols.openai.pool import Asks, prompt_pool
 from migload.load.protocols.openai.probing import NOT_UNDERSTOOD, Prober, answers_to, fetch
 from migload.load.protocols.openai.prompts import Dialect, TokenScale
+from migload.load.protocols.server_limits import ServerLimits, Startup
 from migload.scenario.workload import Api, Workload
 
 _TEI_APIS: dict[str, Api] = {"embedding": "embeddings", "reranker": "rerank"}
@@ -26,6 +28,7 @@ class OpenAiClient(Client):
         self._root = site.path.removesuffix("/v1")
         self._probers: dict[tuple[str, str | None], Prober] = {}
         self._fitted: dict[str, tuple[Dialect, TokenScale | None]] = {}
+        self._owner: str | None = None
         # As most servers have it, then trtllm-serve, then NIM.
         self._pages = [f"{self._root}/metrics", f"{self._root}/prometheus/metrics", f"{self._base}/metrics"]
 
@@ -75,16 +78,32 @@ class OpenAiClient(Client):
             break
         return {}
 
+    def limits(self, startup: Startup) -> ServerLimits:
+        contexts = {model.context_tokens for model in self._listed.values()}
+        limits = read_limits(self._owner, self._page, startup)
+        limits.max_request_tokens = limits.max_request_tokens or (
+            None if len(contexts) != 1 else contexts.pop()
+        )
+        return limits
+
+    def _page(self, path: str) -> HttpReply | None:
+        with suppress(MigloadError):
+            return reply if (reply := fetch(self._caller, self._root + path)).ok else None
+        return None
+
     @cached_property
     def _listed(self) -> dict[str, ModelInfo]:
         reply = fetch(self._caller, f"{self._base}/models")
         self._caller.check_reached(reply)
         with suppress(LookupError, TypeError, AttributeError):
-            return {str(entry["id"]): _described(entry) for entry in reply.json()["data"]}
+            entries = reply.json()["data"]
+            self._owner = next((entry.get("owned_by") for entry in entries), None)
+            return {str(entry["id"]): _described(entry) for entry in entries}
         with suppress(LookupError, TypeError, AttributeError):
             info = fetch(self._caller, f"{self._root}/info").json()
             model = _described({"id": info["model_id"], "max_model_len": info["max_input_length"]})
             api = _TEI_APIS.get(next(iter(info["model_type"]), ""))
+            self._owner = "tei"
             return {model.name: replace(model, any_name=True, api=api)}
         return {}
 
