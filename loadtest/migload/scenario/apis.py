@@ -5,7 +5,7 @@ from migload.common.wording import listing
 from migload.scenario.data import DataKind, data_kind
 from migload.scenario.workload import Workload
 
-_STREAM_KEYS = ("output_tokens", "ignore_eos")
+_STREAM_KEYS = ("output_tokens", "ignore_eos", "turns", "think")
 _TEXT_KEYS = ("prompt_tokens", *_STREAM_KEYS, "shared_prefix", "verbatim", "body")
 _TENSOR_KEYS = (
     "version",

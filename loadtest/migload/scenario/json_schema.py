@@ -27,8 +27,10 @@ _SHORT_FORMS: dict[str, list[dict[str, Any]]] = {
     "Length": [{"type": "integer"}],
     "ModelSpec": [_TEXT],
     "PowerSpec": [_TEXT],
+    "Think": [_SCALAR],
     "Tls": [{"type": "boolean"}],
     "Trace": [_TEXT],
+    "Turns": [{"type": "integer"}, {"const": "all"}],
 }
 
 

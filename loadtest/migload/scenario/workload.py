@@ -27,10 +27,13 @@ from migload.scenario.fields import (
     Names,
     OneOrMany,
     Rate,
+    Seconds,
     Section,
     is_stored,
 )
 from migload.scenario.slo import Bound, Slo
+
+MAX_TURNS = 1000
 
 Routing = Annotated[Literal["round-robin", "random", "least-outstanding"], AnyCase]
 Api = Literal["chat", "completions", "embeddings", "rerank"]
@@ -67,12 +70,12 @@ class Length(Section):
 
     @model_validator(mode="after")
     def _one_distribution(self) -> Self:
-        keys = [key for key in type(self).model_fields if key != "max"]
-        if sum(bool(getattr(self, key)) for key in keys) != 1:
-            raise BadInput(f"Give a number, or one of {listing([repr(key) for key in keys])}.")
-        if self.uniform and self.uniform[0] > self.uniform[1]:
-            raise BadInput("'uniform' takes the shortest length first. Swap the two.")
+        _check_distribution(self, "a number")
         return self
+
+    @property
+    def longest(self) -> int:
+        return self.lognormal.max if self.lognormal else max(self.uniform or self.choice)
 
 
 class TokenLength(Length):
@@ -91,6 +94,56 @@ class TokenLength(Length):
         if self.max and not self.column:
             raise BadInput("'max' caps the values of a 'column'. Remove it.")
         return self
+
+
+class Turns(Length):
+    """A number of turns, a distribution of them, or `all` those of each conversation in `data`."""
+
+    all: bool = False
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return {"all": True} if value.strip().lower() == "all" else {"choice": [value]}
+        return super().expand(value)
+
+    @model_validator(mode="after")
+    def _within_limit(self) -> Self:
+        if not self.all and self.longest > MAX_TURNS:
+            raise BadInput(f"A session can have {MAX_TURNS:,} turns at most. Give it fewer.")
+        return self
+
+
+class LognormalTime(Section):
+    median: Seconds = Field(gt=0)
+    sigma: float = Field(ge=0)
+    max: Seconds
+
+
+class Think(Section):
+    """A time, or a distribution of times."""
+
+    uniform: tuple[Seconds, Seconds] | None = None
+    """The shortest and the longest time."""
+    choice: tuple[Seconds, ...] = ()
+    lognormal: LognormalTime | None = None
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {"choice": [value]} if isinstance(value, str | int | float) else value
+
+    @model_validator(mode="after")
+    def _one_distribution(self) -> Self:
+        _check_distribution(self, "a time, such as 5s")
+        return self
+
+
+def _check_distribution(given: Length | Think, plain: str) -> None:
+    keys = [key for key in type(given).model_fields if key != "max"]
+    if sum(bool(getattr(given, key)) for key in keys) != 1:
+        raise BadInput(f"Give {plain}, or one of {listing([repr(key) for key in keys])}.")
+    if given.uniform and given.uniform[0] > given.uniform[1]:
+        raise BadInput("'uniform' takes the shortest length first. Swap the two.")
 
 
 class SharedPrefix(Section):
@@ -157,7 +210,7 @@ class Workload(Section):
     """By default, the model's."""
     version: str = ""
     rate: Rate | None = Field(default=None, gt=0)
-    """Requests a second in total, however many users or workers there are."""
+    """Requests a second in total, however many users or workers there are. With `turns`, sessions."""
     rate_per_user: Rate | None = Field(default=None, gt=0)
     concurrency: Count | None = None
     """A closed loop with this many requests in flight."""
@@ -196,6 +249,10 @@ class Workload(Section):
     """By default, the trace's own, or else 128."""
     ignore_eos: bool = True
     """False lets an answer end before `output_tokens`."""
+    turns: Turns | None = None
+    """Each arrival begins a session of this many requests. Each carries the history of those before it."""
+    think: Think | None = None
+    """From an answer's end to the next turn. By default, no time."""
     shared_prefix: SharedPrefix | None = None
     verbatim: bool | None = None
     """Send `data` with no random number in front. By default, only for embeddings and rerank."""
@@ -242,6 +299,20 @@ class Workload(Section):
             raise BadInput("'column' picks the texts of a table. Give 'data' a .csv or .jsonl file.")
         if self.pad and kind is DataKind.IMAGES:
             raise BadInput("'pad' is for sequences, and the processor sets the size of images. Remove it.")
+        return self
+
+    @model_validator(mode="after")
+    def _whole_sessions(self) -> Self:
+        if self.think and not self.turns:
+            raise BadInput(
+                "'think' is the time between the turns of a session. Add `turns: 3`, or remove it."
+            )
+        if self.turns and self.concurrency:
+            raise BadInput(
+                "Sessions start open loop. Replace 'concurrency' with 'rate', in sessions a second."
+            )
+        if self.turns and self.turns.all and not self.data:
+            raise BadInput("`turns: all` plays whole conversations. Add 'data' that holds them.")
         return self
 
     @property

@@ -25,7 +25,7 @@ def played(tmp_path, until_s, workers=1, warmup_s=0, rate=None, **trace):
         while latest_s < until_s:
             times_s = pacer.take() / 1e9 - warmup_s
             latest_s = times_s[-1]
-            found += [(t, rows[pacer.row(len(times_s) - at)]) for at, t in enumerate(times_s) if t < until_s]
+            found += zip(times_s[times_s < until_s], rows[pacer.numbers() % len(rows)], strict=False)
     times_s, own = np.array(sorted(pair for pair in found if pair[0] > -1e-6)).T
     return times_s, own.astype(int)
 

@@ -82,9 +82,11 @@ class Flow:
         self._next_payload: Callable[[], int] = turns.__next__
         self._pacer = plan.arrivals and Pacer(plan.arrivals, job.warmup_s, state.worker, state.workers)
         self._times: list[int] = []
-        self._row = 0
+        self._numbers: list[int] = []
+        self._number = 0
+        """Of the latest arrival, where the payloads go by row."""
         if plan.by_row:
-            self._next_payload = lambda: self._row
+            self._next_payload = lambda: self._number % len(self._bodies)
         self._sequencer = plan.sequences and Sequencer(
             plan.sequences, len(self._bodies), state.worker, state.workers, self._sequence_expired
         )
@@ -111,7 +113,7 @@ class Flow:
     def start(self) -> None:
         state = self._state
         if self._pacer:
-            self._times = (self._pacer.take() + state.origin_ns)[::-1].tolist()
+            self._line_up(self._pacer.take())
             heapq.heappush(state.due, (self._times[-1], self._index))
         for _ in range(state.worker, self.plan.concurrency, state.workers):
             heapq.heappush(state.due, (state.origin_ns, self._index))
@@ -129,9 +131,14 @@ class Flow:
     def _unsent_from_ns(self) -> int:
         return max(0, min(monotonic_ns(), self._times[-1]) - self._state.origin_ns)
 
+    def _line_up(self, times: NDArray[np.int64]) -> None:
+        self._times[:] = (times + self._state.origin_ns)[::-1].tolist()
+        if self._pacer and self.plan.by_row:
+            self._numbers = self._pacer.numbers()[::-1].tolist()
+
     def _reschedule(self, times: NDArray[np.int64]) -> None:
         state = self._state
-        self._times = (times + state.origin_ns)[::-1].tolist()
+        self._line_up(times)
         state.due[:] = [entry for entry in state.due if entry[1] != self._index]
         state.due.append((self._times[-1], self._index))
         heapq.heapify(state.due)
@@ -141,11 +148,11 @@ class Flow:
         state = self._state
         if self._pacer:
             times = self._times
-            if self.plan.by_row:
-                self._row = self._pacer.row(len(times))
+            if self._numbers:
+                self._number = self._numbers.pop()
             times.pop()
             if not times:
-                times += (self._pacer.take() + state.origin_ns)[::-1].tolist()
+                self._line_up(self._pacer.take())
             heapq.heapreplace(state.due, (times[-1], self._index))
         elif self._closed_loop:
             heapq.heappop(state.due)

@@ -4,10 +4,11 @@ import re
 
 import numpy as np
 
+from migload.common.arrays import Floats
 from migload.common.errors import BadInput
 from migload.load.inputs.model_info import TensorInfo
 from migload.load.inputs.tensors import Tensor, converted, dtype_of
-from migload.scenario.workload import InputSpec, Length
+from migload.scenario.workload import InputSpec, Length, Think
 
 USUAL_POOL = 256
 """How many distinct requests a workload has, unless they are large or it says otherwise."""
@@ -56,19 +57,29 @@ def _range(info: TensorInfo, spec: InputSpec) -> tuple[float, ...]:
 
 
 def draw_lengths(length: Length, count: int, rng: np.random.Generator) -> list[int]:
-    """Evenly spaced quantiles in random order, so that a small pool still has the whole distribution."""
-    shares = rng.permutation((np.arange(count) + 0.5) / count)
     if length.uniform:
         least, most = length.uniform
-        drawn = least + np.floor(shares * (most - least + 1))
-    elif spread := length.lognormal:
+        drawn = least + np.floor(_shares(count, rng) * (most - least + 1))
+    else:
+        drawn = np.maximum(np.rint(_quantiles(length, _shares(count, rng))), 1)
+    lengths: list[int] = drawn.astype(int).tolist()
+    return lengths
+
+
+def draw_times(think: Think, count: int, rng: np.random.Generator) -> Floats:
+    shares = _shares(count, rng)
+    return np.interp(shares, (0, 1), think.uniform) if think.uniform else _quantiles(think, shares)
+
+
+def _shares(count: int, rng: np.random.Generator) -> Floats:
+    """Evenly spaced quantiles in random order, so that a small pool still has the whole distribution."""
+    return rng.permutation((np.arange(count) + 0.5) / count)
+
+
+def _quantiles(given: Length | Think, shares: Floats) -> Floats:
+    if spread := given.lognormal:
         from scipy.special import ndtri
 
-        drawn = np.clip(np.rint(spread.median * np.exp(spread.sigma * ndtri(shares))), 1, spread.max)
-    else:
-        drawn = np.array(length.choice)[(shares * len(length.choice)).astype(int)]
-    return [int(size) for size in drawn]
-
-
-def longest(length: Length) -> int:
-    return length.lognormal.max if length.lognormal else max(length.uniform or length.choice)
+        drawn: Floats = np.minimum(spread.median * np.exp(spread.sigma * ndtri(shares)), spread.max)
+        return drawn
+    return np.array(given.choice, float)[(shares * len(given.choice)).astype(int)]

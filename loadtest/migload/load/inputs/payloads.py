@@ -13,7 +13,6 @@ from migload.load.inputs.generated import (
     draw_lengths,
     generate,
     implied_value,
-    longest,
 )
 from migload.load.inputs.model_info import ModelInfo, TensorInfo
 from migload.load.inputs.own_data import OwnData, read_own_data
@@ -153,7 +152,7 @@ def _wanted(workload: Workload, model: ModelInfo) -> list[TensorInfo]:
 
 
 def _usual_count(workload: Workload, model: ModelInfo) -> int:
-    length = longest(workload.length) if workload.length else None
+    length = workload.length.longest if workload.length else None
     size = sum(
         raw_size(shape_of(info, workload, model, {}, length), info.datatype)
         for info in _wanted(workload, model)

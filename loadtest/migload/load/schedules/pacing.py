@@ -15,7 +15,7 @@ FAR_NS = 1 << 61
 
 # A series is drawn this many requests at a time, whatever the batch, so that all batches give one schedule.
 _DRAWN_AT_ONCE = 1024
-# The least distance between two requests of a trace, on the curve's count, for `Pacer.row` to part them.
+# The least distance between two requests of a trace, on the curve's count, for `Pacer.numbers` to part them.
 ROW_GAP = 1e-5
 _NEAR_ROWS = 32
 _ADDED_AT_ONCE = 256
@@ -161,20 +161,22 @@ class Pacer:
             self._points = next(coming, np.array([np.inf]))
         return self._times()
 
-    def row(self, unsent: int) -> int:
-        """Which of the trace's requests comes next, when `unsent` of the last batch are left.
+    def numbers(self) -> NDArray[np.int64]:
+        """For the last batch, which of the trace's requests each is, counted on when the trace repeats.
 
-        One that is added to the trace gets any row near it, and those of the warm-up take turns.
+        One that is added to the trace gets any row near it, and those of the warm-up take turns. These
+        count from a trace's length below 0, since they only stand in for that row.
         """
-        point = float(self._points[-unsent])
-        if point < self._curve.warmup_count:
-            return int(point) % len(self._logged)
-        position = (point - self._curve.warmup_count + ROW_GAP / 2) % self._period
-        row = int(self._logged.searchsorted(position)) - 1
-        if row >= 0 and position - self._logged[row] < ROW_GAP:
-            return row
-        near = min(_NEAR_ROWS, len(self._logged))
-        return min(max(0, row - near // 2), len(self._logged) - near) + int(position / ROW_GAP) % near
+        count, start = len(self._logged), self._curve.warmup_count
+        points = np.where(np.isfinite(self._points), self._points, 0)
+        past = np.maximum(points - start, 0) + ROW_GAP / 2
+        laps, positions = np.divmod(past, self._period)
+        rows = self._logged.searchsorted(positions) - 1
+        logged = (points >= start) & (rows >= 0) & (positions - self._logged[rows] < ROW_GAP)
+        near = min(_NEAR_ROWS, count)
+        nearby = np.clip(rows - near // 2, 0, count - near) + positions // ROW_GAP % near
+        others = np.where(points < start, points // 1 % count, nearby) - count
+        return np.where(logged, laps * count + rows, others).astype(np.int64)
 
     def _times(self) -> NDArray[np.int64]:
         if self._scale == 0:

@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from migload.common.errors import BadInput
+from migload.common.units import NS_PER_S
 from migload.load.job import ArrivalPlan
-from migload.load.schedules.pacing import ROW_GAP
+from migload.load.schedules.pacing import ROW_GAP, Pacer
 from migload.load.schedules.replay import Replay
-from migload.load.schedules.schedule import stream_seed
+from migload.load.schedules.schedule import arrival_plan, stream_seed
 from migload.readers.traffic.trace_file import open_trace
 from migload.scenario.workload import Workload
 
@@ -47,3 +48,16 @@ def with_distinct_rows(plan: ArrivalPlan) -> ArrivalPlan:
     steps = np.arange(len(positions)) * ROW_GAP
     apart = np.minimum(np.maximum.accumulate(positions - steps), max(0, positions[-1] - steps[-1])) + steps
     return plan.model_copy(update={"trace": apart.tobytes()})
+
+
+def logged_arrivals(
+    workload: Workload, *, seed: int, warmup_s: float, duration_s: float, worker: int = 0, workers: int = 1
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """As `arrival_times`, for a workload that plays a trace by row, and the `Pacer.numbers` of those."""
+    end_ns = round((warmup_s + duration_s) * NS_PER_S)
+    pacer = Pacer(with_distinct_rows(arrival_plan(workload, seed)), warmup_s, worker, workers, batch=16_384)
+    batches = [(pacer.take(), pacer.numbers())]
+    while batches[-1][0][-1] < end_ns:
+        batches.append((pacer.take(), pacer.numbers()))
+    times, numbers = map(np.concatenate, zip(*batches, strict=True))
+    return times[times < end_ns], numbers[times < end_ns]

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from migload.common.errors import BadInput
-from migload.load.inputs.generated import longest
 from migload.load.inputs.lengths import lengths_of
 from migload.planning.plan import NoPlan, Padding, Plan
 from migload.planning.problem import Problem
@@ -36,7 +35,7 @@ def best_padding(problem: Problem, plan: Plan, deratings: Mapping[str, float] = 
 def _longest(workload: Workload, lengths: list[int]) -> int:
     """So that nothing more is cut. A distribution may reach further than the draws from it."""
     drawn = workload.length and not (workload.pad or workload.data)
-    return longest(workload.length) if workload.length and drawn else lengths[-1]
+    return workload.length.longest if workload.length and drawn else lengths[-1]
 
 
 def _buckets(lengths: list[int], top: int) -> list[int]:

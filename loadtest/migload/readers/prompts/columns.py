@@ -27,7 +27,9 @@ Row = tuple[str, ...] | list[Message]
 """One or two texts, or the messages of a chat."""
 
 
-def read_rows(path: Path, columns: Sequence[str], *, chat: bool) -> tuple[list[Row], str]:
+def read_rows(
+    path: Path, columns: Sequence[str], *, chat: bool, whole: bool = False
+) -> tuple[list[Row], str]:
     """The rows and their source. Only a `chat` takes messages; others get the person's first words."""
     table = read_text_table(path, columns or (*_TEXT_NAMES, *_CHAT_NAMES))
     joined = [] if columns else _instruction(table)
@@ -37,7 +39,7 @@ def read_rows(path: Path, columns: Sequence[str], *, chat: bool) -> tuple[list[R
     if joined:
         rows = [("\n\n".join(filter(None, map(str, row))),) for row in rows]
     elif len(names) == 1 and _is_conversation(names[0], table[names[0]]):
-        chats = [_messages(names[0], cell) for cell in table[names[0]]]
+        chats = [_messages(names[0], cell, whole) for cell in table[names[0]]]
         if not any(map(first_words, chats)):
             raise BadInput(
                 f"No turn in {source} holds words of a 'user' or a 'human'. Call the person one of those."
@@ -106,9 +108,9 @@ def _text_column(table: Table, path: Path) -> list[str]:
     return names
 
 
-def _messages(name: str, cell: str) -> list[Message]:
+def _messages(name: str, cell: str, whole: bool) -> list[Message]:
     """A column of conversations may have plain prompts among them."""
-    messages = conversation(cell, of_questions=name_key(name) == "turns")
+    messages = conversation(cell, of_questions=name_key(name) == "turns", whole=whole)
     if messages is None and not _is_json([cell]):
         return [{"role": "user", "content": cell}]
     return messages or []

@@ -1,6 +1,7 @@
 """A conversation in a cell of a table: OpenAI's messages, ShareGPT's turns, or MT-Bench's questions."""
 
 import json
+from itertools import groupby
 from typing import Any
 
 Message = dict[str, Any]
@@ -14,10 +15,11 @@ _ROLES = {
 }
 
 
-def conversation(cell: str, *, of_questions: bool = False) -> list[Message] | None:
+def conversation(cell: str, *, of_questions: bool = False, whole: bool = False) -> list[Message] | None:
     """The messages of the one request that a cell gives, or None if it holds no conversation.
 
     OpenAI's are a request already, but for an answer at their end. A transcript gives its first question.
+    If `whole`, both give all their messages, with the answers.
     """
     try:
         turns = json.loads(cell) if cell.startswith("[") else None
@@ -26,19 +28,55 @@ def conversation(cell: str, *, of_questions: bool = False) -> list[Message] | No
     if not isinstance(turns, list):
         return None
     if of_questions and all(isinstance(turn, str) for turn in turns):
-        return [{"role": "user", "content": turn} for turn in turns[:1]]
+        asked = [[{"role": "user", "content": turn}, {"role": "assistant"}] for turn in turns if turn.strip()]
+        messages = [message for pair in asked for message in pair]
+        return messages if whole else messages[:1]
     if not all(isinstance(turn, dict) and isinstance(_speaker(turn), str) for turn in turns):
         return None
     if all("role" in turn and turn.keys() & {"content", "tool_calls"} for turn in turns):
         messages = [_message(turn) for turn in turns]
-        while messages and messages[-1]["role"] == "assistant":
+        while not whole and messages and messages[-1]["role"] == "assistant":
             messages.pop()
         return messages
     messages = [{"role": role(turn), "content": _said(turn)} for turn in turns]
     for at, message in enumerate(messages):
         if message["role"] == "user" and words(message):
-            return [*instructions(messages[:at]), message]
+            return [*instructions(messages[:at]), *(_alternating(messages[at:]) if whole else [message])]
     return []
+
+
+def turns_of(messages: list[Message]) -> list[tuple[list[Message], str]]:
+    """The messages that each request of a whole conversation adds, and the answer that it had.
+
+    A call of a tool begins the next request, in place of the server's answer, since the result refers to it.
+    """
+    turns: list[tuple[list[Message], str]] = []
+    said: list[Message] = []
+    for message in messages:
+        if message["role"] != "assistant":
+            said.append(message)
+            continue
+        calls = message.get("tool_calls") or message.get("function_call")
+        if _asks(said):
+            turns.append((said, words(message) + (json.dumps(calls) if calls else "")))
+            said = []
+        if calls or (not turns and words(message)):
+            said.append(message)
+    return [*turns, (said, "")] if _asks(said) else turns
+
+
+def _asks(said: list[Message]) -> bool:
+    return any(message["role"] not in ("system", "developer", "assistant") for message in said)
+
+
+def _alternating(transcript: list[Message]) -> list[Message]:
+    """As chat templates want it. A tool's result is a person's words to the model."""
+    spoken = (message for message in transcript if message["content"])
+    sides = groupby(spoken, lambda message: message["role"] in ("assistant", "function_call"))
+    return [
+        {"role": "assistant" if answers else "user", "content": "\n\n".join(map(words, messages))}
+        for answers, messages in sides
+    ]
 
 
 def role(turn: Message) -> str:

@@ -32,10 +32,13 @@ class RawSamples:
         return type(self)(chosen, self.total, self.source, self.warnings)
 
 
-def read_texts(paths: Sequence[Path], columns: Sequence[str] = (), *, chat: bool = False) -> RawSamples:
+def read_texts(
+    paths: Sequence[Path], columns: Sequence[str] = (), *, chat: bool = False, whole: bool = False
+) -> RawSamples:
     """A sample is a line of a text file, a row of a table, or a text file in a folder.
 
-    For a `chat`, it is the JSON of its text or of its messages.
+    For a `chat`, it is the JSON of its text or of its messages: all of them if `whole`, or else those of one
+    request.
     """
     items: list[tuple[str, ...]] = []
     sources, warnings = [], []
@@ -49,7 +52,7 @@ def read_texts(paths: Sequence[Path], columns: Sequence[str] = (), *, chat: bool
             rows = [(line,) for line in lines if line]
             sources.append(f"the lines of {path.name}")
         else:
-            rows, source = read_rows(path, columns, chat=chat)
+            rows, source = read_rows(path, columns, chat=chat, whole=whole)
             sources.append(source)
         filled = [row for row in rows if all(row)]
         if not filled:

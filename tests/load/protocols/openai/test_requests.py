@@ -92,7 +92,7 @@ def test_public_traces_bring_their_lengths(tokens, shared_data, file, median):
     scenario = build_scenario({"endpoints": [tokens.url], "workloads": [workload]})
     with Targets(scenario, given_endpoints(scenario)) as targets:
         flow, understood = targets.job(scenario, 1).flows[0], targets.inputs(scenario)["plain"].prompts
-        assert any("'hash_ids'" in warning for warning in targets.warnings(scenario)) == (not median)
+        assert not targets.warnings(scenario)
     assert flow.by_row and json.loads(flow.payloads[0]) == ([4808, 10] if median else [6758, 500])
     assert not median or understood.prompt_tokens.median == median
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from migload.common.errors import MigloadError, did_you_mean
+from migload.load.inputs.asks import Asks
 from migload.load.inputs.model_info import ModelInfo
 from migload.load.inputs.payloads import PayloadPool
 from migload.load.protocols.base import Client, NoSuchModel
@@ -13,7 +14,7 @@ from migload.load.protocols.http1.client import HttpCaller, HttpReply
 from migload.load.protocols.http1.wire import HttpSite
 from migload.load.protocols.openai.limits import read_limits
 from migload.load.protocols.openai.metrics import parse_metrics
-from migload.load.protocols.openai.pool import Asks, prompt_pool
+from migload.load.protocols.openai.pool import prompt_pool
 from migload.load.protocols.openai.probing import NOT_UNDERSTOOD, Prober, answers_to, fetch
 from migload.load.protocols.openai.prompts import Dialect, TokenScale
 from migload.load.protocols.server_limits import ServerLimits, Startup

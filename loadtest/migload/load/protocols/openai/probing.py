@@ -6,15 +6,17 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
+import numpy as np
 import orjson
 
 from migload.common.errors import BadInput, CannotMeasure
 from migload.load.access import redact
+from migload.load.inputs.asks import Asks
 from migload.load.inputs.model_info import ModelInfo
 from migload.load.outcomes import Status
 from migload.load.protocols.http1.client import HttpCaller, HttpReply
 from migload.load.protocols.http1.wire import BadResponse, framed, refusal
-from migload.load.protocols.openai.pool import Asks
+from migload.load.protocols.openai.pool import openings, system_prompts
 from migload.load.protocols.openai.prompts import (
     WORD_CHARACTERS,
     Dialect,
@@ -68,7 +70,7 @@ class Prober:
     def fit(self, asks: Asks) -> tuple[Dialect, TokenScale | None]:
         """How to send these requests. Those that would fail through our own doing are refused."""
         dialect = self._accepted(_TIMEOUT_S)
-        scale = self._calibrate(dialect, asks.typical_prompt)
+        scale = self._calibrate(dialect, int(np.median(asks.prompts)))
         self._check_context(dialect, asks)
         if not dialect.streams:
             return dialect, scale
@@ -171,7 +173,7 @@ class Prober:
         if not (asks.data and dialect.streams):
             return
         # No text has more tokens than bytes, so the server is asked only about one that may not fit.
-        texts, room = asks.by_size(max), context - int(asks.outputs.max())
+        texts, room = asks.texts(int(asks.new_tokens.argmax())), context - int(asks.outputs.max())
         if len(orjson.dumps(texts)) > room:
             answer = self._ask(dialect, texts, _TIMEOUT_S)
             if answer.reply.status in (*NOT_UNDERSTOOD, 413) or answer.seen.get("prompt_tokens", 0) > room:
@@ -182,7 +184,7 @@ class Prober:
 
     def _check_conversation(self, dialect: Dialect, asks: Asks) -> None:
         """A chat template may refuse a role, or an order of roles."""
-        if longest := max(asks.conversations, key=len, default=None):
+        if longest := max(openings(asks), key=len, default=None):
             answer = self._ask(dialect, [self._started(dialect, asks, longest)], _TIMEOUT_S)
             if answer.fault and not answer.shed:
                 raise BadInput(
@@ -199,7 +201,11 @@ class Prober:
 
     def _for_long_answers(self, dialect: Dialect, asks: Asks) -> Dialect:
         """Without `ignore_eos`, if the server fails past the end of its text, as gpt-oss does."""
-        texts = [self._started(dialect, asks, asks.by_size(min)[0] if asks.data else "Say hi.")]
+        texts = [
+            self._started(
+                dialect, asks, asks.texts(int(asks.new_tokens.argmin()))[0] if asks.data else "Say hi."
+            )
+        ]
         tokens = min(int(asks.outputs.max()), _LONG_TOKENS)
         fields = {name: value for name, value in dialect.fields.items() if name != "ignore_eos"}
         without = dialect.model_copy(update={"fields": fields})
@@ -210,7 +216,7 @@ class Prober:
 
     def _started(self, dialect: Dialect, asks: Asks, text: Text) -> Text:
         plan = PromptPlan(dialect=dialect, verbatim=self._workload.sends_verbatim)
-        plan.system_prompts = asks.system_prompts()
+        plan.system_prompts = system_prompts(openings(asks))
         return Prompter(plan).started(text)
 
     def _breaks(self, dialect: Dialect, texts: list[Text], tokens: int) -> bool:
