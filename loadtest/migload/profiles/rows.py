@@ -101,6 +101,8 @@ class ProfileRow(BaseModel):
     """`split` gives each of the `batch` sequences an equal part of the cache."""
     max_request_tokens: int | None = Field(default=None, ge=1, le=MAX_TOKENS)
     """The longest prompt and answer together, where that is less than the cache allows."""
+    host_cache_tokens: int | None = Field(default=None, ge=0, le=MAX_TOKENS)
+    """How many more tokens of past prompts the host's memory keeps."""
     prefix_cache: Literal["on", "off"] | None = None
     """None is on."""
     steps_ahead: int | None = Field(default=None, ge=0, le=1)
@@ -110,17 +112,24 @@ class ProfileRow(BaseModel):
     prefill_step_ms: NotNegative = None
     """For a step that holds any of a prompt."""
     prefill_ms: NotNegative = None
-    """For each token of a prompt."""
+    """For each token in the step, of a prompt or of an answer, beyond the first `free_tokens`."""
     decode_ms: NotNegative = None
     """For each request that decodes."""
     context_ms: NotNegative = None
     """For each token in the context of those."""
     attention_ms: NotNegative = None
     """For each pair of a prompt's token and a token before it."""
+    free_tokens: NotNegative = None
+    """So many are computed while the weights are read, which `step_ms` pays for."""
     transit_token_ms: NotNegative = None
     """What each token of a prompt adds to `transit_ms`, as in tokenizing."""
     fit_error: float | None = Field(default=None, ge=0, le=1)
     """The standard deviation of the fitted speed's error, as a share of that speed."""
+    seen_batch: int | None = Field(default=None, ge=0)
+    seen_step_tokens: int | None = Field(default=None, ge=0)
+    seen_context_tokens: int | None = Field(default=None, ge=0)
+    seen_prompt_tokens: int | None = Field(default=None, ge=0)
+    """How far the fitted runs went: a step's requests, tokens and context, and the longest prompt."""
 
     @model_validator(mode="before")
     @classmethod

@@ -4,6 +4,9 @@ from typing import NamedTuple, Self
 
 from migload.profiles.rows import MAX_TOKENS, ProfileRow, TokenEngine
 
+# Its 8 GiB, for a model as large as Llama 3.1 8B.
+_LLAMA_HOST_CACHE_TOKENS = 65_536
+
 
 class EngineLimits(NamedTuple):
     engine: TokenEngine
@@ -14,10 +17,12 @@ class EngineLimits(NamedTuple):
     max_request_tokens: int = MAX_TOKENS
     prefix_cache: bool = True
     steps_ahead: int = 0
+    host_cache_tokens: int = 0
 
     @classmethod
     def of(cls, row: ProfileRow) -> Self:
         assert row.engine and row.max_batch_tokens
+        usual = _LLAMA_HOST_CACHE_TOKENS if row.engine == "llama.cpp" else 0
         return cls(
             row.engine,
             row.batch,
@@ -27,6 +32,7 @@ class EngineLimits(NamedTuple):
             row.max_request_tokens or MAX_TOKENS,
             row.prefix_cache != "off",
             row.steps_ahead or 0,
+            usual if row.host_cache_tokens is None else row.host_cache_tokens,
         )
 
     @property
@@ -46,6 +52,7 @@ class StepTimes(NamedTuple):
     attention_ms: float = 0.0
     transit_ms: float = 0.0
     transit_token_ms: float = 0.0
+    free_tokens: float = 0.0
 
     @classmethod
     def of(cls, row: ProfileRow) -> Self:

@@ -1,0 +1,272 @@
+"""Continuous batching, step by step.
+
+Requests that decode get a token each. The rest of a step's budget goes to prompts, oldest first, so only the
+newest running request can be left with part of its prompt. When the cache is full, vLLM puts that request
+back at the head of the queue, and llama.cpp fails all that run. Steps that only decode are taken together.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from migload.simulation.compiled import compiled
+from migload.simulation.tokens.cache import append, evict, hold, look_up, release, unlink
+from migload.simulation.tokens.state import AS_BEFORE, DECODING, NONE, PROMPTING, WAITING, Table
+
+_NO_END = 2**62
+# A cancelled request ends this long after its timeout at the soonest, so that no rounding makes it timely.
+_LATE_S = 1e-6
+
+
+@compiled
+def run(servers: Table, requests: Table, nodes: Table, sent: Table, choices: Table, log: Table) -> None:
+    """Play the rows `sent`, in that order, and the turns that follow them.
+
+    A request whose `server` is ~r goes to the least loaded of `choices[r]`. A `log` is for one server.
+    """
+    chosen = 0
+    for turn in range(len(sent)):
+        request = requests[sent[turn]]
+        if request.server >= 0:
+            chosen = request.server
+            _advance(servers[chosen], requests, nodes, request.at, log)
+        elif request.server != AS_BEFORE:
+            least = (np.inf, 0)
+            for at in choices[~request.server]:
+                if at != NONE:
+                    _advance(servers[at], requests, nodes, request.at, log)
+                    load = (servers[at].open / servers[at].weight, servers[at].picked)
+                    if load < least:
+                        chosen, least = at, load
+            servers[chosen].picked = turn + 1
+        request.server, own = chosen, nodes[request.node]
+        if request.prefix != NONE and servers[chosen].room:
+            own.parent = servers[chosen].free + 1 + request.prefix
+        else:
+            own.start = 0
+        _enqueue(servers[chosen], requests, np.int64(sent[turn]))
+    for at in range(len(servers)):
+        _advance(servers[at], requests, nodes, np.inf, log)
+
+
+@compiled
+def _advance(server: Any, requests: Table, nodes: Table, until: float, log: Table) -> None:
+    """Begin the steps that begin before `until`, and end those that end by then."""
+    while True:
+        if server.steps and server.now <= until:
+            _end_steps(server, requests, nodes)
+        turn_at = np.inf if server.turns == NONE else requests[server.turns].at
+        oldest = np.int64(requests[server.ring].newer)
+        deadline = requests[oldest].at + server.timeout
+        if server.turns != NONE and turn_at <= until and (turn_at <= server.now or not server.open):
+            turn = server.turns
+            server.turns = _merged(requests, np.int64(requests[turn].older), np.int64(requests[turn].newer))
+            _enqueue(server, requests, turn)
+        elif server.now >= until or not server.open:
+            return
+        elif deadline <= server.now:
+            _leave(server, requests, nodes, oldest, max(server.now, deadline + _LATE_S))
+        else:
+            _begin_steps(server, requests, nodes, min(until, turn_at, deadline), log)
+
+
+@compiled
+def _enqueue(server: Any, requests: Table, at: int) -> None:
+    if requests[at].prompt + requests[at].output > server.longest:
+        requests[at].done = np.inf
+        _follow(server, requests, at, requests[at].at)
+        return
+    server.now = max(server.now, requests[at].at)
+    server.open += 1
+    append(requests, server.ring, at)
+    if server.waiting == server.ring:
+        server.waiting = at
+    if server.prompting == server.ring:
+        server.prompting = at
+
+
+@compiled
+def _begin_steps(server: Any, requests: Table, nodes: Table, horizon: float, log: Table) -> None:
+    """One step, or as many that only decode as begin before `horizon` with nothing to tell them apart."""
+    preempted = False
+    while not server.slots and server.used + server.decodes > server.kv:
+        at = np.int64(requests[server.waiting].older)
+        _stop(server, requests, nodes, at, server.room > 0)
+        if server.prompting == server.waiting:
+            server.prompting = at
+        server.waiting, preempted = at, True
+    decodes, known_by = server.decodes, server.began if server.ahead and server.running else server.now
+    server.used += decodes
+    tokens, pairs, prompts = _take_prompts(server, requests, nodes, -np.inf if preempted else known_by)
+    # Slots share no tokens.
+    held = server.context + prompts if server.slots else server.used
+    if held > server.kv:
+        evict(server, nodes)
+        server.used -= decodes
+        while server.running:
+            _leave(server, requests, nodes, np.int64(requests[server.ring].newer), np.inf)
+        return
+    if not tokens + decodes:
+        return
+    first_s = server.step_s + server.decode_s * decodes + server.context_s * server.context
+    first_s += server.prefill_s * max(0.0, tokens + decodes - server.free_tokens)
+    steps, growth_s = 1, server.context_s * decodes
+    if tokens:
+        first_s += server.prefill_step_s + server.attention_s * pairs
+    elif len(log) == 0 and not preempted and not known_by < requests[server.waiting].at <= server.now:
+        steps = min(server.next_end - server.step, 1 + (server.kv - held) // decodes)
+        span_s, slope_s = horizon - server.now, first_s - growth_s / 2
+        if steps * (slope_s + growth_s * steps / 2) > span_s:
+            root = 2 * span_s / (slope_s + math.sqrt(slope_s * slope_s + 2 * growth_s * span_s))
+            steps = max(1, min(steps, math.ceil(root)))
+        server.used += decodes * (steps - 1)
+    took_s = steps * (first_s + growth_s * (steps - 1) / 2)
+    server.steps = steps
+    server.now += took_s
+    server.busy += took_s
+    server.began = server.now - (first_s + growth_s * (steps - 1))
+    if len(log):
+        row = log[server.step]
+        row.end_s, row.prefill_tokens, row.pairs, row.decodes = server.now, tokens, pairs, decodes
+        row.context, row.sequences, row.held = server.context, server.running, held - server.block // 2
+
+
+@compiled
+def _take_prompts(server: Any, requests: Table, nodes: Table, known_by: float) -> tuple[int, int, int]:
+    """A step's tokens of prompts, their pairs with earlier tokens, and the whole length of those prompts."""
+    tokens = pairs = lengths = 0
+    at, budget = server.prompting, server.budget - server.decodes
+    while at != server.ring and tokens < budget:
+        request = requests[at]
+        length = request.prompt + request.made
+        if request.phase == WAITING:
+            # An encoder sees its whole text at once.
+            must_wait = not request.output and budget - tokens < length <= server.budget
+            if must_wait or server.running == server.max_batch or request.at > known_by:
+                break
+            evict(server, nodes)
+            found, needed = look_up(nodes, request.node, length)
+            if not server.slots and server.used + needed + server.block // 2 > server.kv:
+                break
+            hold(server, nodes, request.node, length)
+            # A request's last block is half empty on average.
+            server.used += server.block // 2
+            if request.cached == NONE:
+                found = min(found, request.most_cached)
+            found = min(found, length - 1) // server.block * server.block
+            found = max(found, min(request.least_cached, request.prompt - 1))
+            request.phase, request.left = PROMPTING, length - found
+            if request.cached == NONE:
+                request.cached = found
+            server.running += 1
+            server.waiting = request.newer
+        chunk = min(request.left, budget - tokens)
+        pairs += chunk * (length - request.left) + chunk * (chunk - 1) // 2
+        request.left -= chunk
+        tokens, lengths, at = tokens + chunk, lengths + length, request.newer
+    return tokens, pairs, lengths
+
+
+@compiled
+def _end_steps(server: Any, requests: Table, nodes: Table) -> None:
+    server.step += server.steps
+    server.context += server.steps * server.decodes
+    server.steps = 0
+    # An older request has seen every gap that a newer one has.
+    at, gap_s = np.int64(requests[server.prompting].older), server.now - server.began
+    while at != server.ring and requests[at].gap < gap_s:
+        requests[at].gap, at = gap_s, requests[at].older
+    while server.prompting != server.waiting and not requests[server.prompting].left:
+        request = requests[server.prompting]
+        if request.made:
+            request.earlier_gap = max(request.earlier_gap, server.now - request.done)
+        else:
+            request.first = server.now + _transit_s(server, request)
+        request.phase, request.made = DECODING, min(request.made + 1, request.output)
+        request.end = server.step + request.output - request.made
+        server.next_end = min(server.next_end, request.end) if server.decodes else request.end
+        server.decodes += 1
+        server.context += request.prompt + request.made
+        server.prompting = request.newer
+    if server.next_end <= server.step:
+        at, next_end = np.int64(requests[server.ring].newer), _NO_END
+        while at != server.prompting:
+            request, newer = requests[at], requests[at].newer
+            if request.end > server.step:
+                next_end = min(next_end, request.end)
+            else:
+                _leave(server, requests, nodes, at, server.now + _transit_s(server, request))
+            at = newer
+        server.next_end = next_end
+
+
+@compiled
+def _transit_s(server: Any, request: Any) -> Any:
+    return server.transit_s + server.transit_token_s * request.prompt
+
+
+@compiled
+def _stop(server: Any, requests: Table, nodes: Table, at: int, reusable: bool) -> None:
+    """A running request gives up its place in the batch and its hold on the cache."""
+    request = requests[at]
+    evict(server, nodes)
+    computed = request.prompt + request.made - request.left
+    if request.phase == DECODING:
+        decoded = request.output - request.made - (request.end - server.step)
+        nodes[request.node].have += decoded
+        request.made += decoded
+        computed = request.prompt + request.made - 1
+        request.done, request.earlier_gap, request.gap = server.now, max(request.earlier_gap, request.gap), 0
+        server.decodes -= 1
+        server.context -= request.prompt + request.made
+    release(server, nodes, request.node, computed if reusable else 0)
+    request.phase = WAITING
+    server.used -= server.block // 2
+    server.running -= 1
+
+
+@compiled
+def _leave(server: Any, requests: Table, nodes: Table, at: int, done_s: float) -> None:
+    request = requests[at]
+    if request.phase != WAITING:
+        _stop(server, requests, nodes, at, server.room > 0 and done_s < np.inf)
+    if server.waiting == at:
+        server.waiting = request.newer
+    if server.prompting == at:
+        server.prompting = request.newer
+    unlink(requests, at)
+    server.open -= 1
+    request.done = done_s
+    _follow(server, requests, at, server.now if done_s == np.inf else done_s)
+
+
+@compiled
+def _follow(server: Any, requests: Table, at: int, ended_s: float) -> None:
+    """A session goes on after a failure too, with an answer in its history that the server has not seen."""
+    request = requests[at]
+    if request.next_turn != NONE:
+        turn, deadline = requests[request.next_turn], request.at + server.timeout
+        turn.at += min(ended_s, deadline)
+        if request.done > deadline:
+            turn.most_cached = min(turn.most_cached, request.prompt)
+        turn.server, turn.node, turn.older, turn.newer = request.server, request.node, NONE, NONE
+        server.turns = _merged(requests, server.turns, np.int64(request.next_turn))
+
+
+@compiled
+def _merged(requests: Table, one: int, other: int) -> int:
+    """Of two skew heaps by `at`, whose branches are `older` and `newer`."""
+    root = parent = np.int64(NONE)
+    while one != NONE or other != NONE:
+        if one == NONE or (other != NONE and requests[other].at < requests[one].at):
+            one, other = other, one
+        if parent == NONE:
+            root = one
+        else:
+            requests[parent].older = one
+        if other == NONE:
+            break
+        parent, one = one, requests[one].newer
+        requests[parent].newer = requests[parent].older
+    return root
