@@ -20,6 +20,7 @@ class Sequence:
     """How much of its prompt the server can have seen."""
     computed: int = 0
     held: int = 0
+    slot: int = 0
     cached: int = -1
     done: float = math.inf
     decodes: bool = False
@@ -39,6 +40,7 @@ class PlainScheduler:
         self.running, self.waiting, self.all = [], [], {}
         self.now = self.began = -math.inf
         self.preemptions = 0
+        self.holders, self.freed = [None] * limits.max_batch, [-math.inf] * limits.max_batch
         self.coming = [self.sequence(row, asked.at_s[row], row) for row in np.flatnonzero(asked.follows == 0)]
 
     def sequence(self, row, at, session):
@@ -64,7 +66,7 @@ class PlainScheduler:
                 else:
                     self.follow(each, each.at)
             elif oldest[0].at + self.timeout_s <= self.now:
-                self.leave(oldest[0], self.now)
+                self.leave(oldest[0], self.seen(oldest[0]))
             else:
                 self.step()
         return self.all
@@ -91,6 +93,7 @@ class PlainScheduler:
             each.computed = found // self.block * self.block
             each.cached = each.computed if each.cached < 0 else each.cached
             self.hold(each)
+            self.seat(each)
             chunks[each] = min(each.length - each.computed, budget)
             budget -= chunks[each]
         if self.slots and sum(each.length for each in self.running) > kv:
@@ -109,9 +112,21 @@ class PlainScheduler:
             and (each.output or not budget < each.length <= self.limits.max_batch_tokens)
         )
 
+    def seat(self, each):
+        def likeness(slot):
+            last, prefix = self.holders[slot], self.asked.prefix[each.session]
+            alike = last and self.asked.prefix[last.session] == prefix >= 0 and self.limits.prefix_cache
+            tokens = each.computed if last and last.session == each.session else 0
+            tokens = tokens or (self.asked.tree.ends[prefix] if alike and last.session != each.session else 0)
+            return (tokens, -slot, 0) if tokens > 0.1 * each.prompt else (0, -self.freed[slot], slot)
+
+        slot = max((slot for slot, at in enumerate(self.freed) if at < math.inf), key=likeness)
+        self.holders[slot], self.freed[slot], each.slot = each, math.inf, slot
+
     def compute(self, chunks):
-        terms = self.terms
-        ms = terms.step_ms + terms.prefill_step_ms * any(not each.decodes for each in chunks)
+        terms, busy = self.terms, "".join("x" if at == math.inf else " " for at in self.freed)
+        passes = len(busy.split()) if self.slots and self.limits.split else 1
+        ms = terms.step_ms * passes + terms.prefill_step_ms * any(not each.decodes for each in chunks)
         ms += terms.prefill_ms * max(0, sum(chunks.values()) - terms.free_tokens)
         for each, chunk in chunks.items():
             if each.decodes:
@@ -122,10 +137,12 @@ class PlainScheduler:
         for each, chunk in chunks.items():
             each.computed += chunk
             if each.computed == each.length:
-                seen = self.now + (terms.transit_ms + terms.transit_token_ms * each.prompt) / 1000
-                each.decodes, each.times = True, (*each.times, seen)
+                each.decodes, each.times = True, (*each.times, self.seen(each))
                 if len(each.times) >= each.output:
-                    self.leave(each, seen)
+                    self.leave(each, self.seen(each))
+
+    def seen(self, each):
+        return self.now + (self.terms.transit_ms + self.terms.transit_token_ms * each.prompt) / 1000
 
     def hold(self, each):
         for name in each.names[each.held : each.length]:
@@ -143,6 +160,7 @@ class PlainScheduler:
                 if place < each.computed and self.limits.prefix_cache:
                     self.idle[name] = None
         each.held, each.decodes = 0, False
+        self.freed[each.slot] = self.now
         self.running.remove(each)
 
     def leave(self, each, done):

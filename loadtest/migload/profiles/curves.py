@@ -159,6 +159,10 @@ class Profile:
         if model not in models:
             raise BadInput(f"{self.name} has no usable rows for '{model}'.{did_you_mean(model, models)}")
 
+    def tried(self, site: Site) -> list[ProfileRow]:
+        """With those that failed."""
+        return self._rows[site]
+
     def rows_of(self, site: Site) -> list[ProfileRow]:
         return [row for row in self._rows[site] if row.status == "ok"]
 
@@ -166,6 +170,11 @@ class Profile:
         return sorted({row.instances for row in self.rows_of(site)})
 
     def curve(self, site: Site, instances: int, length: int | None = None) -> Curve:
+        if any(row.engine for row in self.rows_of(site)):
+            raise BadInput(
+                f"{self.name} has {site} as a token server, and its workload sends tensors. Give the "
+                "workload an 'api', such as `api: chat`."
+            )
         counts = self.instance_counts(site)
         tried = {row.instances: row.status for row in self._rows[site]}
         if not counts or (instances not in counts and tried.get(instances) == "oom"):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist, fmean
 from typing import NamedTuple, Self
 
@@ -64,6 +64,13 @@ class Doubt:
             total = variance + _UNSEEN_CPU_DRIFT**2
             variance, freedom = total, freedom * (total / variance) ** 2 if variance else math.inf
         return cls(math.sqrt(variance + fmean(map(_mean_error, known))), freedom, False, *stalls)
+
+    def widened(self, deviation: float) -> Self:
+        """By an error that is no estimate from a few rounds, so that the sum is the surer for it."""
+        scale = math.hypot(self.scale, deviation)
+        return replace(
+            self, scale=scale, freedom=self.freedom * (scale / self.scale) ** 4 if self.scale else math.inf
+        )
 
     @property
     def steady(self) -> bool:

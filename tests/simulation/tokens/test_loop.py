@@ -26,7 +26,7 @@ def random_case(seed):
         max_batch=rng.integers(1, 9),
         max_batch_tokens=rng.choice([5, 32, 200]),
         kv_tokens=rng.choice([150, 300, 600, 10_000]),
-        split=rng.random() < 0.1,
+        split=rng.random() < 0.3,
         prefix_cache=rng.random() < 0.8,
         steps_ahead=rng.integers(2),
         host_cache_tokens=rng.choice([0, 0, 200]),
@@ -147,3 +147,10 @@ def test_a_session_goes_to_the_least_loaded_replica_and_stays_there():
     requests = asked([0, 0.1, 0.5, 1.2, 1.7], [10, 10, 20, 10, 10], [9, 1, 9, 1, 1], follows=[0, 0, 1, 0, 0])
     got = play_replicas([Replica(VLLM, SECONDS)] * 2, requests, ~0, [[0, 1]], math.inf)
     assert got.routes.tolist() == [0, 1, 1, 1, 0]
+
+
+def test_slots_of_their_own_take_a_pass_for_each_run_of_busy_ones():
+    requests = asked([0] * 4, [10] * 4, [3, 1, 3, 2])
+    got = play(LLAMA._replace(split=True), SECONDS, requests, log=True)
+    assert (got.steps["passes"].tolist(), got.done_s.tolist()) == ([1, 2, 2], [5, 1, 5, 3])
+    assert play(LLAMA, SECONDS, requests).done_s.tolist() == [3, 1, 3, 2]

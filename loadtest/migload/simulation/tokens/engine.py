@@ -40,6 +40,9 @@ class EngineLimits(NamedTuple):
         """The most tokens that one request can have."""
         return min(self.max_request_tokens, self.kv_tokens // (self.max_batch if self.split else 1))
 
+    def with_endless_cache(self) -> Self:
+        return self._replace(kv_tokens=MAX_TOKENS, max_request_tokens=self.longest)
+
 
 class StepTimes(NamedTuple):
     """The columns of a `ProfileRow` with these names."""
@@ -57,3 +60,6 @@ class StepTimes(NamedTuple):
     @classmethod
     def of(cls, row: ProfileRow) -> Self:
         return cls(*(getattr(row, name) or 0.0 for name in cls._fields))
+
+    def slowed(self, factor: float) -> Self:
+        return type(self)(*(factor * value for value in self))._replace(free_tokens=self.free_tokens)

@@ -12,6 +12,7 @@ import numpy as np
 
 from migload.simulation.compiled import compiled
 from migload.simulation.tokens.cache import append, evict, hold, look_up, release, unlink
+from migload.simulation.tokens.slots import mark_slot, take_slot
 from migload.simulation.tokens.state import AS_BEFORE, DECODING, NONE, PROMPTING, WAITING, Table
 
 _NO_END = 2**62
@@ -90,7 +91,7 @@ def _enqueue(server: Any, requests: Table, at: int) -> None:
 def _begin_steps(server: Any, requests: Table, nodes: Table, horizon: float, log: Table) -> None:
     """One step, or as many that only decode as begin before `horizon` with nothing to tell them apart."""
     preempted = False
-    while not server.slots and server.used + server.decodes > server.kv:
+    while not server.fails and server.used + server.decodes > server.kv:
         at = np.int64(requests[server.waiting].older)
         _stop(server, requests, nodes, at, server.room > 0)
         if server.prompting == server.waiting:
@@ -99,8 +100,8 @@ def _begin_steps(server: Any, requests: Table, nodes: Table, horizon: float, log
     decodes, known_by = server.decodes, server.began if server.ahead and server.running else server.now
     server.used += decodes
     tokens, pairs, prompts = _take_prompts(server, requests, nodes, -np.inf if preempted else known_by)
-    # Slots share no tokens.
-    held = server.context + prompts if server.slots else server.used
+    # The requests of llama.cpp share no tokens.
+    held = server.context + prompts if server.fails else server.used
     if held > server.kv:
         evict(server, nodes)
         server.used -= decodes
@@ -109,9 +110,11 @@ def _begin_steps(server: Any, requests: Table, nodes: Table, horizon: float, log
         return
     if not tokens + decodes:
         return
-    first_s = server.step_s + server.decode_s * decodes + server.context_s * server.context
+    passes = max(1, server.passes)
+    first_s = server.step_s * passes + server.decode_s * decodes + server.context_s * server.context
+    crowded = 1 + server.crowding * max(0.0, decodes / server.trusted - 1)
+    steps, first_s, growth_s = 1, crowded * first_s, crowded * server.context_s * decodes
     first_s += server.prefill_s * max(0.0, tokens + decodes - server.free_tokens)
-    steps, growth_s = 1, server.context_s * decodes
     if tokens:
         first_s += server.prefill_step_s + server.attention_s * pairs
     elif len(log) == 0 and not preempted and not known_by < requests[server.waiting].at <= server.now:
@@ -129,6 +132,7 @@ def _begin_steps(server: Any, requests: Table, nodes: Table, horizon: float, log
     if len(log):
         row = log[server.step]
         row.end_s, row.prefill_tokens, row.pairs, row.decodes = server.now, tokens, pairs, decodes
+        row.passes = passes
         row.context, row.sequences, row.held = server.context, server.running, held - server.block // 2
 
 
@@ -147,7 +151,7 @@ def _take_prompts(server: Any, requests: Table, nodes: Table, known_by: float) -
                 break
             evict(server, nodes)
             found, needed = look_up(nodes, request.node, length)
-            if not server.slots and server.used + needed + server.block // 2 > server.kv:
+            if not server.fails and server.used + needed + server.block // 2 > server.kv:
                 break
             hold(server, nodes, request.node, length)
             # A request's last block is half empty on average.
@@ -159,6 +163,8 @@ def _take_prompts(server: Any, requests: Table, nodes: Table, known_by: float) -
             request.phase, request.left = PROMPTING, length - found
             if request.cached == NONE:
                 request.cached = found
+            if server.slots:
+                take_slot(server, requests, at, np.int64(nodes[request.node].start), found)
             server.running += 1
             server.waiting = request.newer
         chunk = min(request.left, budget - tokens)
@@ -196,7 +202,7 @@ def _end_steps(server: Any, requests: Table, nodes: Table) -> None:
             if request.end > server.step:
                 next_end = min(next_end, request.end)
             else:
-                _leave(server, requests, nodes, at, server.now + _transit_s(server, request))
+                _leave(server, requests, nodes, at, server.now)
             at = newer
         server.next_end = next_end
 
@@ -224,6 +230,8 @@ def _stop(server: Any, requests: Table, nodes: Table, at: int, reusable: bool) -
     request.phase = WAITING
     server.used -= server.block // 2
     server.running -= 1
+    if server.slots:
+        mark_slot(server, np.int64(request.slot), server.now)
 
 
 @compiled
@@ -237,8 +245,8 @@ def _leave(server: Any, requests: Table, nodes: Table, at: int, done_s: float) -
         server.prompting = request.newer
     unlink(requests, at)
     server.open -= 1
-    request.done = done_s
-    _follow(server, requests, at, server.now if done_s == np.inf else done_s)
+    request.done = done_s + _transit_s(server, request)
+    _follow(server, requests, at, server.now if done_s == np.inf else request.done)
 
 
 @compiled
@@ -250,7 +258,8 @@ def _follow(server: Any, requests: Table, at: int, ended_s: float) -> None:
         turn.at += min(ended_s, deadline)
         if request.done > deadline:
             turn.most_cached = min(turn.most_cached, request.prompt)
-        turn.server, turn.node, turn.older, turn.newer = request.server, request.node, NONE, NONE
+        turn.server, turn.node, turn.prefix = request.server, request.node, request.prefix
+        turn.older = turn.newer = NONE
         server.turns = _merged(requests, server.turns, np.int64(request.next_turn))
 
 

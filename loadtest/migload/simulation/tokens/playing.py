@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from migload.common.arrays import Floats
-from migload.profiles.rows import MAX_TOKENS
+from migload.profiles.rows import MAX_BATCH, MAX_TOKENS
 from migload.simulation.seam import Column
 from migload.simulation.tokens.engine import EngineLimits, StepTimes
 from migload.simulation.tokens.loop import run
-from migload.simulation.tokens.state import AS_BEFORE, NODE, NONE, REQUEST, SERVER, STEP, Table
+from migload.simulation.tokens.state import AS_BEFORE, MAX_SLOTS, NODE, NONE, REQUEST, SERVER, STEP, Table
 
 Counts = NDArray[np.int32]
 
@@ -65,6 +65,9 @@ class Replica(NamedTuple):
     limits: EngineLimits
     times: StepTimes
     weight: float = 1.0
+    trusted: int = MAX_BATCH
+    crowding: float = 0.0
+    """With 1, a step with more than `trusted` requests that decode takes longer in proportion."""
 
 
 def play(
@@ -135,19 +138,23 @@ def _tables(
     own["node"], nodes["parent"] = np.arange(count), NONE
     if len(tree.ends):
         nodes["start"][:count] = np.minimum(ends[own["prefix"]], own["prompt"])
-    for at, (server, (limits, times, weight)) in enumerate(zip(servers, replicas, strict=True)):
-        ring, free, slots = count + at, count + at * each, limits.engine == "llama.cpp"
+    for at, (server, (limits, times, weight, trusted, crowding)) in enumerate(
+        zip(servers, replicas, strict=True)
+    ):
+        ring, free, fails = count + at, count + at * each, limits.engine == "llama.cpp"
         requests["older"][ring] = requests["newer"][ring] = ring
         requests["at"][ring] = np.inf
         nodes["older"][free] = nodes["newer"][free] = free
         nodes["parent"][free + 1 : free + each] = np.where(tree.parents < 0, NONE, tree.parents + free + 1)
         nodes["start"][free + 1 : free + each] = ends[tree.parents]
-        block = 1 if slots else _VLLM_BLOCK
+        block = 1 if fails else _VLLM_BLOCK
         # One request may fill the whole cache, so one is not charged for its last block.
         kv_tokens = limits.kv_tokens + block // 2
         values = {name[:-2] + "s": ms / 1000 for name, ms in times._asdict().items() if name[-2:] == "ms"} | {
             "free_tokens": times.free_tokens,
             "weight": weight,
+            "trusted": trusted,
+            "crowding": crowding,
             "timeout": timeout_s,
             "now": -np.inf,
             "max_batch": limits.max_batch,
@@ -156,7 +163,10 @@ def _tables(
             "room": (kv_tokens + limits.host_cache_tokens) * limits.prefix_cache,
             "longest": limits.longest,
             "block": block,
-            "slots": slots,
+            "fails": fails,
+            "slots": limits.max_batch * (fails and limits.split and limits.max_batch <= MAX_SLOTS),
+            "freed": -np.inf,
+            "holders": NONE,
             "ahead": limits.steps_ahead,
             "ring": ring,
             "prompting": ring,

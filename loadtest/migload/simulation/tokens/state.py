@@ -13,9 +13,13 @@ AS_BEFORE = np.iinfo(np.int32).min
 """The route of a text that goes where the one before it went."""
 
 
-def _record(floats: str, longs: str, integers: str) -> np.dtype[np.void]:
+MAX_SLOTS = 256
+"""As in llama.cpp."""
+
+
+def _record(floats: str, longs: str, integers: str, *more: tuple[str, str, int]) -> np.dtype[np.void]:
     kinds = ((floats, "f8"), (longs, "i8"), (integers, "i4"))
-    return np.dtype([(name, kind) for names, kind in kinds for name in names.split()], align=True)
+    return np.dtype([*((name, kind) for names, kind in kinds for name in names.split()), *more], align=True)
 
 
 # A server's requests form a ring by `older` and `newer`, in order of arrival: those that decode, then those
@@ -30,7 +34,8 @@ def _record(floats: str, longs: str, integers: str) -> np.dtype[np.void]:
 REQUEST = _record(
     "at first done gap earlier_gap",
     "end",
-    "prompt output made left cached least_cached most_cached phase server prefix node next_turn older newer",
+    "prompt output made left cached least_cached most_cached "
+    "phase server prefix node slot next_turn older newer",
 )
 
 # A stretch of tokens in a cache, which begins at `start` and follows `parent`. Its first `have` are there.
@@ -44,12 +49,17 @@ NODE = _record("", "", "parent start have users older newer")
 #   ring      Its row among the requests. `prompting` and `waiting` are the first that are not further on.
 #   free      Its row among the nodes. Its copy of the tree of prefixes follows.
 #   turns     The root of a heap of the turns that are yet to come.
+#   fails     1 if a full cache fails its requests, and 0 if it preempts them.
+#   slots     How many have a cache of their own. Each has its last request, and when that `freed` it.
 SERVER = _record(
     "step_s prefill_step_s prefill_s decode_s context_s attention_s transit_s transit_token_s "
-    "free_tokens weight timeout now began busy",
-    "max_batch budget kv room longest block slots ahead "
-    "steps step next_end context used idle running decodes open picked ring prompting waiting free turns",
+    "free_tokens trusted crowding weight timeout now began busy",
+    "max_batch budget kv room longest block fails slots ahead "
+    "steps step passes next_end context used idle running "
+    "decodes open picked ring prompting waiting free turns",
     "",
+    ("freed", "f8", MAX_SLOTS),
+    ("holders", "i4", MAX_SLOTS),
 )
 
-STEP = _record("end_s", "prefill_tokens pairs decodes context sequences held", "")
+STEP = _record("end_s", "passes prefill_tokens pairs decodes context sequences held", "")

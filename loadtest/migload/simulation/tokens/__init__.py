@@ -1,0 +1,1 @@
+"""Servers that batch continuously: vLLM, llama.cpp and their like."""

@@ -1,0 +1,235 @@
+"""Token servers behind the seam: their one setting is the limit on sequences."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from migload.common.errors import BadInput
+from migload.common.wording import listing, percent
+from migload.load.inputs.asks import Asks
+from migload.profiles.rows import ProfileRow
+from migload.scenario.layout import SliceSpec
+from migload.scenario.schema import Scenario
+from migload.scenario.workload import Workload
+from migload.serving.layout import Slice
+from migload.simulation.luck import SLOW_END, Doubt, Luck
+from migload.simulation.seam import Answers, Column, Requests, ServerModel, Setting, Tangle
+from migload.simulation.tokens.command import SEQUENCES, STEP_TOKENS, limit_in
+from migload.simulation.tokens.engine import EngineLimits, StepTimes
+from migload.simulation.tokens.playing import Replica, TokenRequests, play, play_replicas
+from migload.simulation.tokens.traffic import columns_of, recorded, token_requests
+
+# A fit is trusted for batches and prompts up to this many times those that it saw.
+_REACH = 2
+# A ceiling comes from this many requests, which keeps any batch full for nearly all of the time.
+_SATURATING = 20_000
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TokenSetting(Setting):
+    model: "TokenServer"
+    replica: Replica
+
+    def serve(self, requests: Requests, seed: int, timeout_s: float) -> Answers:
+        asked = token_requests(requests, self.model.traffic)
+        return recorded(asked, play_replicas([self.replica], asked, 0, (), timeout_s), timeout_s)
+
+    def slowed(self, factor: float) -> Self:
+        return replace(self, replica=self.replica._replace(times=self.replica.times.slowed(factor)))
+
+    def under(self, luck: Luck) -> Self:
+        """At the slow end, batches far beyond those of the fit add no throughput."""
+        setting = super().under(luck)
+        if luck.slowness <= 0 or not (seen := self.rows[0].seen_batch):
+            return setting
+        crowding = min(1.0, luck.slowness / SLOW_END)
+        return replace(setting, replica=setting.replica._replace(trusted=_REACH * seen, crowding=crowding))
+
+    def ceiling_rps(self, rates: Sequence[float]) -> float:
+        """With all that can be cached in the cache, and no request lost to a full one."""
+        shares, parts = np.array(rates) / sum(rates), []
+        sessions = _SATURATING / (shares @ [asks.mean_turns for asks in self.model.traffic.values()])
+        rng = np.random.default_rng(0)
+        for asks, share in zip(self.model.traffic.values(), shares, strict=True):
+            asked = asks.of(np.resize(rng.permutation(asks.count), round(share * sessions)))
+            cached = np.maximum(asked.history_tokens, np.diff(asked.blocks.starts) * asked.blocks.tokens)
+            cached *= self.replica.limits.prefix_cache and asks.workload.streams_tokens
+            texts = np.full(len(cached), asks.workload.batch)
+            parts.append(np.array([asked.prompt_tokens, asked.output_tokens, texts, cached]))
+        prompts, outputs, texts, cached = rng.permutation(np.hstack(parts), axis=1)
+        requests = TokenRequests(np.zeros(len(prompts)), prompts, outputs, texts, least_cached=cached)
+        limits = self.replica.limits
+        if limits.engine != "vllm" or cached.any():
+            limits = limits.with_endless_cache()
+        busy_s = play_replicas([self.replica._replace(limits=limits)], requests, 0, (), math.inf).busy_s[0]
+        return sessions / busy_s if busy_s else 0.0
+
+    @property
+    def unloaded_s(self) -> float:
+        return self._usual_s(1)
+
+    @property
+    def loaded_s(self) -> float:
+        return self._usual_s(self.replica.limits.max_batch)
+
+    @property
+    def work_s(self) -> float:
+        return self.unloaded_s * max(asks.mean_turns for asks in self.model.traffic.values())
+
+    def _usual_s(self, count: int) -> float:
+        """For so many of the slowest workload's median requests at once."""
+        limits, times_s = self.replica.limits.with_endless_cache(), []
+        for asks in self.model.traffic.values():
+            prompt, output = (int(np.median(own)) for own in (asks.history + asks.new_tokens, asks.outputs))
+            requests = TokenRequests(np.zeros(count), prompt, output, asks.workload.batch)
+            times_s.append(play(limits, self.replica.times, requests).done_s.max())
+        return float(max(times_s))
+
+
+class TokenServer(ServerModel):
+    shares = True
+
+    @staticmethod
+    def takes(scenario: Scenario, workload: Workload) -> bool:
+        if workload.turns:
+            raise BadInput(f"'{workload.name}' has 'turns', which needs a live run.")
+        return bool(workload.api)
+
+    @cached_property
+    def traffic(self) -> dict[int, Asks]:
+        """By the workload's place in the scenario."""
+        return {self._place(workload): Asks(workload, self.scenario.seed) for workload in self.workloads}
+
+    def asks(self, workload: Workload, numbers: NDArray[Any], seed: int) -> Mapping[str, Column]:
+        """Another seed than the live run's plays the same sessions in another order, but not a trace's."""
+        asks = self.traffic[place := self._place(workload)]
+        if seed != self.scenario.seed and not asks.by_row:
+            numbers = np.random.default_rng([seed, place]).permutation(asks.count)[numbers % asks.count]
+        return columns_of(asks, numbers, place)
+
+    def setting(self, where: Slice, *, emulated: bool) -> Setting:
+        rows, wanted = self._rows, (self._adjustable and where.spec.max_batch) or self._own_limit
+        wanted = wanted or rows[-1].batch
+        for row in (row for row in self.profile.tried(self.site) if row.batch == wanted and row not in rows):
+            raise BadInput(
+                f"{self.profile.name} shows that {self.site} does not work with a max_batch of {wanted} "
+                f"({row.note or row.status}). It has {listing([str(row.batch) for row in rows])}."
+            )
+        return self._setting(next((row for row in rows if row.batch >= wanted), rows[-1]), wanted)
+
+    def settings(self, within_s: float, max_instances: int | None, *, margin: bool) -> Iterator[Setting]:
+        """The profiled limits, the largest first. A lone one is halved, since that can shorten the steps."""
+        rows = self._rows
+        if not self._adjustable:
+            wanted = self._own_limit or rows[-1].batch
+            row = next((row for row in rows if row.batch >= wanted), rows[-1])
+            yield self._setting(row, wanted, margin=margin)
+            return
+        for row in reversed(rows):
+            for halvings in range(1 if rows[1:] else row.batch.bit_length()):
+                yield self._setting(row, row.batch >> halvings, margin=margin)
+
+    @staticmethod
+    def serve_together(tangle: Tangle, seed: int, timeout_s: float) -> Answers:
+        settings = [s.setting for s in tangle.servers if isinstance(s.setting, TokenSetting)]
+        if len({server.slice for server in tangle.servers}) < len(settings):
+            models = listing(list(dict.fromkeys(repr(setting.model.site.model) for setting in settings)))
+            raise BadInput(
+                f"Servers of {models} share a slice, and a profile does not show how they slow each other. "
+                "Give each slices of its own, with `models:` and one server on each."
+            )
+        traffic = {place: asks for setting in settings for place, asks in setting.model.traffic.items()}
+        replicas = [
+            s.replica._replace(weight=own.weight) for s, own in zip(settings, tangle.servers, strict=True)
+        ]
+        asked = token_requests(tangle.requests, traffic)
+        got = play_replicas(replicas, asked, tangle.routes, tangle.choices, timeout_s)
+        tangle.routes[:] = got.routes
+        return recorded(asked, got, timeout_s)
+
+    def _place(self, workload: Workload) -> int:
+        return [own.name for own in self.scenario.workloads].index(workload.name)
+
+    @property
+    def _adjustable(self) -> bool:
+        return self.scenario.uses_setting(
+            SliceSpec(slice=self.site.slice, models=(self.site.model,)), "max_batch"
+        )
+
+    @property
+    def _own_limit(self) -> int | None:
+        own = self.scenario.own_servers.get(self.site.model)
+        return (own and own.max_batch) or limit_in(own, SEQUENCES)
+
+    @cached_property
+    def _rows(self) -> list[ProfileRow]:
+        """In order of `batch`."""
+        rows, name = self.profile.rows_of(self.site), self.profile.name
+        if not rows:
+            notes = dict.fromkeys(row.note or row.status for row in self.profile.tried(self.site))
+            raise BadInput(
+                f"{name} shows that {self.site} does not work ({'; '.join(notes)}). Use another slice."
+            )
+        if not all(row.engine for row in rows):
+            raise BadInput(
+                f"'{self.workloads[0].name}' calls a token server, and {name} has times of batches for "
+                f"{self.site}. Profile that server with `migload profile run`."
+            )
+        asked = limit_in(self.scenario.own_servers.get(self.site.model), STEP_TOKENS)
+        for row in rows:
+            # llama.cpp lowers it to fit its context, and an embedder's to that of its pieces.
+            lowered = row.engine == "llama.cpp" and row.origin == "measured"
+            if (
+                asked
+                and asked != row.max_batch_tokens
+                and not (lowered and asked > (row.max_batch_tokens or 0))
+            ):
+                raise BadInput(
+                    f"The command of '{row.model}' allows {asked:,} tokens in a step, and {name} was made "
+                    f"with {row.max_batch_tokens:,}. Times do not carry over between those: profile it again."
+                )
+        return rows
+
+    def _setting(self, row: ProfileRow, max_batch: int, *, margin: bool = True) -> TokenSetting:
+        limits = EngineLimits.of(row)._replace(max_batch=max_batch)
+        return TokenSetting(
+            model=self,
+            rows=[row],
+            doubt=Doubt.of([row], assume=margin).widened(row.fit_error or 0),
+            keys={"max_batch": max_batch} if self._adjustable else {},
+            warnings=list(self._warnings(row, limits)),
+            power=row if row.power_w and row.idle_w else None,
+            replica=Replica(limits, StepTimes.of(row)),
+        )
+
+    def _warnings(self, row: ProfileRow, limits: EngineLimits) -> Iterator[str]:
+        if limits.max_batch > row.batch:
+            yield (
+                f"{self.site} allows {limits.max_batch} requests at once, and the profile ends at "
+                f"{row.batch}. Profile that limit, or lower max_batch."
+            )
+        if not row.kv_tokens and any(workload.streams_tokens for workload in self.workloads):
+            yield f"The profile gives no kv_tokens for {self.site}, so its cache is taken never to fill."
+        for asks in self.traffic.values():
+            name, prompts = asks.workload.name, (asks.history + asks.new_tokens) / asks.workload.batch
+            yield from asks.warnings
+            if asks.data:
+                yield f"The prompts of '{name}' are counted at four bytes a token, without any images."
+            if share := float(np.mean(prompts + asks.outputs > limits.longest)):
+                yield (
+                    f"{percent(share, 1)} of the requests of '{name}' have more than the {limits.longest:,} "
+                    f"tokens that {self.site} has room for, and fail. Give it more context, or shorten them."
+                )
+            if (seen := row.seen_prompt_tokens) and (longest := np.quantile(prompts, 0.99)) > _REACH * seen:
+                yield (
+                    f"'{name}' has prompts of {longest:,.0f} tokens, and the profile saw none over {seen:,}. "
+                    "They may take much longer than predicted: profile it with such prompts."
+                )
+
+
+KIND = TokenServer

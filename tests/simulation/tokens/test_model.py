@@ -1,0 +1,157 @@
+import json
+
+import numpy as np
+import pytest
+
+from migload.common.errors import BadInput
+from migload.profiles.curves import Profile
+from migload.profiles.rows import ProfileRow, read_profile, write_profile
+from migload.scenario.files import build_scenario
+from migload.simulation.kinds import server_model
+from migload.simulation.luck import SLOW_END, Luck
+from migload.simulation.simulate import simulate
+from support.brute_force import row as triton_row
+
+SERVER = {"command": ["vllm", "{port}", "--max-num-seqs", "{max_batch}"], "max_batch": 8}
+CHAT = {"model": "chat", "rate": 2, "arrivals": "constant", "prompt_tokens": 100, "output_tokens": 11}
+
+
+def row(**columns):
+    point = {"model": "chat", "gpu_type": "a100-80gb", "slice": "1g", "batch": 8, "origin": "imported"}
+    limits = {"engine": "vllm", "max_batch_tokens": 2048, "kv_tokens": 100_000}
+    return ProfileRow(
+        **point | limits | {"step_ms": 10, "prefill_ms": 0.1, "transit_ms": 3, "drift": 0} | columns
+    )
+
+
+def scenario(*workloads, layout="1g", server=SERVER, **keys):
+    given = {"duration": 20, "models": {"chat": server}, "workloads": workloads, "layouts": {"l": layout}}
+    return build_scenario(given | keys)
+
+
+def played(given, *rows):
+    return simulate(given, Profile(rows or [row()]))
+
+
+def model_of(given, *rows):
+    profile = Profile(rows or [row()])
+    return server_model(given, profile, profile.sites[0], given.workloads)
+
+
+def test_a_row_survives_its_file(tmp_path):
+    rows = [row(engine="llama.cpp", kv_pool="split", prefix_cache="off", attention_ms=1.25e-7)]
+    write_profile(tmp_path / "p.csv", rows)
+    assert read_profile(tmp_path / "p.csv") == rows
+
+
+@pytest.mark.parametrize(("slo", "verdict"), [("ttft.p99=24ms", "met"), ("tpot.p99=10ms", "missed")])
+def test_a_prediction_has_a_live_runs_figures(slo, verdict):
+    result = played(scenario(CHAT | {"slo": slo})).summary().workloads["chat"]
+    times = (result.ttft_ms.p50, result.tpot_ms.p50, result.gap_ms.p99, result.latency_ms.p50)
+    assert times == pytest.approx((23, 10.1, 10.1, 124))
+    assert (result.prompt_tokens, result.output_tokens, result.verdict) == (4000, 440, verdict)
+    assert result.output_tokens_per_s == pytest.approx(22, rel=0.03)
+
+
+def test_the_fits_error_widens_the_ranges():
+    ranges = played(scenario(CHAT), row(drift=0.03, fit_error=0.04)).manifest.predicted_ranges["chat"]
+    assert ranges.latency_ms["p50"] == pytest.approx(124 * np.exp([-0.098, 0.098]), rel=0.001)
+
+
+def test_the_slow_end_gains_nothing_from_batches_far_beyond_the_fit():
+    setting = next(model_of(scenario(CHAT), row(prefill_ms=0, seen_batch=1)).settings(1, None, margin=True))
+    assert setting.ceiling_rps([1]) == pytest.approx(8 / 0.11, rel=0.001)
+    assert setting.under(Luck(SLOW_END)).ceiling_rps([1]) == pytest.approx(8 / 0.41, rel=0.001)
+
+
+def test_a_shared_prefix_is_computed_once():
+    result = played(scenario(CHAT | {"shared_prefix": {"tokens": 70, "count": 2}}, warmup=10))
+    chat = result.summary().workloads["chat"]
+    assert (chat.cache_hit_rate, chat.ttft_ms.p50) == pytest.approx((0.64, 16.6))
+    assert (result.records.cached_tokens == 0).sum() == 2
+
+
+def test_a_traces_hash_ids_are_found_in_the_cache(tmp_path):
+    blocks = [[0, 1, 2], [0, 3, 4], [0, 1, 5], [6, 7, 8], [0, 3, 4]]
+    lines = [
+        json.dumps(
+            {"timestamp_ms": 2000 * at, "input_length": 1500, "output_length": 2 + at, "hash_ids": ids}
+        )
+        for at, ids in enumerate(blocks)
+    ]
+    (tmp_path / "t.jsonl").write_text("\n".join(lines))
+    chat = {"model": "chat", "arrivals": {"trace": str(tmp_path / "t.jsonl")}}
+    records = played(scenario(chat, warmup=0, duration=9)).records
+    assert records.cached_tokens.tolist() == [0, 512, 1024, 0, 1488]
+    assert records.output_tokens.tolist() == [2, 3, 4, 5, 6]
+
+
+def test_an_embedder_answers_when_all_of_its_texts_are_done():
+    embed = {"model": "chat", "api": "embeddings", "rate": 2, "arrivals": "constant", "prompt_tokens": 50}
+    result = played(scenario(embed | {"batch": 10})).summary().workloads["chat"]
+    assert (result.latency_ms.p50, result.ttft_ms, result.prompt_tokens) == (pytest.approx(73), None, 20_000)
+
+
+def test_requests_that_cannot_fit_fail_and_the_reason_is_given():
+    result = played(scenario(CHAT | {"prompt_tokens": {"choice": [100, 500]}}), row(max_request_tokens=400))
+    assert np.array_equal(result.records.ok, result.records.asked_prompt_tokens == 100)
+    assert any("more than the 400 tokens" in text for text in result.manifest.warnings)
+
+
+def test_a_stream_that_times_out_keeps_its_first_token_and_its_pace():
+    records = played(scenario(CHAT | {"output_tokens": 1000}, timeout="0.3s")).records
+    assert records.cut_off_streams().all() and (records.output_tokens == -1).all()
+    assert records.values_ns("ttft") == pytest.approx(23e6) and records.tpot_ns == pytest.approx(10.1e6)
+
+
+def test_routing_by_load_shortens_the_wait_for_a_place():
+    chat = CHAT | {"rate": 18, "arrivals": "poisson"}
+    layout = {"slice": "3x1g", "max_batch": 1}
+    random, by_load = (
+        played(scenario(chat, layout=layout, routing=routing)).summary().workloads["chat"].ttft_ms.p90
+        for routing in ("random", "least-outstanding")
+    )
+    assert by_load < 0.6 * random
+
+
+@pytest.mark.parametrize(
+    ("server", "batches", "offered"),
+    [
+        (SERVER, [8], [8, 4, 2, 1]),
+        (SERVER, [4, 16], [16, 4]),
+        ({"command": ["vllm", "{port}", "--max-num-seqs=6"]}, [8], [6]),
+        ({"command": ["vllm", "{port}"]}, [8], [8]),
+    ],
+)
+def test_it_offers_the_limits_that_can_reach_the_server(server, batches, offered):
+    model = model_of(scenario(CHAT, server=server), *(row(batch=batch) for batch in batches))
+    settings = list(model.settings(1, None, margin=True))
+    assert [setting.replica.limits.max_batch for setting in settings] == offered
+    assert [setting.keys for setting in settings] == [
+        {"max_batch": n} if server is SERVER else {} for n in offered
+    ]
+
+
+@pytest.mark.parametrize(
+    ("keys", "rows", "message"),
+    [
+        (
+            {"server": {"command": ["vllm", "{port}", "--max_num_batched_tokens", "512"]}},
+            [row()],
+            "512 tokens",
+        ),
+        ({"layout": {"slice": "1g", "servers": 2}}, [row()], "share a slice"),
+        ({}, [row(batch=4), row(status="oom", note="too little context")], "too little context"),
+        ({}, [row(slice="2g"), row(status="oom", note="the weights do not fit")], "weights do not fit"),
+        ({}, [triton_row("chat", gpu_type="a100-80gb")], "times of batches"),
+    ],
+)
+def test_what_the_profile_cannot_tell_is_refused(keys, rows, message):
+    with pytest.raises(BadInput, match=message):
+        played(scenario(CHAT, **keys), *rows)
+
+
+def test_a_token_servers_row_is_refused_for_tensors():
+    given = build_scenario({"workloads": [{"model": "chat", "rate": 1}], "layouts": {"l": "1g"}})
+    with pytest.raises(BadInput, match="as a token server"):
+        played(given)
