@@ -90,7 +90,9 @@ class FlowPlan(BaseModel):
     routing_seed: list[int] = [0]
     arrivals: ArrivalPlan | None = None
     concurrency: int = 0
-    after: str | None = None
+    after: list[str] = []
+    share: float = 1.0
+    first_chain_id: int = 0
     patience_s: float | None = None
     """The SLO's longest bound: a server that holds a request for longer is stalling."""
     stream: bool = False

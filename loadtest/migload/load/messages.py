@@ -142,6 +142,12 @@ class BoundStatus(TypedDict):
     """These two are of the time that it bounds."""
 
 
+class TimeStatus(TypedDict):
+    label: str
+    p50_ms: float | None
+    p99_ms: float | None
+
+
 class WorkloadStatus(TypedDict):
     """A workload's attainment so far, and its latest rate and latency. After the run, the whole run's.
 
@@ -158,6 +164,8 @@ class WorkloadStatus(TypedDict):
     offered_rps: float
     tokens_per_s: float | None
     bounds: list[BoundStatus]
+    end_to_end: list[TimeStatus]
+    """The times of its chains that no bound is on."""
 
 
 class RunStatus(Message):

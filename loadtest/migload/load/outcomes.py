@@ -90,6 +90,8 @@ class Columns:
     three_quarters_ns: OptionalTimes = None
     last_ns: OptionalTimes = None
     """These four are when that much of the stream had come."""
+    chain_id: OptionalAmounts = None
+    """The requests of one chain have the same, from its first step on."""
 
 
 # A run has an optional column if some request has a value in it, or in the column named here.

@@ -20,7 +20,7 @@ from migload.report.traffic import trace_blocks, trace_sentences
 from migload.results.folder import Run, open_run
 from migload.results.manifest import Manifest
 from migload.results.summary import Figures, Percentiles, Summary, WorkloadResult
-from migload.scenario.slo import TOKEN_METRICS
+from migload.scenario.slo import END_TO_END_TTFT, METRICS, TOKEN_METRICS
 
 _CsvRow = dict[str, object]
 
@@ -161,7 +161,7 @@ def _add_latency(page: Page, run: Run) -> None:
         "Latency runs from the time a request was scheduled, and covers the requests that succeeded.",
         f"{plural(left_out, 'workload')} with higher attainment have no chart." if left_out else None,
         *(chart(run, name) for name in names for chart in (charts.latency, charts.distribution)),
-        *(charts.end_to_end(run, name) for name in names if name in run.timeline.chains),
+        *(chart for name in names for chart in charts.end_to_end(run, name)),
         "The true percentiles lie in these ranges, with 95% confidence:" if intervals.rows else None,
         intervals,
     )
@@ -256,7 +256,7 @@ def _csv_rows(summary: Summary) -> Iterator[_CsvRow]:
 def _token_cells(workload: WorkloadResult) -> _CsvRow:
     """Only a run with tokens has these columns."""
     cells = workload.model_dump(include={"prompt_tokens", "output_tokens", "output_tokens_per_s"})
-    for metric in TOKEN_METRICS:
+    for metric in (*TOKEN_METRICS, END_TO_END_TTFT):
         times = getattr(workload, f"{metric}_ms")
         cells |= {f"{metric}_p50_ms": times.p50, f"{metric}_p99_ms": times.p99} if times else {}
     return {column: value for column, value in cells.items() if value is not None}
@@ -271,6 +271,9 @@ def _cases(summary: Summary) -> Iterator[Case]:
             f"{bound.label}: {bound.shown(bound.attainment)} within" for bound in workload.bounds
         )
         message = " ".join(workload.reasons) or figures or ("No SLO was set." * (workload.verdict == "none"))
+        for metric, (times, *_) in workload.end_to_end().items():
+            tail = f"P50 {number(times.p50, 'ms')}, P99 {number(times.p99, 'ms')}"
+            message += f"\n{METRICS[metric].label.capitalize()}: {tail}"
         yield Case(f"migload.{name}", "meets its SLO", OUTCOME_OF_VERDICT[workload.verdict], message)
 
 

@@ -8,7 +8,7 @@ from migload.report.charts import LIMIT_COLOUR, QUIET_COLOUR, Chart, colour
 from migload.results.folder import Run
 from migload.results.summary import TimeSplit, WorkloadResult
 from migload.results.timeline import Series
-from migload.scenario.slo import END_TO_END, LATENCY, METRICS, TOKEN_METRICS
+from migload.scenario.slo import END_TO_END, END_TO_END_TTFT, LATENCY, METRICS, TOKEN_METRICS
 
 # Beyond this many workloads, those with the lowest attainment get charts and the rest stay in the tables.
 MAX_CHARTED = 12
@@ -26,8 +26,12 @@ def latency(run: Run, name: str) -> Chart:
     return _percentiles(run, name, f"{name}: latency over time", run.timeline.workloads[name], LATENCY)
 
 
-def end_to_end(run: Run, name: str) -> Chart:
-    return _percentiles(run, name, f"{name}: end to end over time", run.timeline.chains[name], END_TO_END)
+def end_to_end(run: Run, name: str) -> list[Chart]:
+    return [
+        _percentiles(run, name, f"{name}: {METRICS[metric].label} over time", series[name], metric)
+        for metric, series in ((END_TO_END, run.timeline.chains), (END_TO_END_TTFT, run.timeline.chains_ttft))
+        if name in series
+    ]
 
 
 def _percentiles(run: Run, name: str, title: str, series: Series, metric: str) -> Chart:

@@ -8,12 +8,11 @@ from migload.common.wording import ABSENT, count, duration, number, percent, plu
 from migload.report.blocks import Cell, Grid, Toned, verdict_cell
 from migload.results.folder import Run
 from migload.results.records import OTHER_ERRORS
-from migload.results.summary import BoundResult, Figures, Percentiles, Summary
+from migload.results.summary import BoundResult, ChainTimes, Figures, Percentiles, Summary
 from migload.scenario.slo import METRICS, REQUEST_METRICS
 
 _LEVELS = ("p50", "p90", "p95", "p99")
 _ASSUMED = "Assumed range"
-_WHOLE = ", end to end"
 
 
 def workloads(summary: Summary, *, wide: bool) -> Grid:
@@ -45,14 +44,22 @@ def bounds(summary: Summary, *, wide: bool) -> Grid:
 
 def percentile_intervals(summary: Summary) -> Grid:
     ranges = {name: w.latency_interval_ms for name, w in summary.workloads.items()}
-    ranges |= {name + _WHOLE: w.chain.interval_ms for name, w in summary.workloads.items() if w.chain}
+    ranges |= {label: times.interval_ms for label, times in _end_to_end(summary).items()}
     return _ranges("Workload", ranges).without_empty_columns()
 
 
 def predicted_ranges(summary: Summary) -> Grid:
     ranges = {name: w.latency_range_ms for name, w in summary.workloads.items()}
-    ranges |= {name + _WHOLE: w.chain.range_ms for name, w in summary.workloads.items() if w.chain}
+    ranges |= {label: times.range_ms for label, times in _end_to_end(summary).items()}
     return _ranges(_ASSUMED if _assumed(summary) else "95% of live runs", ranges)
+
+
+def _end_to_end(summary: Summary) -> dict[str, ChainTimes]:
+    return {
+        f"{name}, {METRICS[metric].label}": times
+        for name, workload in summary.workloads.items()
+        for metric, times in workload.end_to_end().items()
+    }
 
 
 def _assumed(simulated: Summary) -> bool:
@@ -78,16 +85,21 @@ def streams(summary: Summary) -> Grid:
 
 
 def chains(summary: Summary) -> Grid:
-    return Grid.of(
-        {
-            "End to end": " > ".join(chain.steps),
-            "Chains": count(chain.started),
-            "Failed": _failures(chain.failed),
-        }
-        | _latencies(w.end_to_end_ms or Percentiles(), _LEVELS)
-        for w in summary.workloads.values()
-        if (chain := w.chain)
-    )
+    rows: list[dict[str, Cell]] = []
+    for workload in summary.workloads.values():
+        if chain := workload.chain:
+            left_out = summary.workloads[chain.steps[0]].scheduled - chain.started
+            counts: dict[str, Cell] = {
+                "End to end": " > ".join(map(" + ".join, chain.levels) if chain.levels else chain.steps),
+                "Chains": count(chain.started),
+                "Left out": count(left_out) if left_out else "",
+                "Failed": _failures(chain.failed),
+            }
+            rows.append(counts | _latencies(workload.end_to_end_ms or Percentiles(), _LEVELS))
+            if first := workload.end_to_end_ttft_ms:
+                label = {"End to end": f"to the first token of {chain.steps[-1]}"}
+                rows.append(dict.fromkeys(counts, "") | label | _latencies(first, _LEVELS))
+    return Grid.of(rows).without_empty_columns()
 
 
 def tokens(summary: Summary) -> Grid:
@@ -164,8 +176,9 @@ def prediction(run: Run) -> Grid:
         if simulated is None or (expected := simulated.workloads.get(name)) is None:
             continue
         pairs = {"": (expected.latency_ms, expected.latency_range_ms, seen.latency_ms)}
-        if expected.chain and expected.end_to_end_ms and seen.end_to_end_ms:
-            pairs[_WHOLE] = (expected.end_to_end_ms, expected.chain.range_ms, seen.end_to_end_ms)
+        for metric, whole in expected.end_to_end().items():
+            if live := seen.end_to_end().get(metric):
+                pairs[f", {METRICS[metric].label}"] = (whole.figures, whole.range_ms, live.figures)
         for (scope, (guess, ranges, truth)), level in itertools.product(pairs.items(), ("p50", "p99")):
             predicted, measured = getattr(guess, level), getattr(truth, level)
             error = f"{predicted / measured - 1:+.1%}" if predicted and measured else ABSENT

@@ -7,7 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from migload.load.outcomes import NEVER
+from migload.load.schedules.shares import taken
+from migload.results.figures import percentiles
 from migload.results.records import Mask, Records
+from migload.results.summary import Percentiles
 from migload.results.verdict import Judgement, how_sure, judge, worst
 from migload.scenario.chains import steps_to
 from migload.scenario.slo import Bound, Slo
@@ -17,9 +20,9 @@ from migload.scenario.workload import Workload
 class WorkloadRecords(NamedTuple):
     own: Records
     chains: Records
-    """One for each chain that began: its last request, as if that had been scheduled at the chain's start.
+    """One for each chain that it takes: its last request, as if that had been scheduled at the chain's start.
 
-    A chain that broke has the request that failed. For a workload that follows none, these are its `own`.
+    A chain that broke has a request that failed. For a workload that follows none, these are its `own`.
     """
 
     @classmethod
@@ -27,9 +30,7 @@ class WorkloadRecords(NamedTuple):
         own = records.take(mine := records.workload == index)
         if not workloads[index].after:
             return cls(own, own)
-        earlier = {step.name for step in steps_to(workloads, workloads[index])[:-1]}
-        leads_here = np.array([workload.name in earlier for workload in workloads])[records.workload]
-        last = records.take(mine | leads_here & ~records.ok)
+        last = leading_to(records.take(mine | ~records.ok), workloads, index)
         before_ns = last.scheduled_ns - last.started_ns
         inherited_ns = 0 if last.chain_late_ns is None else np.maximum(last.chain_late_ns, 0)
         unsent = (last.sent_ns == NEVER) | (last.done_ns <= last.sent_ns)
@@ -69,6 +70,12 @@ class WorkloadRecords(NamedTuple):
         """The chain of each of its `own` requests."""
         return self.chains.take(self._reaching())
 
+    def end_to_end(self, workload: Workload) -> dict[str, Percentiles]:
+        """By the name of their field, the times of its chains that succeeded."""
+        chains = self.chains
+        metrics = workload.chain_metrics if workload.after and chains.ok.any() else ()
+        return {f"{metric}_ms": percentiles(chains.values_ns(metric)[chains.ok]) for metric in metrics}
+
     def under(self, bound: Bound | None) -> Records:
         """The records of which a bound counts the share."""
         return self.chains if bound and bound.facts.of_chain else self.own
@@ -92,6 +99,19 @@ class WorkloadRecords(NamedTuple):
         # The chains' failures include this step's, so they are judged once.
         rest = slo.model_copy(update={"bounds": slo.of_step, "max_errors": 1.0})
         return _together(judge(self.own, rest, duration_s, looks), whole)
+
+
+def leading_to(records: Records, workloads: Sequence[Workload], index: int) -> Records:
+    """The requests of the chains that a workload takes. Of a chain's branches, one stands for all."""
+    steps = steps_to(workloads, workloads[index])
+    names = {step.name for step in steps}
+    records = records.take(np.array([workload.name in names for workload in workloads])[records.workload])
+    if records.chain_id is not None and any(step.share < 1 for step in steps):
+        records = records.take(taken(steps, records.chain_id))
+    if records.chain_id is not None and any(step.after[1:] for step in steps):
+        _, firsts, chains = np.unique(records.chain_id, return_index=True, return_inverse=True)
+        records = records.take(records.workload == records.workload[firsts][chains])
+    return records
 
 
 def _together(step: Judgement, whole: Judgement) -> Judgement:

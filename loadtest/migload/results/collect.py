@@ -27,6 +27,7 @@ from migload.results.workloads import doubt_start, figures_of, workload_result, 
 from migload.scenario.chains import steps_to, with_load
 from migload.scenario.files import stored_scenario
 from migload.scenario.protocols import PROTOCOLS
+from migload.scenario.slo import END_TO_END_TTFT
 from migload.scenario.workload import Workload
 from migload.telemetry.server_metrics import read_metrics
 from migload.telemetry.triton_stats import History, read_histories
@@ -79,6 +80,7 @@ class Collector:
         self._add_triton()
         for index, workload in enumerate(self._workloads):
             self._add_workload(index, workload)
+        self._add_good_chains()
         self._add_metrics()
         if folder:
             self._add_power(folder)
@@ -101,6 +103,10 @@ class Collector:
                 whole = bool(workload.slo and workload.slo.end_to_end)
                 good = played.good_chains(workload.slo)
                 timeline.chains[workload.name] = series(chains, good, edges_s, has_bound=whole)
+                if workload.streams_tokens:
+                    timeline.chains_ttft[workload.name] = series(
+                        chains, good, edges_s, has_bound=whole, metric=END_TO_END_TTFT
+                    )
                 if whole:
                     steps.attainment = timeline.chains[workload.name].attainment
             timeline.distributions[workload.name] = distribution(own.between(self._start_s, self._end_s))
@@ -147,6 +153,19 @@ class Collector:
             self.summary.warnings += long_prompt_warnings(workload.name, measured.own)
             for other in other_loads(workload, measured.own, prompts):
                 other.spoil(result)
+
+    def _add_good_chains(self) -> None:
+        records, results = self._records, list(self.summary.workloads.values())
+        names = list(self.summary.workloads)
+        firsts = np.array([names.index(r.chain.steps[0]) if r.chain else at for at, r in enumerate(results)])
+        start_ns, end_ns = (round(edge_s * NS_PER_S) for edge_s in self.summary.window_s)
+        for first in np.flatnonzero(np.bincount(firsts) > 1):
+            rows = (firsts == first)[records.workload] & (records.started_ns >= start_ns)
+            rows &= records.started_ns < end_ns
+            if records.chain_id is not None and (ids := records.chain_id[rows]).min(initial=0) != NEVER:
+                good = results[first].scheduled - len(np.unique(ids[~self._good[rows]]))
+                for at in np.flatnonzero(firsts == first):
+                    results[at].good_chains = good
 
     def _add_outages(self) -> None:
         """Recovery goes by the tails, since half of the requests may be over a median's bound at any time."""

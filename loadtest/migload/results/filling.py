@@ -14,7 +14,7 @@ from migload.common.units import NS_PER_S
 from migload.load.outcomes import NEVER
 from migload.load.schedules.schedule import arrival_plan
 from migload.results.records import Records
-from migload.scenario.chains import steps_to
+from migload.scenario.chains import longest_way, steps_to
 from migload.scenario.schema import Scenario
 from migload.scenario.slo import FIRST_RESPONSE
 
@@ -69,14 +69,16 @@ def _needed_s(scenario: Scenario, records: Records, now_s: float) -> float:
     """The least that the warm-up must last, by what has been seen so far."""
     workloads = scenario.workloads
     seen = {w.name: _step(records.take(records.workload == at), now_s) for at, w in enumerate(workloads)}
+    answer_s = {name: step.answer_s for name, step in seen.items()}
+    first_answer_s = {name: step.first_answer_s for name, step in seen.items()}
     longer_s, needs_s = 1.1 * scenario.warmup, []
     for workload in workloads:
         chain = steps_to(workloads, workload)
         steps = [seen[step.name] for step in chain]
         start_s = steps[0].start_s
-        answers_s = start_s + _ANSWERS * sum(step.answer_s for step in steps)
+        answers_s = start_s + _ANSWERS * longest_way(chain, answer_s)
         most = _WHEN_SWAMPED if any(step.swamped for step in steps) else _MOST_FIRST_ANSWERS
-        most_s = start_s + most * sum(step.first_answer_s for step in steps)
+        most_s = start_s + most * longest_way(chain, first_answer_s)
         needs_s.append(min(max(answers_s, longer_s * any(step.piling_up for step in steps)), most_s))
         # At a low rate, nothing may be known yet of answers that are likely to be long.
         if workload.streams_tokens and start_s > max(now_s - 1, now_s / 2) and not chain[0].concurrency:

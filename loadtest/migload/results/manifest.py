@@ -89,6 +89,7 @@ class PredictedRange(Record):
     one_verdict: bool
     """The SLO is met throughout the range, or missed throughout."""
     end_to_end_ms: dict[str, tuple[float, float]] | None = None
+    end_to_end_ttft_ms: dict[str, tuple[float, float]] | None = None
     origin: Literal["measured", "assumed"] = "measured"
     """Assumed where the profile shows no drift."""
 

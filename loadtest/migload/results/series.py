@@ -11,7 +11,7 @@ from migload.common.units import NS_PER_MS, NS_PER_S
 from migload.results.figures import nearest_rank_ms, percentiles
 from migload.results.records import Mask, Records
 from migload.results.timeline import Distribution, Series, TokenSeries, TritonSeries
-from migload.scenario.slo import TOKEN_METRICS
+from migload.scenario.slo import LATENCY, TOKEN_METRICS
 from migload.telemetry.server_metrics import GAUGES, Readings
 from migload.telemetry.triton_stats import History
 
@@ -24,12 +24,12 @@ def step_edges(end_s: float) -> tuple[float, Floats]:
     return step_s, np.append(np.arange(max(1, round(end_s / step_s))) * step_s, max(end_s, 1e-9))
 
 
-def series(records: Records, good: Mask, edges_s: Floats, *, has_bound: bool) -> Series:
+def series(records: Records, good: Mask, edges_s: Floats, *, has_bound: bool, metric: str = LATENCY) -> Series:
     columns: dict[str, list[Any]] = {name: [] for name in Series.model_fields}
     cuts = np.searchsorted(records.started_ns, np.rint(edges_s * NS_PER_S).astype(np.int64))
     for (first, last), width_s in zip(itertools.pairwise(cuts), np.diff(edges_s), strict=True):
         step = records.take(slice(first, last))
-        latencies_ns = np.sort(step.values_ns()[step.ok])
+        latencies_ns = np.sort(step.values_ns(metric)[step.ok])
         hits = int(good[first:last].sum())
         values: list[float | None] = [n / width_s for n in (len(step), hits, len(step) - len(latencies_ns))]
         values.append(hits / len(step) if len(step) and has_bound else None)

@@ -1,6 +1,6 @@
 """`summary.json`: the figures of a run's measured window. What was not measured is None."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
@@ -10,6 +10,7 @@ from migload.common.warning_codes import Warned
 from migload.common.wording import percent
 from migload.results.manifest import EndpointInfo, Origin
 from migload.scenario.chains import once_for_each_chain
+from migload.scenario.slo import END_TO_END, END_TO_END_TTFT
 
 Verdict = Literal["met", "missed", "invalid", "none"]
 Interval = tuple[float, float]
@@ -95,12 +96,24 @@ class ChainResult(Record):
     """The chains that end in one workload."""
 
     steps: list[str]
+    levels: list[list[str]] | None = None
+    """The same with the steps that run side by side together, if some do."""
     started: int
+    """Without those that a share left out."""
     failed: int
     """At any step."""
     interval_ms: dict[str, tuple[float | None, float | None]] = Field(default_factory=dict)
     range_ms: dict[str, Interval] | None = None
     """These two are `latency_interval_ms` and `latency_range_ms`, for `end_to_end_ms`."""
+    ttft_interval_ms: dict[str, tuple[float | None, float | None]] = Field(default_factory=dict)
+    ttft_range_ms: dict[str, Interval] | None = None
+    """These two are the same for `end_to_end_ttft_ms`."""
+
+
+class ChainTimes(NamedTuple):
+    figures: Percentiles
+    interval_ms: dict[str, tuple[float | None, float | None]]
+    range_ms: dict[str, Interval] | None
 
 
 class WorkloadResult(Figures):
@@ -122,7 +135,10 @@ class WorkloadResult(Figures):
     first_response_ms: Percentiles | None = None
     gap_ms: Percentiles | None = None
     end_to_end_ms: Percentiles | None = None
+    end_to_end_ttft_ms: Percentiles | None = None
     chain: ChainResult | None = None
+    good_chains: int | None = None
+    """Of the chains that its first step began, those in which every request was good, at whichever step."""
     ttft_ms: Percentiles | None = None
     ttft_from_send_ms: Percentiles | None = None
     """Without the generator's send lag, as other tools give it."""
@@ -143,6 +159,24 @@ class WorkloadResult(Figures):
     mean_batch: float | None = None
     time_split: TimeSplit | None = None
     stages: list[StageResult] = Field(default_factory=list)
+
+    @property
+    def good_in_total(self) -> int:
+        """What its chain, or it alone, adds to a total."""
+        return self.good if self.good_chains is None else self.good_chains
+
+    def end_to_end(self) -> dict[str, ChainTimes]:
+        """By metric, the times that its chains have."""
+        if not (chain := self.chain):
+            return {}
+        return {
+            metric: ChainTimes(figures, interval_ms, range_ms)
+            for metric, figures, interval_ms, range_ms in (
+                (END_TO_END, self.end_to_end_ms, chain.interval_ms, chain.range_ms),
+                (END_TO_END_TTFT, self.end_to_end_ttft_ms, chain.ttft_interval_ms, chain.ttft_range_ms),
+            )
+            if figures
+        }
 
 
 class ServerLoad(Record):
@@ -244,7 +278,7 @@ class Summary(Warned, Document):
 
     @property
     def good(self) -> int:
-        firsts = ((w.chain.steps[0] if w.chain else name, w.good) for name, w in self.workloads.items())
+        firsts = ((w.chain.steps[0] if w.chain else n, w.good_in_total) for n, w in self.workloads.items())
         return round(once_for_each_chain(firsts))
 
     @property

@@ -46,6 +46,8 @@ class Timeline(Document):
     workloads: dict[str, Series]
     chains: dict[str, Series] = Field(default_factory=dict)
     """End to end, by the workload that a chain ends in."""
+    chains_ttft: dict[str, Series] = Field(default_factory=dict)
+    """The same to the first token."""
     endpoints: dict[str, Series] = Field(default_factory=dict)
     triton: dict[str, dict[str, TritonSeries]] = Field(default_factory=dict)
     """By endpoint, then by model."""

@@ -17,8 +17,8 @@ from migload.results.records import OTHER_ERRORS, Records
 from migload.results.summary import ChainResult, Figures, ModelStats, StageResult, TimeSplit, WorkloadResult
 from migload.results.trends import queue_growing, still_cold_s
 from migload.results.verdict import Judgement, advice
-from migload.scenario.chains import with_load
-from migload.scenario.slo import METRICS, REQUEST_METRICS, Slo
+from migload.scenario.chains import levels_of, with_load
+from migload.scenario.slo import END_TO_END_TTFT, LATENCY, METRICS, REQUEST_METRICS, Slo
 from migload.scenario.workload import Workload
 
 _PERCENTILES = (50, 90, 95, 99)
@@ -76,13 +76,16 @@ def workload_result(
             setattr(result, f"{metric}_ms", percentiles(values_ns))
     if workload.after:
         chains = played.chains
-        result.end_to_end_ms = percentiles(chains.values_ns()[chains.ok]) if chains.ok.any() else None
+        result = result.model_copy(update=played.end_to_end(workload))
         result.chain = ChainResult(
             steps=[step.name for step in steps],
+            levels=levels_of(steps) if any(step.after[1:] for step in steps) else None,
             started=len(chains),
             failed=int(np.count_nonzero(~chains.ok)),
             interval_ms=_intervals_ms(chains),
             range_ms=predicted.end_to_end_ms if predicted else None,
+            ttft_interval_ms=_intervals_ms(chains, END_TO_END_TTFT) if result.end_to_end_ttft_ms else {},
+            ttft_range_ms=predicted.end_to_end_ttft_ms if predicted else None,
         )
     if (slo := workload.slo) and slo.bounds[1:] and result.attainment_interval:
         good = played.good_chains(slo) if slo.end_to_end else played.good(slo)
@@ -172,8 +175,8 @@ def _falls_behind(records: Records) -> bool:
     return bool(last_ns - first_ns > max(first_ns, _LEAST_OVERLOAD * (to_ns - from_ns)))
 
 
-def _intervals_ms(records: Records) -> dict[str, tuple[float | None, float | None]]:
-    intervals = percentile_intervals(records.values_ns()[records.ok] / NS_PER_MS, _PERCENTILES)
+def _intervals_ms(records: Records, metric: str = LATENCY) -> dict[str, tuple[float | None, float | None]]:
+    intervals = percentile_intervals(records.values_ns(metric)[records.ok] / NS_PER_MS, _PERCENTILES)
     return {f"p{p}": interval for p, interval in zip(_PERCENTILES, intervals, strict=True)}
 
 

@@ -9,16 +9,18 @@ from numpy.typing import NDArray
 
 from migload.load.messages import BoundStatus, RecordBatch, WorkloadStatus
 from migload.load.outcomes import NEVER, ROW
-from migload.results.chains import WorkloadRecords
+from migload.results.chains import WorkloadRecords, leading_to
 from migload.results.collect import summarise
 from migload.results.figures import percentiles
 from migload.results.manifest import Manifest
 from migload.results.records import Mask, Records, start_times
+from migload.results.summary import Percentiles
 from migload.run.live import Progress
 from migload.run.open_requests import Rows, open_rows
 from migload.run.rates import Rates
 from migload.run.statuses import bound_status, error_statuses, workload_status
 from migload.scenario.chains import steps_to
+from migload.scenario.fields import MAX_SECONDS
 from migload.scenario.schema import Scenario
 from migload.scenario.slo import Bound
 
@@ -34,7 +36,11 @@ class Scoreboard:
         """Why the run so far has no verdict."""
         self._workloads, self._manifest, self._progress = scenario.workloads, manifest, progress
         places = {workload.name: index for index, workload in enumerate(self._workloads)}
-        self._chains = [[places[step.name] for step in steps_to(self._workloads, w)] for w in self._workloads]
+        chains = [steps_to(self._workloads, workload) for workload in self._workloads]
+        self._broken: dict[int, dict[int, int]] = {
+            index: {} for index, steps in enumerate(chains) if any(step.after[1:] for step in steps)
+        }
+        """Where branches lead to a workload: its chains that have failed and may still be open, by id."""
         self._fresh = [np.empty(0, ROW)]
         self._rates = Rates(len(self._workloads))
         self._tallies: dict[tuple[int, Bound | None], NDArray[np.int64]] = defaultdict(
@@ -42,7 +48,7 @@ class Scoreboard:
         )
         """Of the measured requests that have ended: how many, the hits, and whether any had its time."""
         self._ended = np.zeros(len(self._workloads), np.int64)
-        self._sample = _Sample([chain[0] for chain in self._chains])
+        self._sample = _Sample([places[steps[0].name] for steps in chains])
         self._invalid: set[str] = set()
         self._next_judging_s = 0.0
 
@@ -70,7 +76,11 @@ class Scoreboard:
             latency = percentiles(played.own.values_ns()[played.own.ok])
             rates = offered_rps[index], tokens_per_s[index] if workload.streams_tokens else None
             invalid = workload.name in self._invalid
-            statuses.append(workload_status(workload.name, sent, *rates, latency, bounds, invalid))
+            whole = {
+                metric: self._times(index, Bound(metric, 50, MAX_SECONDS), played, all_open)
+                for metric in workload.chain_metrics
+            }
+            statuses.append(workload_status(workload.name, sent, *rates, latency, bounds, invalid, whole))
         return statuses
 
     def _open(self) -> Rows:
@@ -83,12 +93,26 @@ class Scoreboard:
     def _count(self, ended: Records) -> None:
         for index, workload in enumerate(self._workloads):
             played = WorkloadRecords.of(ended, self._workloads, index)
+            if index in self._broken:
+                played = played._replace(chains=self._unbroken(played.chains, index))
+                self._note_broken(played.chains, index)
             self._ended[index] += len(played.own)
             self._tallies[index, None] += (len(judged := played.judged(workload.slo)), judged.ok.sum(), 0)
             for bound in workload.bounds:
                 records = played.under(bound)
                 hits = records.keeps_to(bound).sum()
                 self._tallies[index, bound] += (len(records), hits, records.shows(bound.metric))
+
+    def _unbroken(self, requests: Records, index: int) -> Records:
+        """Without those of chains that have been counted, since another of their branches failed."""
+        broken = self._broken.get(index)
+        return requests.take(~np.isin(np.asarray(requests.chain_id), list(broken))) if broken else requests
+
+    def _note_broken(self, chains: Records, index: int) -> None:
+        failed = chains.take(~chains.ok)
+        settled_ns = min(batch.settled_ns for batch in self._progress.latest.values())
+        known = self._broken[index] | dict(zip(np.asarray(failed.chain_id), failed.started_ns, strict=True))
+        self._broken[index] = {chain: began_ns for chain, began_ns in known.items() if began_ns >= settled_ns}
 
     def _bound(
         self, index: int, bound: Bound, undone: Records, fresh: WorkloadRecords, waiting: Records
@@ -100,19 +124,24 @@ class Scoreboard:
         # If answers came and none had this time, the report has no attainment either.
         unchecked = self._tallies[index, None][1] and not shown
         counted, hits = counted + int(decided.sum()), hits + int((decided & kept).sum())
+        attainment = hits / counted if counted and not unchecked else None
+        times = self._times(index, bound, fresh, waiting)
+        return bound_status(str(bound), bound.target, attainment, bound.metric, times)
+
+    def _times(self, index: int, bound: Bound, fresh: WorkloadRecords, waiting: Records) -> Percentiles:
         waiting = self._under(waiting, index, bound)
         times_ns = waiting.values_ns(bound.metric)[_decided(waiting, bound)]
         ended_ns = fresh.under(bound).observed_ns(bound.metric)
-        times = percentiles(times_ns if ended_ns is None else np.concatenate([times_ns, ended_ns]))
-        attainment = hits / counted if counted and not unchecked else None
-        return bound_status(str(bound), bound.target, attainment, bound.metric, times)
+        return percentiles(times_ns if ended_ns is None else np.concatenate([times_ns, ended_ns]))
 
     def _under(self, waiting: Records, index: int, bound: Bound) -> Records:
         """The open requests that a bound counts. A chain is open at whichever step it has reached."""
         if not bound.facts.of_chain:
             return waiting.take(waiting.workload == index)
-        steps = waiting.take(np.isin(waiting.workload, self._chains[index]))
-        return replace(steps, scheduled_ns=steps.started_ns)
+        steps = self._unbroken(leading_to(waiting, self._workloads, index), index)
+        # The first token of an earlier step is not the one that the user waits for.
+        first_ns = np.where(steps.workload == index, np.asarray(steps.first_ns), NEVER)
+        return replace(steps, scheduled_ns=steps.started_ns, first_ns=first_ns)
 
     def _judge(self, waiting: Rows) -> None:
         """Summarise the run so far, with the open requests that have missed, for what makes it invalid."""

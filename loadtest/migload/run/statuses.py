@@ -1,5 +1,7 @@
 """What the web tab and the terminal's status line show of each workload."""
 
+from collections.abc import Mapping
+
 from migload.common.wording import number, percent
 from migload.load.messages import BoundStatus, WorkloadStatus
 from migload.results.summary import Percentiles, Summary
@@ -28,7 +30,8 @@ def final_statuses(scenario: Scenario, summary: Summary) -> list[WorkloadStatus]
         figures = result.scheduled, result.offered_rps, result.output_tokens_per_s, result.latency_ms
         # A run that was cut short has no verdict for that reason alone, and still has a standing.
         invalid = result.verdict == "invalid" and summary.complete
-        statuses.append(workload_status(workload.name, *figures, bounds, invalid))
+        whole = {metric: times.figures for metric, times in result.end_to_end().items()}
+        statuses.append(workload_status(workload.name, *figures, bounds, invalid, whole))
     return statuses
 
 
@@ -61,6 +64,7 @@ def workload_status(
     latency: Percentiles,
     bounds: list[BoundStatus],
     invalid: bool,
+    end_to_end: Mapping[str, Percentiles],
 ) -> WorkloadStatus:
     for bound in bounds if invalid else ():
         bound["standing"] = "invalid"
@@ -76,6 +80,11 @@ def workload_status(
         "offered_rps": offered_rps,
         "tokens_per_s": tokens_per_s,
         "bounds": bounds,
+        "end_to_end": [
+            {"label": METRICS[metric].label, "p50_ms": times.p50, "p99_ms": times.p99}
+            for metric, times in end_to_end.items()
+            if all(bound["metric"] != metric for bound in bounds)
+        ],
     }
 
 

@@ -26,6 +26,7 @@ from migload.load.schedules.schedule import arrival_plan, stream_seed
 from migload.results.manifest import EndpointInfo
 from migload.run.discovery import discover
 from migload.run.reaching import reach
+from migload.load.schedules.shares import first_chain_id
 from migload.scenario.chains import bounds_over
 from migload.scenario.limits import check_pair_count
 from migload.scenario.protocols import PROTOCOLS
@@ -227,7 +228,9 @@ class Targets(ExitStack):
             routing_seed=stream_seed(scenario.seed, workload.name, "routing"),
             arrivals=arrival_plan(workload, scenario.seed) if scheduled else None,
             concurrency=workload.concurrency or 0,
-            after=workload.after,
+            after=list(workload.after),
+            share=workload.share,
+            first_chain_id=first_chain_id(scenario.seed, workload.name),
             patience_s=max((bound.limit_s for bound in bounds), default=None),
             stream=workload.stream,
             decoupled=model.decoupled,

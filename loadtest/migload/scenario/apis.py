@@ -30,7 +30,7 @@ _OWN_FIELDS = {
 
 def with_api(workload: Workload, take_text: set[bool]) -> Workload:
     """The workload with its `api` filled in. `take_text` says it of each server that may hold its model."""
-    name, bounded = f"'{workload.name}'", [b.metric for b in workload.bounds if b.facts.tokens]
+    name, bounded = f"'{workload.name}'", [b.keys[-1] for b in workload.bounds if b.facts.tokens]
     signs = [*_given(workload, "api", *_TEXT_KEYS), *(f"'{metric}'" for metric in bounded)]
     if not signs and take_text != {True}:
         return workload
@@ -52,7 +52,9 @@ def _problem(workload: Workload) -> str | None:
     if unused:
         return f"which have no use for {listing(unused)}. Remove {'those' if unused[1:] else 'it'}."
     for bound in workload.bounds:
-        if not bound.facts.bare and not streams:
+        if bound.facts.of_chain and bound.facts.tokens and not streams:
+            return "which have no first token. Move that bound to the step that streams the answer."
+        if not (bound.facts.bare or bound.facts.of_chain or streams):
             return f"which are answered in one piece. Replace '{bound.metric}' with a bound like p99: 50ms."
         if bound.facts.tokens is False:
             return f"whose first response may hold no token. Replace '{bound.metric}' with 'ttft'."

@@ -1,8 +1,10 @@
-"""Chains: workloads that send one request for each answer of another."""
+"""Chains: workloads that send a request when others have answered."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
 
 from migload.common.errors import BadInput, did_you_mean
+from migload.common.wording import listing
 from migload.scenario.slo import Bound
 from migload.scenario.workload import Workload
 
@@ -13,47 +15,71 @@ _LOAD_KEYS = ("rate", "rate_per_user", "concurrency", "arrivals")
 
 def check_chains(workloads: Sequence[Workload]) -> None:
     before = {workload.name: workload.after for workload in workloads}
-    for name, after in before.items():
-        if after and after not in before:
-            callers = [f"'{workload.name}'" for workload in workloads if workload.model == after]
-            hint = f" Name one that calls this model: {', '.join(callers)}." if callers else ""
+    for name, after in ((name, after) for name in before for after in before[name] if after not in before):
+        callers = [f"'{workload.name}'" for workload in workloads if workload.model == after]
+        hint = f" Name one that calls this model: {', '.join(callers)}." if callers else ""
+        raise BadInput(
+            f"'{name}' comes after '{after}', and no workload has that name."
+            + (hint or did_you_mean(after, before.keys() - {name}))
+        )
+    try:
+        order = list(TopologicalSorter(before).static_order())
+    except CycleError as error:
+        circle = " after ".join(f"'{step}'" for step in reversed(error.args[1]))
+        raise BadInput(f"This chain never starts: {circle}. Give its first step a 'rate' instead.") from None
+    steps: dict[str, set[str]] = {}
+    for name in order:
+        steps[name] = {name}.union(*(steps[after] for after in before[name]))
+        if len(firsts := sorted(f"'{step}'" for step in steps[name] if not before[step])) > 1:
             raise BadInput(
-                f"'{name}' comes after '{after}', and no workload has that name."
-                + (hint or did_you_mean(after, before.keys() - {name}))
+                f"'{name}' waits for answers that belong together, and {listing(firsts)} each have traffic "
+                "of their own. Let them come after one first step."
             )
-    for name in before:
-        steps = [name]
-        while after := before[steps[-1]]:
-            if after in steps:
-                circle = " after ".join(f"'{step}'" for step in [*steps[steps.index(after) :], after])
-                raise BadInput(f"This chain never starts: {circle}. Give its first step a 'rate' instead.")
-            steps.append(after)
-        if len(steps) > MAX_STEPS:
-            raise BadInput(f"The chain to '{name}' has {len(steps)} steps, and the limit is {MAX_STEPS}.")
+        if len(steps[name]) > MAX_STEPS:
+            raise BadInput(
+                f"The chain to '{name}' has {len(steps[name])} steps, and the limit is {MAX_STEPS}."
+            )
 
 
 def steps_to(workloads: Sequence[Workload], last: Workload) -> list[Workload]:
-    """The chain that ends in `last`, from its first step. Only `last`, if it follows nothing."""
-    steps = [last]
-    while after := steps[0].after:
-        steps.insert(0, next(workload for workload in workloads if workload.name == after))
-    return steps
+    """The chain that ends in `last`, each step after those that it waits for. It may be only `last`."""
+    named = {workload.name: workload for workload in workloads} if last.after else {}
+    steps: dict[str, Workload] = {}
+
+    def add(step: Workload) -> None:
+        for after in step.after:
+            if after not in steps:
+                add(named[after])
+        steps[step.name] = step
+
+    add(last)
+    return list(steps.values())
+
+
+def ends_of(steps: Sequence[Workload], times: Mapping[str, float]) -> dict[str, float]:
+    """When each of a chain's steps ends, if each takes so long. Branches run side by side."""
+    ends: dict[str, float] = {}
+    for step in steps:
+        ends[step.name] = max((ends[after] for after in step.after), default=0) + times[step.name]
+    return ends
+
+
+def longest_way(steps: Sequence[Workload], times: Mapping[str, float]) -> float:
+    return ends_of(steps, times)[steps[-1].name]
+
+
+def levels_of(steps: Sequence[Workload]) -> list[list[str]]:
+    """A chain's steps, by the most steps that lie before each."""
+    depths = ends_of(steps, {step.name: 1 for step in steps})
+    return [[name for name in depths if depths[name] == depth] for depth in sorted(set(depths.values()))]
 
 
 def with_load(workloads: Sequence[Workload], workload: Workload) -> Workload:
-    """A workload with the keys that set the load of its chain."""
+    """A workload with the keys that set the load of its chain, of which it may get only a share."""
     if not workload.after:
         return workload
     first = steps_to(workloads, workload)[0]
     return workload.model_copy(update={key: getattr(first, key) for key in _LOAD_KEYS})
-
-
-def on_its_own(workloads: Sequence[Workload], workload: Workload) -> Workload:
-    """A step taken out of its chain: with the first step's load, and only the bounds on its own requests."""
-    if not workload.after:
-        return workload
-    slo = workload.slo and workload.slo.only(workload.slo.of_step)
-    return with_load(workloads, workload).model_copy(update={"after": None, "slo": slo})
 
 
 def once_for_each_chain(figures: Iterable[tuple[str, float]]) -> float:

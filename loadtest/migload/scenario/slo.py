@@ -1,7 +1,7 @@
 """Service level objectives."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import GetJsonSchemaHandler, model_serializer
@@ -35,11 +35,12 @@ class Metric(NamedTuple):
 
 
 LATENCY, FIRST_RESPONSE, TPOT, END_TO_END = "latency", "first_response", "tpot", "end_to_end"
+TTFT, END_TO_END_TTFT = "ttft", "end_to_end_ttft"
 
 METRICS = {
     LATENCY: Metric("done_ns", True, "latency", "within", bare=True),
     FIRST_RESPONSE: Metric("first_ns", True, "first response", "with a first response within", tokens=False),
-    "ttft": Metric("first_ns", True, "time to first token", "with a first token within", tokens=True),
+    TTFT: Metric("first_ns", True, "time to first token", "with a first token within", tokens=True),
     TPOT: Metric(
         "tpot_ns",
         False,
@@ -51,10 +52,23 @@ METRICS = {
     ),
     "gap": Metric("gap_ns", False, "longest gap", "with no gap over", needs="two responses"),
     END_TO_END: Metric("done_ns", True, "end to end", "end to end within", of_chain=True),
+    END_TO_END_TTFT: Metric(
+        "first_ns",
+        True,
+        "end to end, first token",
+        "with a first token, end to end, within",
+        tokens=True,
+        of_chain=True,
+    ),
 }
-NAMED_METRICS = tuple(name for name, metric in METRICS.items() if not metric.bare)
-REQUEST_METRICS = tuple(name for name in NAMED_METRICS if not METRICS[name].of_chain)
-TOKEN_METRICS = tuple(name for name in NAMED_METRICS if METRICS[name].tokens)
+CHAIN_METRICS = tuple(name for name, metric in METRICS.items() if metric.of_chain)
+REQUEST_METRICS = tuple(name for name, metric in METRICS.items() if not (metric.bare or metric.of_chain))
+TOKEN_METRICS = tuple(name for name in REQUEST_METRICS if METRICS[name].tokens)
+
+# The keys that an SLO has each metric's percentiles under.
+_KEYS = {name: (name,) for name in METRICS} | {LATENCY: (), END_TO_END_TTFT: (END_TO_END, TTFT)}
+_METRIC_UNDER = {keys: name for name, keys in _KEYS.items()}
+_NAMES = (*REQUEST_METRICS, END_TO_END)
 
 _PERCENTILE = r"[pP](\d{1,3}(?:\.\d+)?)"
 
@@ -75,9 +89,13 @@ class Bound(NamedTuple):
         """The least attainment that meets this bound."""
         return round(self.percentile / 100, 12)
 
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """Those that an SLO has it under."""
+        return _KEYS[self.metric]
+
     def __str__(self) -> str:
-        prefix = "" if self.facts.bare else f"{self.metric} "
-        return f"{prefix}p{self.percentile:.10g} <= {format_seconds(self.limit_s)}"
+        return " ".join([*self.keys, f"p{self.percentile:.10g} <= {format_seconds(self.limit_s)}"])
 
 
 class Slo(Section):
@@ -132,35 +150,29 @@ class Slo(Section):
             value = _from_flag(str(value))
         if not isinstance(value, dict) or "bounds" in value:
             return value
-        full: dict[str, Any] = {"bounds": []}
-        for key, entry in value.items():
-            if key == "max_errors":
-                full[key] = entry
-            elif key in NAMED_METRICS:
-                if not isinstance(entry, dict):
-                    raise BadInput(f"Give '{key}' a percentile, like {key}: {{p99: 50ms}}.")
-                full["bounds"] += [_bound(key, *item) for item in lower_keys(entry).items()]
-            else:
-                full["bounds"].append(_bound(LATENCY, key, entry))
-        return full
+        bounds = {key: entry for key, entry in value.items() if key != "max_errors"}
+        return {"bounds": list(_bounds(bounds))} | {key: value[key] for key in value.keys() - bounds.keys()}
 
     @model_serializer
     def _as_written(self) -> dict[str, Any]:
         written: dict[str, Any] = {}
         for bound in self.bounds:
-            group = written if bound.facts.bare else written.setdefault(bound.metric, {})
-            group[f"p{bound.percentile:.10g}"] = format_seconds(bound.limit_s)
+            _group(written, bound.keys)[f"p{bound.percentile:.10g}"] = format_seconds(bound.limit_s)
         return written | {"max_errors": format_share(self.max_errors)}
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        bounds = {
-            "patternProperties": {f"^{_PERCENTILE}$": {"type": "string"}},
-            "additionalProperties": False,
-        }
-        nested = {"type": "object", **bounds}
-        others = {"max_errors": {"type": ["string", "number"]}} | dict.fromkeys(NAMED_METRICS, nested)
-        return {"type": ["object", "string"], "properties": others, **bounds}
+        def group(*keys: str) -> dict[str, Any]:
+            return {
+                "type": "object",
+                "properties": {key: group(*keys, key) for key in _NAMES if (*keys, key) in _METRIC_UNDER},
+                "patternProperties": {f"^{_PERCENTILE}$": {"type": "string"}},
+                "additionalProperties": False,
+            }
+
+        whole = group() | {"type": ["object", "string"]}
+        whole["properties"]["max_errors"] = {"type": ["string", "number"]}
+        return whole
 
 
 def precedence(metric: str, percentile: float) -> tuple[float, bool, bool]:
@@ -168,27 +180,63 @@ def precedence(metric: str, percentile: float) -> tuple[float, bool, bool]:
     return percentile, METRICS[metric].of_chain, METRICS[metric].bare
 
 
-def _bound(metric: str, key: str, limit: object) -> Bound:
+def is_slo_key(key: str) -> bool:
+    return key in ("max_errors", *_NAMES) or bool(re.fullmatch(_PERCENTILE, key))
+
+
+def _group(entries: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    for key in keys:
+        entries = entries.setdefault(key, {})
+    return entries
+
+
+def _example(*keys: str) -> str:
+    return "".join(f"{key}: {{" for key in keys) + "p99: 50ms" + "}" * len(keys)
+
+
+def _bounds(entries: dict[str, Any], under: tuple[str, ...] = ()) -> Iterator[Bound]:
+    for key, entry in lower_keys(entries).items():
+        keys = (*under, key)
+        if keys in _METRIC_UNDER:
+            if not (entry and isinstance(entry, dict)):
+                raise BadInput(f"Give '{key}' a percentile, like {_example(*keys)}.")
+            yield from _bounds(entry, keys)
+        elif keys[::-1] in _METRIC_UNDER:
+            raise BadInput(f"'{under[-1]}' belongs under '{key}', like {_example(*keys[::-1])}.")
+        elif key in ("max_errors", *_NAMES):
+            raise BadInput(f"'{key}' belongs right under 'slo', and not under '{under[-1]}'. Move it there.")
+        elif isinstance(entry, dict) and is_slo_key(key):
+            inner = (*under, *lower_keys(entry))[: len(under) + 1]
+            example = _example(*(inner if inner in _METRIC_UNDER else under))
+            raise BadInput(f"'{key}' takes a time, and belongs under what it bounds, like {example}.")
+        else:
+            yield _bound(under, key, entry)
+
+
+def _bound(under: tuple[str, ...], key: str, limit: object) -> Bound:
     match = re.fullmatch(_PERCENTILE, key)
     if not match:
-        known = ["p50", "p90", "p95", "p99", "p99.9", "max_errors", *NAMED_METRICS]
+        known = ["p50", "p90", "p95", "p99", "p99.9", *["max_errors"] * (not under)]
+        known += [name for name in _NAMES if (*under, name) in _METRIC_UNDER]
         raise BadInput(f"unknown SLO key '{key}'.{did_you_mean(key, known)}")
     if not 0 < float(match[1]) < 100:
         raise BadInput(f"'{key}' is not a percentile between 0 and 100. Write it like p99 or p99.9.")
     limit_s = parse_seconds(limit)
     if limit_s == 0:
         raise BadInput(f"No request can meet {key}: 0. Give a bound like 50ms.")
-    return Bound(metric, float(match[1]), limit_s)
+    return Bound(_METRIC_UNDER[under], float(match[1]), limit_s)
 
 
 def _from_flag(text: str) -> dict[str, Any]:
     """Read `p50=20ms,p99=50ms,first_response.p99=10ms`."""
     entries: dict[str, Any] = {}
     for term in text.lower().split(","):
-        match = re.fullmatch(rf"\s*(?:({'|'.join(NAMED_METRICS)})[. ])?([\w.]+)\s*(?:<=|[=:<])(.+)", term)
+        match = re.fullmatch(rf"\s*((?:(?:{'|'.join(_NAMES)})[. ])*)([\w.]+)\s*(?:<=|[=:<])(.+)", term)
         if not match:
             raise BadInput(f"'{text}' is not an SLO. Give a percentile, a bound and its unit, like p99=50ms.")
-        group = entries.setdefault(match[1], {}) if match[1] else entries
+        if match[2] in _NAMES:
+            raise BadInput(f"Give '{match[2]}' a percentile, like {match[1]}{match[2]}.p99=50ms.")
+        group = _group(entries, match[1].replace(".", " ").split())
         if match[2] in group:
             raise BadInput(f"'{match[2]}' is given twice. Keep one.")
         group[match[2]] = match[3].strip()

@@ -6,6 +6,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     JsonValue,
+    PlainSerializer,
     StrictBool,
     StrictFloat,
     StrictInt,
@@ -29,9 +30,10 @@ from migload.scenario.fields import (
     Rate,
     Seconds,
     Section,
+    Share,
     is_stored,
 )
-from migload.scenario.slo import Bound, Slo
+from migload.scenario.slo import CHAIN_METRICS, METRICS, Bound, Slo, is_slo_key
 
 MAX_TURNS = 1000
 
@@ -43,6 +45,13 @@ Datatype = Literal[
 ]  # fmt: skip
 Parameters = dict[
     Name, StrictBool | Annotated[StrictInt, Field(ge=-(2**63), lt=2**63)] | StrictFloat | StrictStr
+]
+
+# A lone name is written as it is read, with no list around it.
+Steps = Annotated[
+    Names,
+    BeforeValidator(lambda names: () if names is None else names),
+    PlainSerializer(lambda names: names[0] if len(names) == 1 else list(names)),
 ]
 
 
@@ -214,8 +223,10 @@ class Workload(Section):
     rate_per_user: Rate | None = Field(default=None, gt=0)
     concurrency: Count | None = None
     """A closed loop with this many requests in flight."""
-    after: Name | None = None
-    """In place of a rate: one request for each answer of this workload."""
+    after: Steps = ()
+    """In place of a rate: one request for each answer of this workload, or once all of these have answered."""
+    share: Share = Field(default=1.0, gt=0)
+    """With `after`: how many of the requests that reach it are sent."""
     arrivals: Arrivals = Field(default_factory=Arrivals)
     slo: Slo | None = None
     routing: Routing | None = None
@@ -261,6 +272,8 @@ class Workload(Section):
 
     @classmethod
     def expand(cls, value: Any) -> Any:
+        for key in filter(is_slo_key, value) if isinstance(value, dict) else ():
+            raise BadInput(f"'{key}' is part of an SLO. Move it under 'slo'.")
         if isinstance(value, dict) and "model" in value and not value.get("name"):
             return value | {"name": value["model"]}
         return value
@@ -272,10 +285,14 @@ class Workload(Section):
         trace = self.arrivals.trace
         if len(given) > 1:
             raise BadInput(f"'{given[0]}' and '{given[1]}' both set the load. Keep one.")
+        if self.share < 1 and not self.after:
+            raise BadInput("'share' is of the requests that reach a later step. Add 'after', or remove it.")
         if not given and not trace:
             raise BadInput("This workload has no load. Add `rate: 100`, in requests a second.")
         if self.after and self.arrivals != Arrivals():
             raise BadInput("A later step sends when an answer comes. Give 'arrivals' to the first step.")
+        if len(set(self.after)) < len(self.after):
+            raise BadInput("'after' names a workload twice. Keep one.")
         if self.slo and self.slo.end_to_end and not self.after:
             raise BadInput("'end_to_end' bounds a chain. Move it to the last step, which has an 'after'.")
         if self.concurrency and self.arrivals != Arrivals():
@@ -322,6 +339,12 @@ class Workload(Section):
     @property
     def sends_verbatim(self) -> bool:
         return not self.streams_tokens if self.verbatim is None else self.verbatim
+
+    @property
+    def chain_metrics(self) -> tuple[str, ...]:
+        """The end-to-end times of the chain that ends in it, whether or not they are bounded."""
+        own = (name for name in CHAIN_METRICS if METRICS[name].tokens in (None, self.streams_tokens))
+        return tuple(own) if self.after else ()
 
     @property
     def bounds(self) -> tuple[Bound, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from migload.common.arrays import Floats
 from migload.common.units import NS_PER_S
-from migload.load.schedules.schedule import mean_rate
+from migload.load.schedules.schedule import mean_rate, on_its_own
 from migload.results.records import Records
 from migload.scenario.chains import with_load
 from migload.scenario.slo import FIRST_RESPONSE
@@ -57,7 +57,7 @@ def throughput(
     # By chance each workload sends more or less than its share. Those that load a full queue count.
     full = [index for index, own in queues.items() if any(queue.full for queue in own)]
     telling = full or list(queues)
-    rates = [w.rate or mean_rate(w, duration_s) for w in (with_load(workloads, each) for each in workloads)]
+    rates = [w.rate or mean_rate(w, duration_s) for w in (on_its_own(workloads, each) for each in workloads)]
     if not (expected := duration_s * sum(rates[index] for index in telling)):
         return Throughput(0.0, False)
     total_rps = sum(rate for rate, workload in zip(rates, workloads, strict=True) if not workload.after)

@@ -1,10 +1,10 @@
 """A run as the trial that a study keeps. Pure."""
 
-from migload.load.schedules.schedule import mean_rate, run_length_s
+from migload.load.schedules.schedule import mean_rate, on_its_own, run_length_s
 from migload.results.records import Records
 from migload.results.summary import Summary, WorkloadResult
-from migload.scenario.chains import with_load
 from migload.scenario.schema import Scenario
+from migload.scenario.workload import Workload
 from migload.studies.backlog import overload
 from migload.studies.observe import generator_gave_out, observe
 from migload.studies.trial import Purpose, Trial, WorkloadPoint
@@ -18,7 +18,7 @@ def is_steady(scenario: Scenario) -> bool:
 
 def base_rates(scenario: Scenario) -> dict[str, float]:
     length_s = run_length_s(scenario)
-    loaded = (with_load(scenario.workloads, workload) for workload in scenario.workloads)
+    loaded = (on_its_own(scenario.workloads, workload) for workload in scenario.workloads)
     return {w.name: w.rate or mean_rate(w, length_s) for w in loaded}
 
 
@@ -58,7 +58,7 @@ def digest(
         for check in seen.checks:
             if summary.workloads[check.workload].verdict == "invalid":
                 check.requests = check.misses = 0
-    points = {name: _point(result) for name, result in summary.workloads.items()}
+    points = {w.name: _point(w, summary.workloads[w.name], summary.duration_s) for w in scenario.workloads}
     for index, point in enumerate(points.values() if seen.served_share else ()):
         own = measured.take(measured.workload == index)
         point.overloaded = bool(overload(scenario.workloads, own, summary.duration_s, steady=True))
@@ -86,11 +86,13 @@ def _as_missed(summary: Summary) -> Summary:
     return summary.model_copy(update=missed | {"workloads": workloads})
 
 
-def _point(result: WorkloadResult) -> WorkloadPoint:
+def _point(workload: Workload, result: WorkloadResult, duration_s: float) -> WorkloadPoint:
     shared = [name for name in WorkloadPoint.model_fields if name in WorkloadResult.model_fields]
     return WorkloadPoint(
         **{name: getattr(result, name) for name in shared},
         first_step=result.chain.steps[0] if result.chain else None,
+        chain_goodput_rps=result.good_chains and result.good_chains / duration_s,
+        counted=result.chain.started if result.chain and workload.slo and workload.slo.end_to_end else None,
         p50_ms=result.latency_ms.p50,
         p99_ms=result.latency_ms.p99,
         p50_interval_ms=result.latency_interval_ms.get("p50", (None, None)),

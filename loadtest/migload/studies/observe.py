@@ -13,8 +13,8 @@ from migload.results.confidence import design_effect, near_misses
 from migload.results.records import Mask, Records, Times
 from migload.results.tokens import answer_s
 from migload.results.trends import queue_growing
-from migload.scenario.chains import steps_to
-from migload.scenario.slo import FIRST_RESPONSE, Slo
+from migload.scenario.chains import longest_way, steps_to
+from migload.scenario.slo import FIRST_RESPONSE, LATENCY, Slo
 from migload.scenario.workload import Workload
 from migload.studies.backlog import overload, throughput
 from migload.studies.trial import BoundCheck, Observation, Pace
@@ -43,10 +43,11 @@ def observe(
         played = WorkloadRecords.of(records, workloads, index)
         own = _checks(workload.name, workload.slo, played, servers) if workload.slo else []
         if workload.slo and workload.slo.end_to_end:
-            slowest = _slowest_step(records, workloads, workload, servers)
+            metrics = {str(bound): bound.metric for bound in workload.slo.end_to_end}
             for check in own:
                 if check.label not in map(str, workload.slo.of_step):
-                    check.step, check.server = slowest
+                    metric = metrics.get(check.label, LATENCY)
+                    check.step, check.server = _slowest_step(records, workloads, workload, metric, servers)
         checks += own
         if steady and queue_growing(played.own):
             shares.append(_served_share(played.own))
@@ -77,8 +78,8 @@ def longest_bound_s(workloads: Sequence[Workload]) -> float:
 
     def longest_s(steps: Sequence[Workload]) -> float:
         if (slo := steps[-1].slo) and slo.end_to_end:
-            return max(bound.limit_s for bound in slo.bounds)
-        return sum(max((bound.limit_s for bound in step.bounds), default=0.0) for step in steps)
+            return slo.loosest_s
+        return longest_way(steps, {step.name: step.slo.loosest_s if step.slo else 0.0 for step in steps})
 
     return max((longest_s(steps_to(workloads, workload)) for workload in workloads), default=0.0)
 
@@ -145,17 +146,19 @@ def _checks(name: str, slo: Slo, played: WorkloadRecords, servers: Sequence[str]
 
 
 def _slowest_step(
-    records: Records, workloads: Sequence[Workload], last: Workload, servers: Sequence[str]
+    records: Records, workloads: Sequence[Workload], last: Workload, metric: str, servers: Sequence[str]
 ) -> tuple[str, str | None]:
     """The step of a chain that most requests failed in, or else took longest in, and its worst server."""
     names = [workload.name for workload in workloads]
     steps = {s.name: records.take(records.workload == names.index(s.name)) for s in steps_to(workloads, last)}
+    times_ns = {name: own.values_ns(metric if name == last.name else LATENCY) for name, own in steps.items()}
 
-    def harm(own: Records) -> tuple[int, float]:
-        return int(np.count_nonzero(~own.ok)), float(np.quantile(own.values_ns(), 0.99)) if len(own) else 0.0
+    def harm(name: str) -> tuple[int, float]:
+        own = steps[name]
+        return int(np.count_nonzero(~own.ok)), float(np.quantile(times_ns[name], 0.99)) if len(own) else 0.0
 
-    name = max(steps, key=lambda name: harm(steps[name]))
-    return name, _worst_server(steps[name], steps[name].ok, steps[name].values_ns(), servers)
+    name = max(steps, key=harm)
+    return name, _worst_server(steps[name], steps[name].ok, times_ns[name], servers)
 
 
 def _worst_server(records: Records, hits: Mask, values_ns: Times, servers: Sequence[str]) -> str | None:

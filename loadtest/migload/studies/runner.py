@@ -17,12 +17,12 @@ from migload.common.progress import note, warn
 from migload.common.units import NS_PER_S
 from migload.common.wording import number
 from migload.load.schedules.description import announce_traces, trace_warnings
-from migload.load.schedules.schedule import arrival_times, run_length_s
+from migload.load.schedules.schedule import arrival_times, on_its_own, run_length_s
 from migload.results.manifest import EndpointInfo, Origin
 from migload.run.live import Progress
 from migload.run.options import RunOptions
 from migload.run.testbed import Testbed, open_testbed, preview_testbed
-from migload.scenario.chains import on_its_own, steps_to
+from migload.scenario.chains import steps_to
 from migload.scenario.files import scenario_content
 from migload.scenario.schema import Scenario
 from migload.serving.fleet import FleetOptions, check_servers

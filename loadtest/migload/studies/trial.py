@@ -89,8 +89,13 @@ class WorkloadPoint(Record):
     p99_interval_ms: Range
     time_split: TimeSplit | None
     end_to_end_ms: Percentiles | None = None
+    end_to_end_ttft_ms: Percentiles | None = None
     first_step: str | None = None
-    """These two are null unless it comes after another workload."""
+    """These three are null unless it comes after another workload."""
+    chain_goodput_rps: float | None = None
+    """Of its first step's chains, those in which every request was good."""
+    counted: int | None = None
+    """The chains of which `attainment` is the share, where it is not that of the `scheduled` requests."""
     latency_ms: Percentiles | None = None
     ok: int | None = None
     ttft_ms: Percentiles | None = None
@@ -175,7 +180,8 @@ class Trial(Observation):
     @property
     def goodput_rps(self) -> float:
         return once_for_each_chain(
-            (p.first_step or name, p.goodput_rps) for name, p in self.workloads.items()
+            (p.first_step or name, p.goodput_rps if p.chain_goodput_rps is None else p.chain_goodput_rps)
+            for name, p in self.workloads.items()
         )
 
     @property

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from flask import Blueprint, Response, abort, request, send_file
 
 from migload.common.wording import ABSENT, count, number, percent
-from migload.load.messages import Standing, WorkloadStatus
+from migload.load.messages import Standing, TimeStatus, WorkloadStatus
 from migload.report.page import asset, plotly_script
 from migload.swarm.patches import extend_web_ui
 
@@ -84,8 +84,13 @@ def _rows(workload: WorkloadStatus) -> list[dict[str, str]]:
         }
         for bound in workload["bounds"]
     ]
-    latency = {"median": number(workload["p50_ms"]), "tail": number(workload["p99_ms"])}
-    return rows or [figures | latency | dict.fromkeys(("slo", "attainment", "standing"), ABSENT)]
+
+    def unbounded(label: str, times: TimeStatus | WorkloadStatus) -> dict[str, str]:
+        cells = {"slo": label, "median": number(times["p50_ms"]), "tail": number(times["p99_ms"])}
+        return figures | cells | dict.fromkeys(("attainment", "standing"), ABSENT)
+
+    whole = [unbounded(f"{times['label']} (no bound)", times) for times in workload["end_to_end"]]
+    return (rows or [unbounded(ABSENT, workload)]) + whole
 
 
 def _state(run: dict[str, Any]) -> dict[str, Any]:

@@ -58,8 +58,8 @@ class Flow:
         job = state.job
         self.plan = plan = job.flows[index]
         self.scheduled = self.in_flight = 0
-        self.followers: list[Callable[[Request, int, int], None]] = []
-        """Each is called with a request that succeeded, its end, and the generator's part in its latency."""
+        self._ended: Callable[[Request, int, Status, int], None] | None = None
+        """It is given each request, its end, its status, and the generator's part in its latency."""
         self._index = index
         self._closed_loop = bool(plan.concurrency)
         self._new_request: Callable[[int, int, int], Request] = Request
@@ -261,9 +261,8 @@ class Flow:
         self._rows += pack_optional(request.observed, origin_ns) if request.observed else _NOTHING_OBSERVED
         if self._closed_loop:
             heapq.heappush(state.due, (done_ns + (_PAUSE_NS if status else 0), self._index))
-        if self.followers and not status:
-            for follow in self.followers:
-                follow(request, done_ns, late_ns)
+        if self._ended:
+            self._ended(request, done_ns, status, late_ns)
 
     failed = _end
 

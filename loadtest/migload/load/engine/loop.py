@@ -10,9 +10,9 @@ from migload.common.channel import Channel, Closed, Message, encode
 from migload.common.errors import MigloadError
 from migload.common.units import NS_PER_MS, NS_PER_S
 from migload.load import messages
-from migload.load.engine.flow import EngineState, Flow
-from migload.load.engine.follower import Follower
+from migload.load.engine.flow import EngineState
 from migload.load.engine.recorder import Recorder
+from migload.load.engine.steps import open_flows
 from migload.load.engine.timer_tuning import ask_for_prompt_wakeups
 from migload.load.job import Job
 from migload.load.poller import Poller
@@ -34,13 +34,7 @@ class Engine:
         self._state = EngineState(
             job, worker, workers, self._poller, Recorder(job.accesses), [0] * len(job.addresses)
         )
-        self._flows = [
-            (Follower if plan.after else Flow)(index, self._state) for index, plan in enumerate(job.flows)
-        ]
-        named = {flow.plan.name: flow for flow in self._flows}
-        for flow in self._flows:
-            if isinstance(flow, Follower) and flow.plan.after:
-                named[flow.plan.after].followers.append(flow.follow)
+        self._flows = open_flows(self._state)
         self._unsent = bytearray()
         self._end_ns = self._give_up_ns = self._next_report_ns = FAR_NS
         self._poller.watch(channel.socket, self._read_messages)

@@ -1,6 +1,8 @@
 """From a workload to its arrival plan, for live and simulated runs alike."""
 
+import math
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,10 @@ from migload.common.units import NS_PER_S
 from migload.load.job import ArrivalPlan
 from migload.load.schedules.pacing import ArrivalCurve, Pacer
 from migload.load.schedules.replay import Replay
+from migload.load.schedules.shares import reach
 from migload.readers.traffic.recording import RateCurve, clock
-from migload.scenario.arrivals import Daily, Stage
-from migload.scenario.chains import with_load
+from migload.scenario.arrivals import Daily, Gamma, Stage
+from migload.scenario.chains import steps_to, with_load
 from migload.scenario.schema import Scenario
 from migload.scenario.workload import Workload
 
@@ -51,6 +54,27 @@ def arrival_plan(workload: Workload, seed: int) -> ArrivalPlan:
     return ArrivalPlan(
         seed=stream_seed(seed, workload.name, "arrivals"), per_user=bool(workload.rate_per_user), **keys
     )
+
+
+def on_its_own(workloads: Sequence[Workload], workload: Workload) -> Workload:
+    """A step taken out of its chain: with its share of the load, and only the bounds on its own requests."""
+    if not workload.after:
+        return workload
+    slo = workload.slo and workload.slo.only(workload.slo.of_step)
+    alone = with_load(workloads, workload).model_copy(update={"after": (), "share": 1.0, "slo": slo})
+    share = reach(steps_to(workloads, workload))
+    return alone if share == 1 or alone.concurrency else _thinned(alone, share)
+
+
+def _thinned(workload: Workload, share: float) -> Workload:
+    """A random share of its requests. They keep their clock, and their gaps come nearer to Poisson's."""
+    if (trace := workload.arrivals.trace) and trace.scale == "time":
+        workload = workload.with_trace(speed=Replay(workload).speed, factor=1.0, scale="volume")
+    arrivals = workload.arrivals
+    if arrivals.gamma or arrivals.process == "constant":
+        cv = math.sqrt(1 - share + share * (arrivals.gamma.cv**2 if arrivals.gamma else 0))
+        arrivals = arrivals.model_copy(update={"process": "poisson", "gamma": Gamma(cv=max(cv, 0.01))})
+    return workload.model_copy(update={"arrivals": arrivals}).scaled(share)
 
 
 def rate_curve(workload: Workload) -> RateCurve:
@@ -93,7 +117,7 @@ def check_size(scenario: Scenario, duration_s: float) -> float:
                 f"The trace of '{replay.workload.name}' begins {clock(delay_s)} into a run of "
                 f"{clock(duration_s)}. Remove the duration, or give the trace `delay: 0s` to play it at once."
             )
-    loads = (with_load(scenario.workloads, workload) for workload in scenario.workloads)
+    loads = (on_its_own(scenario.workloads, workload) for workload in scenario.workloads)
     open_loop = [workload for workload in loads if not workload.concurrency]
     total = sum(mean_rate(workload, duration_s) for workload in open_loop) * (duration_s + scenario.warmup)
     if total > MAX_REQUESTS:

@@ -9,11 +9,10 @@ import numpy as np
 from migload.common.arrays import Floats
 from migload.common.errors import BadInput
 from migload.load.schedules.replay import Replay
-from migload.load.schedules.schedule import rate_curve, run_length_s
+from migload.load.schedules.schedule import on_its_own, rate_curve, run_length_s
 from migload.planning.demand.stretch import Stretch, at_rate
 from migload.planning.plan import Plan, PlannedStretch
 from migload.readers.traffic.recording import RateCurve
-from migload.scenario.chains import on_its_own, with_load
 from migload.scenario.schema import Scenario
 from migload.scenario.workload import Workload
 
@@ -71,7 +70,7 @@ def peak_scenario(scenario: Scenario, plan: Plan) -> Scenario:
     def load(workloads: Sequence[Workload], minute: PlannedStretch) -> float:
         ends_s = np.array([minute.start_s, minute.start_s + minute.length_s])
         return sum(
-            float(np.ptp(rate_curve(with_load(workloads, w)).at(ends_s)))
+            float(np.ptp(rate_curve(on_its_own(workloads, w)).at(ends_s)))
             / plan.sizes[groups[w.name]].capacity_rps
             for w in workloads
         )
@@ -92,8 +91,8 @@ def linked_workloads(workloads: Sequence[Workload], groups: Mapping[str, str]) -
     """The sets of workloads that share a chain or slices. `groups` names each workload's slices."""
     linked = {group: {group} for group in groups.values()}
     for workload in workloads:
-        if workload.after:
-            joined = linked[groups[workload.name]] | linked[groups[workload.after]]
+        for after in workload.after:
+            joined = linked[groups[workload.name]] | linked[groups[after]]
             linked |= dict.fromkeys(joined, joined)
     sets: dict[str, list[Workload]] = {}
     for workload in workloads:

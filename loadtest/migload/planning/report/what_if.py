@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from migload.common.errors import BadInput
-from migload.load.schedules.schedule import rate_curve
+from migload.load.schedules.schedule import on_its_own, rate_curve
 from migload.planning.assumptions import sped_up
 from migload.planning.demand.peaks import HOUR_S, hourly_shares
 from migload.planning.packing.milp import fewest_kept
@@ -14,7 +14,6 @@ from migload.planning.packing.packer import Packing
 from migload.planning.plan import Hourly, NoPlan, Plan, WhatIf
 from migload.planning.sizing.candidates import Candidates
 from migload.profiles.curves import Profile
-from migload.scenario.chains import on_its_own
 
 MORE_TRAFFIC = 1.2
 LOOSER_SLO = 1.5

@@ -15,9 +15,10 @@ _LOAD_AXIS = "Total load (requests/s)"
 
 
 def latency_charts(workload: Workload, trials: Mapping[str, Sequence[Trial]]) -> list[Chart]:
-    """One for each metric that the SLO bounds. `trials` are by layout."""
-    metrics = dict.fromkeys(bound.metric for bound in workload.bounds) or [LATENCY]
-    return [_latency_chart(workload, metric, trials) for metric in metrics]
+    """One for each metric that the SLO bounds, and for a chain's first token. `trials` are by layout."""
+    metrics = [bound.metric for bound in workload.bounds] or [LATENCY]
+    metrics += [metric for metric in workload.chain_metrics if METRICS[metric].tokens]
+    return [_latency_chart(workload, metric, trials) for metric in dict.fromkeys(metrics)]
 
 
 def _latency_chart(workload: Workload, metric: str, trials: Mapping[str, Sequence[Trial]]) -> Chart:
@@ -25,14 +26,17 @@ def _latency_chart(workload: Workload, metric: str, trials: Mapping[str, Sequenc
     bounds = [bound for bound in workload.bounds if bound.metric == metric]
     bound = max(bounds, key=lambda bound: (bound.percentile == 99, bound.percentile), default=None)
     named = "" if METRICS[metric].bare else f" {METRICS[metric].label}"
-    level = f"P{bound.percentile if bound else 99:g}{named}"
+    percentile = bound.percentile if bound else 99
+    level = f"P{percentile:g}{named}"
 
     def latency_ms(trial: Trial) -> float | None:
         point = trial.workloads[workload.name]
-        if not bound or (bound.percentile == 99 and bound.facts.bare):
+        if percentile == 99 and METRICS[metric].bare:
             return point.p99_ms
-        if bound.percentile == 99 and isinstance(times := getattr(point, f"{metric}_ms", None), Percentiles):
+        if percentile == 99 and isinstance(times := getattr(point, f"{metric}_ms", None), Percentiles):
             return times.p99
+        if not bound:
+            return None
         check = next(c for c in trial.checks if (c.workload, c.label) == (workload.name, str(bound)))
         return check.strain and check.strain * bound.limit_s * 1000
 

@@ -118,6 +118,8 @@ def _sweep(study: CapacityStudy) -> Grid:
     def row(trial: Trial, name: str, point: WorkloadPoint) -> dict[str, Cell]:
         times, split = point.latency_ms or Percentiles(), point.time_split
         answered = (point.ok or 0) / max(point.scheduled, 1) * (trial.served_share or 1)
+        others = {"End to end": point.end_to_end_ms, "End to end,\nfirst token": point.end_to_end_ttft_ms}
+        others |= {"First token": point.ttft_ms, "Per token": point.tpot_ms}
         return (
             {
                 "Load\n/s": parts.evidence(number(trial.rps), trial),
@@ -128,8 +130,7 @@ def _sweep(study: CapacityStudy) -> Grid:
                 f"{level.upper()}\nms": number(getattr(times, level))
                 for level in ("p50", "p90", "p95", "p99")
             }
-            | {"First token\nP99 ms": number(point.ttft_ms.p99 if point.ttft_ms else None)}
-            | {"Per token\nP99 ms": number(point.tpot_ms.p99 if point.tpot_ms else None)}
+            | {f"{label}\nP99 ms": number(own.p99 if own else None) for label, own in others.items()}
             | {"Queue\nms": number(split.queue_ms if split else None)}
             | {"Compute\nms": number(split.compute_ms if split else None)}
             | {"W": number(trial.mean_w), "Outcome": parts.outcome_cell(trial)}

@@ -64,15 +64,16 @@ def _pooled(points: Sequence[WorkloadPoint], passed: bool) -> WorkloadPoint:
     verdicts = {point.verdict for point in points}
     verdict: Verdict = points[0].verdict if len(verdicts) == 1 else "met" if passed else "missed"
     scheduled, good = sum(point.scheduled for point in points), sum(point.good for point in points)
-    means = ("offered_rps", "goodput_rps", "p50_ms", "p99_ms", "output_tokens_per_s")
-    groups = ("time_split", "end_to_end_ms", "ttft_ms", "tpot_ms")
+    counted = sum(point.counted or point.scheduled for point in points)
+    means = ("offered_rps", "goodput_rps", "p50_ms", "p99_ms", "output_tokens_per_s", "chain_goodput_rps")
+    groups = ("time_split", "end_to_end_ms", "end_to_end_ttft_ms", "ttft_ms", "tpot_ms")
     hulls = ("attainment_interval", "p50_interval_ms", "p99_interval_ms")
     return WorkloadPoint(
         verdict=verdict,
         conclusive=len(verdicts) == 1 and any(point.conclusive for point in points),
         scheduled=scheduled,
         good=good,
-        attainment=good / scheduled if scheduled and points[0].attainment is not None else None,
+        attainment=good / counted if counted and points[0].attainment is not None else None,
         first_step=points[0].first_step,
         **{name: _means([getattr(point, name) for point in points]) for name in groups},
         **{name: _mean([getattr(point, name) for point in points]) for name in means},

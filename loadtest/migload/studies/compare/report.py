@@ -181,7 +181,7 @@ def _own_rate(layouts: Sequence[LayoutResult]) -> Grid:
             *map(number, (point.goodput_rps, point.p50_ms, point.p99_ms)),
             *(
                 number(times.p99) if times else ""
-                for times in (point.end_to_end_ms, point.ttft_ms, point.tpot_ms)
+                for times in (point.end_to_end_ms, point.end_to_end_ttft_ms, point.ttft_ms, point.tpot_ms)
             ),
             number(point.output_tokens_per_s) if point.output_tokens_per_s else "",
         ]
@@ -190,7 +190,8 @@ def _own_rate(layouts: Sequence[LayoutResult]) -> Grid:
         for point in [layout.workloads[name]]
     ]
     header = ["Workload", "Layout", "Verdict", "Attainment", "Goodput/s", "P50 ms", "P99 ms"]
-    header += ["End to end\nP99 ms", "First token\nP99 ms", "Per token\nP99 ms", "Output\ntokens/s"]
+    header += ["End to end\nP99 ms", "End to end,\nfirst token\nP99 ms"]
+    header += ["First token\nP99 ms", "Per token\nP99 ms", "Output\ntokens/s"]
     return Grid(header, rows).without_empty_columns()
 
 

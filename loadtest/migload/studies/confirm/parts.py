@@ -7,12 +7,12 @@ from typing import NamedTuple
 from migload.common.errors import BadInput, CannotMeasure
 from migload.common.processes import usable_cpus
 from migload.gpu.notation import cpu_cores
+from migload.load.schedules.schedule import on_its_own
 from migload.planning.demand.pool import step_bounds
 from migload.planning.plan import LAYOUT, Plan, PlannedChain, Scope
 from migload.results.folder import Run
 from migload.run.options import RunOptions
 from migload.run.testbed import preview_testbed
-from migload.scenario.chains import on_its_own
 from migload.scenario.layout import GpuGroup, Layout, SliceSpec
 from migload.scenario.schema import Scenario
 from migload.scenario.slo import Slo
@@ -82,7 +82,7 @@ def _part(planned: Scenario, chains: Sequence[PlannedChain], layout: Layout) -> 
     whole = planned.layouts[LAYOUT]
     shares = {w.name: _weight(layout, w) / _weight(whole, w) for w in planned.workloads}
     played = planned.workloads
-    if any(w.after and not math.isclose(shares[w.name], shares[w.after], rel_tol=1e-3) for w in played):
+    if not all(math.isclose(shares[w.name], shares[after], rel_tol=1e-3) for w in played for after in w.after):
         played = tuple(_apart(planned, workload, chains) for workload in played)
     workloads = tuple(w.scaled(shares[w.name]) for w in played if shares[w.name])
     return planned.model_copy(update={"workloads": workloads, "layouts": {LAYOUT: layout}})

@@ -85,8 +85,7 @@ def _times(run: Run, name: str) -> dict[str, dict[str, _Estimate | None]]:
     """By the start of the metric's name, then by level."""
     result = run.summary.workloads[name]
     times = {"": (result.latency_ms, result.latency_interval_ms)}
-    if result.chain and result.end_to_end_ms:
-        times["end_to_end_"] = result.end_to_end_ms, result.chain.interval_ms
+    times |= {f"{metric}_": (own.figures, own.interval_ms) for metric, own in result.end_to_end().items()}
     for metric in REQUEST_METRICS:
         if (figures := getattr(result, f"{metric}_ms")) and (
             values_ns := _measured(run, name).observed_ns(metric)
@@ -224,7 +223,7 @@ def _notes(before: Run, after: Run) -> Iterator[str]:
 def _other_load(was: Workload, now: Workload, old: WorkloadResult, new: WorkloadResult) -> bool:
     """The rate of a closed loop, or of a chain's later step, follows the servers."""
     if was.concurrency or now.concurrency or now.after:
-        return was.concurrency != now.concurrency
+        return (was.concurrency, was.share) != (now.concurrency, now.share)
     if was.rate and was.rate == now.rate:
         return False
     luck = 3 * (1 / max(old.scheduled, 1) + 1 / max(new.scheduled, 1)) ** 0.5

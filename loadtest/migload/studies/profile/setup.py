@@ -72,7 +72,8 @@ def _with_models(content: dict[str, Any], names: list[str]) -> Scenario:
     """Of the layouts, only the slices matter, and they need not serve these models."""
     # Each point sets its own load, so a chain's steps are profiled apart.
     given = [
-        w | {"after": None, "slo": None, "rate": 1} if w.get("after") else w for w in content["workloads"]
+        w | {"after": None, "share": "100%", "slo": None, "rate": 1} if w.get("after") else w
+        for w in content["workloads"]
     ]
     workloads = [
         w for name in names for w in [w for w in given if w["model"] == name] or [{"model": name, "rate": 1}]
