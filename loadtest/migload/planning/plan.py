@@ -12,7 +12,7 @@ from migload.load.schedules.description import TrafficSummary
 from migload.profiles.rows import ProfileRow
 from migload.results.manifest import Origin
 from migload.results.summary import Interval, Percentiles, Verdict
-from migload.scenario.slo import END_TO_END, Bound
+from migload.scenario.slo import END_TO_END, LATENCY, TTFT, Bound
 
 PLAN_FILE = "plan.json"
 LAYOUT = "plan"
@@ -104,7 +104,10 @@ class PlannedChain(Record):
     percentile: float
     limit_ms: float
     budgets_ms: dict[str, float]
-    """By workload, from the first step to the last."""
+    """By workload, from the first step to the last. The last one's is for the time that `metric` ends at."""
+    metric: str = END_TO_END
+    percentiles: dict[str, float] = Field(default_factory=dict)
+    """Of the steps that run beside others, with which they share the misses."""
 
     @property
     def last(self) -> str:
@@ -112,10 +115,13 @@ class PlannedChain(Record):
 
     @property
     def bound(self) -> Bound:
-        return Bound(END_TO_END, self.percentile, self.limit_ms / 1000)
+        return Bound(self.metric, self.percentile, self.limit_ms / 1000)
 
     def budget(self, step: str) -> Bound:
-        return Bound("latency", self.percentile, round(self.budgets_ms[step] / 1000, 6))
+        metric = TTFT if self.bound.facts.tokens and step == self.last else LATENCY
+        return Bound(
+            metric, self.percentiles.get(step, self.percentile), round(self.budgets_ms[step] / 1000, 6)
+        )
 
 
 class Padding(Record):
@@ -179,6 +185,8 @@ class Prediction(OfModel):
     end_to_end_ms: Percentiles | None = None
     """Of the chains that end in it. Null unless it comes after another workload."""
     end_to_end_range_ms: dict[str, Interval] | None = None
+    end_to_end_ttft_ms: Percentiles | None = None
+    end_to_end_ttft_range_ms: dict[str, Interval] | None = None
 
 
 class LiveResult(Record):
@@ -188,6 +196,7 @@ class LiveResult(Record):
     attainment: float | None
     latency_ms: Percentiles
     end_to_end_ms: Percentiles | None = None
+    end_to_end_ttft_ms: Percentiles | None = None
 
 
 class LiveRun(Record):

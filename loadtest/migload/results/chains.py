@@ -73,7 +73,7 @@ class WorkloadRecords(NamedTuple):
     def end_to_end(self, workload: Workload) -> dict[str, Percentiles]:
         """By the name of their field, the times of its chains that succeeded."""
         chains = self.chains
-        metrics = workload.chain_metrics if workload.after and chains.ok.any() else ()
+        metrics = workload.chain_metrics if chains.ok.any() else ()
         return {f"{metric}_ms": percentiles(chains.values_ns(metric)[chains.ok]) for metric in metrics}
 
     def under(self, bound: Bound | None) -> Records:

@@ -24,7 +24,9 @@ def step_edges(end_s: float) -> tuple[float, Floats]:
     return step_s, np.append(np.arange(max(1, round(end_s / step_s))) * step_s, max(end_s, 1e-9))
 
 
-def series(records: Records, good: Mask, edges_s: Floats, *, has_bound: bool, metric: str = LATENCY) -> Series:
+def series(
+    records: Records, good: Mask, edges_s: Floats, *, has_bound: bool, metric: str = LATENCY
+) -> Series:
     columns: dict[str, list[Any]] = {name: [] for name in Series.model_fields}
     cuts = np.searchsorted(records.started_ns, np.rint(edges_s * NS_PER_S).astype(np.int64))
     for (first, last), width_s in zip(itertools.pairwise(cuts), np.diff(edges_s), strict=True):

@@ -23,10 +23,10 @@ from migload.load.protocols.retries import Unanswered, persist
 from migload.load.protocols.server_limits import Startup
 from migload.load.schedules.rows import with_distinct_rows
 from migload.load.schedules.schedule import arrival_plan, stream_seed
+from migload.load.schedules.shares import first_chain_id
 from migload.results.manifest import EndpointInfo
 from migload.run.discovery import discover
 from migload.run.reaching import reach
-from migload.load.schedules.shares import first_chain_id
 from migload.scenario.chains import bounds_over
 from migload.scenario.limits import check_pair_count
 from migload.scenario.protocols import PROTOCOLS

@@ -15,7 +15,7 @@ _LOAD_KEYS = ("rate", "rate_per_user", "concurrency", "arrivals")
 
 def check_chains(workloads: Sequence[Workload]) -> None:
     before = {workload.name: workload.after for workload in workloads}
-    for name, after in ((name, after) for name in before for after in before[name] if after not in before):
+    for name, after in ((w.name, after) for w in workloads for after in w.after if after not in before):
         callers = [f"'{workload.name}'" for workload in workloads if workload.model == after]
         hint = f" Name one that calls this model: {', '.join(callers)}." if callers else ""
         raise BadInput(

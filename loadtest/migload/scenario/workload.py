@@ -224,7 +224,7 @@ class Workload(Section):
     concurrency: Count | None = None
     """A closed loop with this many requests in flight."""
     after: Steps = ()
-    """In place of a rate: one request for each answer of this workload, or once all of these have answered."""
+    """In place of a rate: a request for each answer of this workload, or once all of these have answered."""
     share: Share = Field(default=1.0, gt=0)
     """With `after`: how many of the requests that reach it are sent."""
     arrivals: Arrivals = Field(default_factory=Arrivals)

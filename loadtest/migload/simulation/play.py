@@ -13,7 +13,8 @@ import numpy as np
 
 from migload.common.arrays import Floats
 from migload.results.records import Records
-from migload.simulation.cohort import Cohort, Schedule, SimulatedFlow
+from migload.simulation.chains import Chains, Schedule
+from migload.simulation.cohort import Cohort, SimulatedFlow
 from migload.simulation.luck import Luck
 from migload.simulation.records import merged
 from migload.simulation.seam import SimulatedServer
@@ -43,11 +44,13 @@ class SimulatedFleet:
         settings = {setting: setting.under(luck) for setting in {server.setting for server in self.servers}}
         own: dict[str, Records] = {}
         busy_s = np.zeros(len(self.servers))
+        followed = {after for flow in self.flows for after in flow.after}
+        steps = [flow.workload for flow in self.flows if flow.after or flow.workload.name in followed]
+        chains = Chains(steps, schedules, seed)
         for cohort in self._cohorts:
             given = (self.servers[at] for at in cohort.servers)
             servers = [server._replace(setting=settings[server.setting]) for server in given]
-            arrivals = [cohort.arrivals(flow, schedules, own) for flow in cohort.flows]
-            records, busy_s[cohort.servers] = cohort.play(servers, arrivals, seed, luck)
+            records, busy_s[cohort.servers] = cohort.play(servers, chains, seed, luck)
             own |= zip((flow.workload.name for flow in cohort.flows), records, strict=True)
         return Played([own[flow.workload.name] for flow in self.flows], busy_s)
 
@@ -59,7 +62,7 @@ class SimulatedFleet:
         first_on: dict[int, int] = {}
         for at, flow in enumerate(self.flows):
             beside = [first_on.setdefault(self.servers[server].slice, at) for server in flow.servers]
-            bears[at, beside] = bears[beside, at] = bears[places[flow.after] if flow.after else at, at] = 1
+            bears[at, beside] = bears[beside, at] = bears[[places[after] for after in flow.after], at] = 1
         for _ in range(len(self.flows).bit_length()):
             bears = np.sign(bears @ bears)
         earliest_first = np.argsort(bears.sum(axis=0), kind="stable")

@@ -15,6 +15,7 @@ from migload.results.figures import percentiles
 from migload.results.manifest import PredictedRange
 from migload.results.records import Records
 from migload.results.verdict import attains
+from migload.scenario.slo import CHAIN_METRICS, LATENCY
 from migload.scenario.workload import Workload
 from migload.simulation.luck import NO_STALLS, SLOW_END, Doubt, Luck
 
@@ -79,9 +80,11 @@ class Runs:
         records, rows = records.between(*self.window_s), []
         for index, workload in enumerate(self.workloads):
             played = WorkloadRecords.of(records, self.workloads, index)
-            whole = _levels_ms(played.chains, outwards) if workload.after else [np.nan] * len(LEVELS)
+            whole = np.full((len(CHAIN_METRICS), len(LEVELS)), np.nan)
+            for metric in workload.chain_metrics:
+                whole[CHAIN_METRICS.index(metric)] = _levels_ms(played.chains, outwards, metric)
             met = all(attains(played.under(bound), bound) for bound in workload.bounds)
-            rows.append([*_levels_ms(played.own, outwards), *whole, float(met)])
+            rows.append([*_levels_ms(played.own, outwards), *whole.flat, float(met)])
         return np.array(rows)
 
 
@@ -98,9 +101,9 @@ def range_warnings(ranges: Mapping[str, PredictedRange]) -> list[str]:
     ]
 
 
-def _levels_ms(records: Records, outwards: int) -> list[float]:
+def _levels_ms(records: Records, outwards: int, metric: str = LATENCY) -> list[float]:
     """With `outwards` at -1 or 1, as low or as high as another run at this speed may have them by chance."""
-    values_ns = records.values_ns()[records.ok]
+    values_ns = records.values_ns(metric)[records.ok]
     seen = percentiles(values_ns)
     levels_ms = [getattr(seen, level) or np.nan for level in LEVELS]
     if not outwards or not len(values_ns):
@@ -119,9 +122,9 @@ def _range(low: Floats, high: Floats, *, assumed: bool) -> PredictedRange:
         ends = zip(LEVELS, low[first:], high[first:], strict=False)
         return {level: (float(min(a, b)), float(max(a, b))) for level, a, b in ends if not np.isnan(a + b)}
 
+    whole = {f"{metric}_ms": by_level(at * len(LEVELS)) or None for at, metric in enumerate(CHAIN_METRICS, 1)}
     return PredictedRange(
         latency_ms=by_level(0),
-        end_to_end_ms=by_level(len(LEVELS)) or None,
         one_verdict=bool(low[-1] == high[-1]),
         origin="assumed" if assumed else "measured",
-    )
+    ).model_copy(update=whole)

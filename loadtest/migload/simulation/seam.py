@@ -98,15 +98,24 @@ class SimulatedServer(NamedTuple):
     """The process, as the records name it."""
 
 
+class Waits(NamedTuple):
+    """What each of a workload's chains needs before it sends the next of the waiting requests."""
+
+    after: Sequence[int]
+    """The workloads here whose timely answers count."""
+    earliest_s: Floats
+    answers: NDArray[Any]
+    """These two are by chain. One that needs no answers sends none of those requests."""
+
+
 class Calls(NamedTuple):
     """Which answers send more requests."""
 
-    after: Sequence[int | None]
-    """For each workload, the one whose timely answers each send the next of its waiting requests."""
+    waits: Sequence[Waits]
+    """By workload."""
     workloads: NDArray[Any]
-    """For each request, an index of `after`."""
-    origins: NDArray[Any]
-    """For each request, the index of the one that began its chain here. At first, its own."""
+    chains: NDArray[Any]
+    """For each request, an index of `waits`, and the index of its chain there."""
 
 
 class Tangle(NamedTuple):
@@ -131,6 +140,8 @@ class ServerModel(ABC):
 
     shares: ClassVar[bool] = False
     """Whether this kind has `serve_together`."""
+    follows: ClassVar[bool] = False
+    """Whether that also makes a tangle's `calls`."""
 
     scenario: Scenario
     profile: Profile
@@ -163,5 +174,5 @@ class ServerModel(ABC):
 
     @staticmethod
     def serve_together(tangle: Tangle, seed: int, timeout_s: float) -> Answers:
-        """It also fills in the times, routes and origins that the tangle leaves open."""
+        """It also fills in the times, routes and chains that the tangle leaves open."""
         raise NotImplementedError

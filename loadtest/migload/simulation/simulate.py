@@ -20,7 +20,8 @@ from migload.results.summary import Summary
 from migload.scenario.files import scenario_content
 from migload.scenario.limits import timeout_warnings
 from migload.scenario.schema import Scenario
-from migload.simulation.cohort import Schedule
+from migload.scenario.workload import Workload
+from migload.simulation.chains import Schedule
 from migload.simulation.luck import Luck
 from migload.simulation.play import SimulatedFleet
 from migload.simulation.ranges import Runs, any_doubt, range_warnings
@@ -107,11 +108,15 @@ def _player(
     share = partial(
         arrival_times, seed=scenario.seed, warmup_s=scenario.warmup, duration_s=duration_s, workers=workers
     )
-    schedules = {
-        w.name: Schedule(
-            np.sort(np.concatenate([share(w, worker=n) for n in range(workers)]), stable=True) / NS_PER_S
+
+    def schedule(workload: Workload) -> Schedule:
+        """Each worker numbers every nth request."""
+        shares = [share(workload, worker=worker) for worker in range(workers)]
+        numbers = np.concatenate(
+            [worker + workers * np.arange(len(own)) for worker, own in enumerate(shares)]
         )
-        for w in scenario.workloads
-        if not w.after
-    }
+        order = np.argsort(at_ns := np.concatenate(shares), stable=True)
+        return Schedule(at_ns[order] / NS_PER_S, numbers[order] if workers > 1 else None)
+
+    schedules = {workload.name: schedule(workload) for workload in scenario.workloads if not workload.after}
     return lambda luck: fleet.play(schedules, scenario.seed, luck).records()

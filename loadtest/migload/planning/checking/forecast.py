@@ -87,6 +87,8 @@ class Forecaster:
             own.latency_ms, own.end_to_end_ms = usual.latency_ms, usual.end_to_end_ms
             own.latency_range_ms = ranges[part][name].latency_ms
             own.end_to_end_range_ms = ranges[part][name].end_to_end_ms
+            own.end_to_end_ttft_ms = usual.end_to_end_ttft_ms
+            own.end_to_end_ttft_range_ms = ranges[part][name].end_to_end_ttft_ms
         return result._replace(busy=self._at_speed(parts[0], 0, offers).busy)
 
     def _fleet(self, offers: Sequence[Offer]) -> SimulatedFleet:
@@ -143,7 +145,7 @@ def _badness(prediction: Prediction) -> tuple[bool, bool, float, float]:
 
 
 def _predict(workload: Workload, pool: Pool, played: WorkloadRecords, length_s: float) -> Prediction:
-    slo, (own, chains) = workload.slo, played
+    slo, own = workload.slo, played.own
     return Prediction(
         model=pool.model,
         pool=pool.name if pool.apart else None,
@@ -152,5 +154,4 @@ def _predict(workload: Workload, pool: Pool, played: WorkloadRecords, length_s: 
         attainment=float(played.within(slo.headline).mean()) if slo and slo.headline and len(own) else None,
         verdict=played.judge(slo, length_s).verdict,
         latency_ms=percentiles(own.values_ns()[own.ok]),
-        end_to_end_ms=percentiles(chains.values_ns()[chains.ok]) if workload.after else None,
-    )
+    ).model_copy(update=played.end_to_end(workload))

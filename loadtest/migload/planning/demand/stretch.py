@@ -14,7 +14,7 @@ from migload.load.schedules.replay import Replay
 from migload.load.schedules.schedule import arrival_times, mean_rate
 from migload.scenario.arrivals import Arrivals
 from migload.scenario.workload import Workload
-from migload.simulation.cohort import Schedule
+from migload.simulation.chains import Schedule
 from migload.simulation.refusals import check_request_count
 
 # A sample of shaped traffic joins runs with different seeds, until it has this many requests or runs.

@@ -10,6 +10,7 @@ from migload.load.inputs.lengths import length_warnings
 from migload.load.schedules.description import TrafficSummary, describe_traces, trace_warnings
 from migload.load.schedules.replay import Replay
 from migload.load.schedules.schedule import mean_rate, rate_curve
+from migload.load.schedules.shares import reach
 from migload.planning.assumptions import assumption_warnings
 from migload.planning.checking.fleet import CheckedFleet
 from migload.planning.demand.peaks import busiest_second_rps
@@ -35,6 +36,7 @@ from migload.results.manifest import Origin
 from migload.scenario.chains import bounds_over, steps_to
 from migload.scenario.limits import timeout_warnings
 from migload.scenario.schema import Scenario
+from migload.scenario.workload import Workload
 from migload.simulation.luck import SLOW_END
 from migload.simulation.refusals import check_backend
 from migload.simulation.seam import Setting
@@ -137,16 +139,18 @@ def _speed_margin(settings: Sequence[Setting]) -> SpeedMargin | None:
 
 
 def _traffic(scenario: Scenario) -> dict[str, TrafficSummary]:
-    """A later step has that of its chain."""
-    traced, firsts = (
-        describe_traces(scenario),
-        {w.name: steps_to(scenario.workloads, w)[0] for w in scenario.workloads},
-    )
-    return {
-        name: traced.get(w.name)
-        or TrafficSummary(mean_rps=mean_rate(w), peak_rps=rate_curve(w).rates.max(initial=w.rate or 0))
-        for name, w in firsts.items()
-    }
+    """A later step has its share of its chain's."""
+    traced = describe_traces(scenario)
+
+    def summary(steps: Sequence[Workload]) -> TrafficSummary:
+        first, share = steps[0], reach(steps)
+        whole = traced.get(first.name) or TrafficSummary(
+            mean_rps=mean_rate(first), peak_rps=rate_curve(first).rates.max(initial=first.rate or 0)
+        )
+        rates = {"mean_rps": share * whole.mean_rps, "peak_rps": share * whole.peak_rps}
+        return whole.model_copy(update=rates)
+
+    return {workload.name: summary(steps_to(scenario.workloads, workload)) for workload in scenario.workloads}
 
 
 def _planned_gpu(offers: list[Offer], sizes: Mapping[str, PlannedModel], watts: float | None) -> PlannedGpu:

@@ -55,12 +55,9 @@ def opening(plan: Plan) -> str:
 def apart(plan: Plan) -> str | None:
     if not (models := dict.fromkeys(f"'{pool.model}'" for pool in plan.pools.values())):
         return None
-    # The steps of a chain may have to be apart, whatever that costs.
-    chained = any(result.pool and result.end_to_end_ms for result in plan.predicted.values())
-    why = "" if chained else ", which costs less than sharing them"
     return (
-        f"The workloads of {listing(list(models))} get slices of their own{why}. Your clients or your router "
-        "must keep them apart too."
+        f"The workloads of {listing(list(models))} get slices of their own, which costs less than sharing "
+        "them. Your clients or your router must keep them apart too."
     )
 
 

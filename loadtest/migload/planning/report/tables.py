@@ -1,14 +1,16 @@
 """A plan's figures as tables, for the terminal and HTML alike."""
 
+import itertools
 from collections import Counter
 from operator import attrgetter
 from typing import Any
 
 from migload.common.wording import duration, money, number, percent
-from migload.planning.plan import Plan, PlannedGpu
+from migload.planning.plan import Plan, PlannedChain, PlannedGpu
 from migload.planning.report import sentences
 from migload.profiles.rows import CPU
 from migload.report.blocks import Cell, Facts, Grid, verdict_cell
+from migload.scenario.slo import CHAIN_METRICS, METRICS
 
 _FIGURES = attrgetter("slice", "max_batch", "instances", "batch_ms", "rate", "capacity_rps")
 _CHANGES = {"traffic": "{:.0%} more traffic", "slo": "SLOs {:.0%} looser", "speed": "Slices {:.0%} slower"}
@@ -77,28 +79,34 @@ def workloads(plan: Plan) -> Grid:
 
 
 def chains(plan: Plan) -> Grid:
-    def budgets(last: str) -> str:
+    def budget(chain: PlannedChain, step: str) -> str:
+        beside = f" at P{chain.percentiles[step]:.5g}" if step in chain.percentiles else ""
+        return f"{step} {number(chain.budgets_ms[step])}{beside}"
+
+    def budgets(last: str, metric: str) -> str:
         return "; ".join(
-            " + ".join(f"{step} {number(ms)}" for step, ms in chain.budgets_ms.items())
+            (", " if chain.percentiles else " + ").join(budget(chain, step) for step in chain.budgets_ms)
             for chain in plan.chains
-            if chain.last == last
+            if (chain.last, chain.metric) == (last, metric)
         )
 
     return Grid.of(
         {
-            sentences.marked(plan, "End to end"): name,
+            sentences.marked(plan, "End to end"): name + ", first token" * bool(METRICS[metric].tokens),
             "P50\nms": number(whole.p50),
             "P99\nms": number(whole.p99),
-            "Each step's budget\nms": budgets(name),
+            "Each step's budget\nms": budgets(name, metric),
         }
         for name, result in plan.predicted.items()
-        if (whole := result.end_to_end_ms)
+        for metric in CHAIN_METRICS
+        if (whole := getattr(result, f"{metric}_ms"))
     ).without_empty_columns()
 
 
 def ranges(plan: Plan) -> Grid:
     by_row = {name: result.latency_range_ms for name, result in plan.predicted.items()}
-    by_row |= {f"{name}, end to end": result.end_to_end_range_ms for name, result in plan.predicted.items()}
+    for (name, result), metric in itertools.product(plan.predicted.items(), CHAIN_METRICS):
+        by_row[f"{name}, {METRICS[metric].label}"] = getattr(result, f"{metric}_range_ms")
     rows = [
         [name, *(" to ".join(map(number, own.get(level, ()))) for level in ("p50", "p99"))]
         for name, own in by_row.items()

@@ -15,11 +15,8 @@ from migload.planning.demand.pool import Pool, step_bounds
 from migload.planning.plan import NoPlan, PlannedChain
 from migload.planning.problem import Problem
 from migload.planning.sizing.candidates import Candidates
-from migload.scenario.chains import steps_to
 from migload.scenario.schema import Scenario
 from migload.scenario.workload import Workload
-from migload.simulation.cohort import can_share
-from migload.simulation.kinds import kind_of
 
 _MOST_POOLS = 8
 
@@ -76,13 +73,6 @@ def _grouped(scenario: Scenario, model: str, key: Callable[[Workload], Hashable]
     own = {at: workload for at, workload in enumerate(scenario.workloads) if workload.model == model}
     keys = {at: key(workload) if len(own) > 1 else None for at, workload in own.items()}
     few, groups = len(set(keys.values())) <= _MOST_POOLS, dict[Hashable, list[int]]()
-    for at, workload in own.items():
-        groups.setdefault((_returns(scenario, workload), few and keys[at]), []).append(at)
+    for at in own:
+        groups.setdefault(few and keys[at], []).append(at)
     return list(map(tuple, groups.values()))
-
-
-def _returns(scenario: Scenario, workload: Workload) -> int:
-    """How often its chain has come back to its model in a way that the same slices cannot be played in."""
-    steps = steps_to(scenario.workloads, workload)
-    ways = (steps[at:] for at, step in enumerate(steps[:-1]) if step.model == workload.model)
-    return sum(not can_share({kind_of(scenario, step) for step in way}) for way in ways)

@@ -41,12 +41,13 @@ SLICE = np.dtype(
     [(name, "f8") for name in ("work", "at", "next")]
     + [(name, "i8") for name in ("first_queue", "end_queue", "busy_models", "ending")]
 )
-# A workload, where a chain comes back to these slices. Those that follow it are a linked list, and `row` is
-# its next request.
-STEP = np.dtype([("timeout", "f8")] + [(name, "i8") for name in ("follower", "sibling", "row")])
-# For each request: its workload, and the first request of its chain. `waiting` is a list of its own, which
-# holds the requests that answers have called for, in order of arrival.
-LINK = np.dtype([(name, "i4") for name in ("step", "first", "waiting")])
+# A workload, where a chain comes back to these slices: its next request, and where its chains' waits begin.
+STEP = np.dtype([("timeout", "f8")] + [(name, "i8") for name in ("row", "first_wait")])
+# One chain before one step: the latest answer that it has had, and how many it still needs.
+WAIT = np.dtype([("at", "f8"), ("answers", "i8")])
+# For each request: its workload and its chain. `waiting` is a list of its own, which holds the requests that
+# answers have called for, in order of arrival.
+LINK = np.dtype([(name, "i4") for name in ("step", "chain", "waiting")])
 
 Rows = NDArray[Any]
 
@@ -87,7 +88,7 @@ def run_greedy(
 def run_slices(
     requests: Rows, queues: Rows, instances: Rows, slices: Rows, busy_instances: Rows, choices: Rows,
     preferred: Rows, mean: Floats, spread: Floats, relief: Floats, noise: Floats, spells: Floats,
-    scheduled: int, steps: Rows, links: Rows,
+    scheduled: int, steps: Rows, followers: Rows, waits: Rows, links: Rows,
 ) -> None:  # fmt: skip
     """Fill in each request's `done`. One whose `queue` is ~r goes to the least loaded of `choices[r]`.
 
@@ -123,7 +124,9 @@ def run_slices(
                 instance = instances[part.ending]
                 if len(steps):
                     answered = part.at + queues[instance.queue].transit
-                    called = _call_followers(requests, steps, links, instance, answered, followed, called)
+                    called = _call_followers(
+                        requests, steps, followers, waits, links, instance, answered, followed, called
+                    )
                 outstanding[queues[instance.queue].server] -= instance.count
                 _finish(requests, queues, instance, part, busy_instances)
         for index in range(part.first_queue, part.end_queue):
@@ -290,24 +293,30 @@ def _finish(requests: Rows, queues: Rows, instance: Any, part: Any, busy_instanc
 
 @compiled
 def _call_followers(
-    requests: Rows, steps: Rows, links: Rows, instance: Any, answered: float, followed: int, called: int
-) -> int:
+    requests: Rows, steps: Rows, followers: Rows, waits: Rows, links: Rows, instance: Any, answered: float,
+    followed: int, called: int,
+) -> int:  # fmt: skip
     """Schedule the next steps of a batch's requests. Returns the new end of the waiting list."""
     index = instance.first
     for _ in range(instance.count):
-        step = steps[links[index].step]
-        follower = step.follower if answered - requests[index].at <= step.timeout else NONE
-        while follower != NONE:
+        step, chain = links[index].step, links[index].chain
+        for follower in followers[step]:
+            if follower == NONE or answered - requests[index].at > steps[step].timeout:
+                break
+            wait = waits[steps[follower].first_wait + chain]
+            wait.at, wait.answers = max(wait.at, answered), wait.answers - 1
+            if wait.answers:
+                continue
             row = steps[follower].row
             steps[follower].row += 1
-            requests[row].at, links[row].first = answered, links[index].first
-            # Only a shorter transit lets an answer overtake another.
+            requests[row].at, links[row].chain = wait.at, chain
+            # It overtakes those that wait for a longer transit, or for a branch elsewhere.
             place = called
-            while place > followed and requests[links[place - 1].waiting].at > answered:
+            while place > followed and requests[links[place - 1].waiting].at > wait.at:
                 links[place].waiting = links[place - 1].waiting
                 place -= 1
             links[place].waiting = row
-            called, follower = called + 1, steps[follower].sibling
+            called += 1
         index = requests[index].next
     return called
 

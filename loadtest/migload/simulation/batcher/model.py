@@ -76,7 +76,7 @@ class BatcherSetting(Setting):
 
 
 class Batcher(ServerModel):
-    shares = True
+    shares = follows = True
 
     @staticmethod
     def takes(scenario: Scenario, workload: Workload) -> bool:
@@ -175,7 +175,7 @@ class Batcher(ServerModel):
             name = f"{setting.model.site.model} {server.endpoint * setting.in_turns}"
             queues.append(Queue(setting.batching, times, server.slice, name, server.weight, server.endpoint))
         requests = _queued(tangle.requests, lengths)._replace(queue=tangle.routes)
-        if tangle.calls and any(before is not None for before in tangle.calls.after):
+        if tangle.calls:
             served = serve_chains(queues, requests, tangle.calls, seed, tangle.choices, timeout_s)
         else:
             served = serve(queues, requests, seed, tangle.choices, timeout_s)

@@ -20,6 +20,7 @@ from migload.simulation.batcher.loops import (
     SLICE,
     STEP,
     STEPS_PER_S,
+    WAIT,
     run_greedy,
     run_slices,
 )
@@ -95,17 +96,20 @@ def serve_chains(
     choices: Sequence[Sequence[int]],
     timeout_s: float,
 ) -> Served:
-    """The same where answers call for more requests, whose times and origins it fills in."""
+    """The same where answers call for more requests, whose times and chains it fills in."""
     rows, scheduled = _rows(requests), int(np.searchsorted(requests.at_s, np.inf))
-    links, steps = np.zeros(len(rows), LINK), np.zeros(len(calls.after), STEP)
-    links["step"], links["first"] = calls.workloads, calls.origins
-    steps["timeout"], steps["follower"] = timeout_s, NONE
+    links, steps = np.zeros(len(rows), LINK), np.zeros(len(calls.waits), STEP)
+    links["step"], links["chain"] = calls.workloads, calls.chains
     steps["row"] = scheduled + np.searchsorted(calls.workloads[scheduled:], np.arange(len(steps)))
-    for place, before in reversed(list(enumerate(calls.after))):
-        if before is not None:
-            steps["sibling"][place], steps["follower"][before] = steps["follower"][before], place
-    served = _serve_rows(queues, rows, seed, choices, timeout_s, (scheduled, steps, links))
-    requests.at_s[:], calls.origins[:] = rows["at"], links["first"]
+    ends = np.cumsum([0, *(len(own.answers) for own in calls.waits)])
+    steps["timeout"], steps["first_wait"] = timeout_s, ends[:-1]
+    waits = np.zeros(ends[-1], WAIT)
+    waits["at"] = np.concatenate([own.earliest_s for own in calls.waits])
+    waits["answers"] = np.concatenate([own.answers for own in calls.waits])
+    followers = [[at for at, own in enumerate(calls.waits) if n in own.after] for n in range(len(steps))]
+    chains = scheduled, steps, _padded(followers), waits, links
+    served = _serve_rows(queues, rows, seed, choices, timeout_s, chains)
+    requests.at_s[:], calls.chains[:] = rows["at"], links["chain"]
     return served
 
 
@@ -166,24 +170,29 @@ def _serve_rows(
     seed: int,
     choices: Sequence[Sequence[int]],
     timeout_s: float,
-    chains: tuple[int, NDArray[Any], NDArray[Any]] | None = None,
+    chains: tuple[int, *tuple[NDArray[Any], ...]] | None = None,
 ) -> Served:
-    """Event by event. `chains` are the last three arguments of `run_slices`."""
+    """Event by event. `chains` are the last five arguments of `run_slices`."""
     states, slices = _initial_state(queues)
     # A microsecond more, so that rounding cannot turn a dropped request into one answered just in time.
     states["timeout"] = [timeout_s + 1e-6 if queue.batching.dynamic else math.inf for queue in queues]
     instances = np.zeros(states["instances"].sum(), INSTANCE)
     instances["queue"] = np.repeat(np.arange(len(queues)), states["instances"])
-    padded = np.full((len(choices), max(map(len, choices), default=0)), NONE)
-    for row, indexes in zip(padded, choices, strict=True):
-        row[: len(indexes)] = indexes
+    padded = _padded(choices)
     busy_instances = np.zeros(len(queues), np.int64)
-    chains = chains or (len(rows), np.zeros(0, STEP), np.zeros(0, LINK))
+    chains = chains or (len(rows), np.zeros(0, STEP), _padded([]), np.zeros(0, WAIT), np.zeros(0, LINK))
     tables = (*_tables(queues), *_luck(queues, seed))
     run_slices(rows, states, instances, slices, busy_instances, padded, *tables, *chains)
     # A follower that was never sent may have no queue.
     done_s = rows["done"] + states["transit"].take(rows["queue"], mode="clip")
     return Served(done_s, rows["queue"], states["batches"].tolist(), states["busy"].tolist())
+
+
+def _padded(lists: Sequence[Sequence[int]]) -> NDArray[Any]:
+    padded = np.full((len(lists), max(map(len, lists), default=0)), NONE)
+    for row, indexes in zip(padded, lists, strict=True):
+        row[: len(indexes)] = indexes
+    return padded
 
 
 def _preferred(batching: Batching) -> Sequence[int]:

@@ -82,7 +82,9 @@ def _part(planned: Scenario, chains: Sequence[PlannedChain], layout: Layout) -> 
     whole = planned.layouts[LAYOUT]
     shares = {w.name: _weight(layout, w) / _weight(whole, w) for w in planned.workloads}
     played = planned.workloads
-    if not all(math.isclose(shares[w.name], shares[after], rel_tol=1e-3) for w in played for after in w.after):
+    if not all(
+        math.isclose(shares[w.name], shares[after], rel_tol=1e-3) for w in played for after in w.after
+    ):
         played = tuple(_apart(planned, workload, chains) for workload in played)
     workloads = tuple(w.scaled(shares[w.name]) for w in played if shares[w.name])
     return planned.model_copy(update={"workloads": workloads, "layouts": {LAYOUT: layout}})

@@ -45,11 +45,13 @@ def _grid(plan: Plan) -> Grid:
             "P50\nms": number(result.latency_ms.p50),
             "P99\nms": number(result.latency_ms.p99),
             "End to end\nP99, ms": number(result.end_to_end_ms.p99) if result.end_to_end_ms else "",
+            "End to end,\nfirst token\nP99, ms": number(first.p99) if first else "",
             "Within\nbound": percent(result.attainment),
             "Verdict": verdict_cell(result.verdict, result.conclusive),
         }
         for run in plan.live_runs
         for name, result in run.workloads.items()
+        for first in [result.end_to_end_ttft_ms]
     ).without_empty_columns()
 
 
