@@ -7,8 +7,10 @@ import yaml
 from migload import load_scenario, open_run, plan, simulate
 from migload.load.inputs.lengths import lengths_of
 from migload.load.outcomes import Status
+from migload.profiles.curves import Profile
 from migload.profiles.rows import write_profile
 from migload.simulation.batcher.emulation import emulation
+from migload.simulation.simulate import simulate as simulation
 from support.brute_force import row
 from support.commands import migload
 
@@ -115,3 +117,35 @@ def test_a_plan_its_simulation_and_its_emulated_run_send_the_same_requests_to_th
         for records in (played, reached):
             least_ms = np.quantile(records.values_ns()[records.ok], [0, 0.85]) / 1e6
             assert all(least_ms > lone_ms(np.array(lengths[name])[[0, -1]]) - 1)
+
+
+@pytest.mark.slow
+def test_a_live_chain_and_its_simulation_give_each_step_the_same_chains(tmp_path):
+    workloads = [
+        {"name": "query", "model": "embed", "rate": 60},
+        {"name": "dense", "model": "embed", "after": "query", "share": "70%"},
+        {"name": "sparse", "model": "rank", "after": "query", "share": "40%"},
+        {"name": "last", "model": "embed", "after": ["dense", "sparse"], "share": "60%"},
+    ]
+    write_profile(profile := tmp_path / "profile.csv", ROWS)
+    layout = [{"type": "l4", "slices": [{"slice": "gpu", "models": [model]}]} for model in ("embed", "rank")]
+    content = {
+        "workloads": [workload | {"length": 8} for workload in workloads],
+        "layouts": {"l": {"gpus": layout}},
+    }
+    (file := tmp_path / "given.yaml").write_text(yaml.safe_dump(content | {"duration": 2, "warmup": 0}))
+    result = migload("run", file, "--emulate", profile, "--processes", 2, "--out", tmp_path / "live")
+    assert (tmp_path / "live" / "summary.json").exists(), result.stderr
+    live = open_run(tmp_path / "live")
+    played = simulation(live.scenario, Profile(ROWS), emulated=True, live=live.manifest).records
+
+    def requests(records, lost):
+        chains = records.take(~np.isin(records.chain_id, lost))
+        return np.array(sorted(zip(chains.workload, chains.chain_id, chains.started_ns, strict=True)))
+
+    # A noisy host may have made a request too late to send.
+    lost = live.records().chain_id[~live.records().ok]
+    ours, theirs = requests(live.records(), lost), requests(played, lost)
+    assert np.array_equal(ours[:, :2], theirs[:, :2]) and ours[:, 2] == pytest.approx(theirs[:, 2], abs=1000)
+    counts = np.bincount(played.workload)
+    assert all(map(within_chance, counts, 120 * np.array([1, 0.7, 0.4, 0.6 * (1 - 0.3 * 0.6)])))

@@ -76,3 +76,18 @@ def test_the_ranges_of_a_plan_on_assumed_times_say_so(tmp_path):
     plan(chain("end_to_end.p99=300ms", {"rate": 20}), Profile(rows), assume={"h100-80gb": "2x"}, out=tmp_path)
     page = (tmp_path / "report.html").read_text()
     assert "95% range (assumed)" in page and "n, end to end" in page
+
+
+def test_branches_share_the_misses_and_each_step_is_sized_for_its_share():
+    rows = [*ROWS, row("o", latency_ms=20), row("p", latency_ms=5)]
+    workloads = [{"model": "m", "rate": 300}, {"model": "n", "after": "m"}]
+    workloads.append({"model": "o", "after": "m", "share": "30%"})
+    workloads.append({"model": "p", "after": ["n", "o"], "share": "50%", "slo": "end_to_end.p90=100ms"})
+    planned = plan(scenario := build_scenario({"workloads": workloads, "duration": 60}), Profile(rows))
+    m, n, o, p = planned.chains[0].budgets_ms.values()
+    assert (n, m + n + p, planned.chains[0].percentiles) == (o, pytest.approx(100), {"n": 95, "o": 95})
+    rates = pytest.approx([300, 300, 90, 150], rel=0.03)
+    assert [planned.models[name].rate for name in "mnop"] == rates
+    assert [planned.traffic[name].mean_rps for name in "mnop"] == rates
+    summary = tried(scenario, planned, rows)
+    assert (summary.verdict, [result.offered_rps for result in summary.workloads.values()]) == ("met", rates)

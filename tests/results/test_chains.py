@@ -1,11 +1,14 @@
 """The figures of chains, from records whose every time is known."""
 
+import re
 from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from migload.load.outcomes import NEVER, ROW, Status
+from migload.load.schedules.shares import picks
+from migload.report.run import write_run_report
 from migload.report.run_sentences import lead
 from migload.results.folder import save_run
 from migload.results.manifest import EndpointInfo, Manifest
@@ -97,3 +100,68 @@ def test_a_later_step_has_the_stages_of_the_first(tmp_path):
     run = chained(tmp_path, "end_to_end.p99=1s", (300, 20), failing=range(1000, 1100), first=stages)
     results = [(s.scheduled, s.attainment, s.verdict) for s in run.summary.workloads["b"].stages]
     assert results == [(500, 1, "met"), (400, 0.8, "missed")]
+
+
+def rag(folder, slo, failing):
+    """Two branches take 30 and 50 ms after a first step of 10, and then a token comes in 100 ms."""
+    workloads = [{"model": "embed", "rate": 100}, *({"model": n, "after": "embed"} for n in ("a", "b"))]
+    workloads.append({"model": "chat", "api": "chat", "after": ["a", "b"], "share": "60%", "slo": slo})
+    ids, parts = np.arange(1000), []
+    broken = [np.isin(ids, own) for own in failing]
+    picked = picks("chat", 0.6, ids.astype(np.uint64))
+    sent = [ids >= 0, ~broken[0], ~broken[0], picked & ~np.any(broken, axis=0)]
+    for step, (at_ms, done_ms) in enumerate([(0, 10), (10, 40), (10, 60), (60, 900)]):
+        rows = np.full(1000, NEVER).astype(ROW)
+        rows["workload"], rows["endpoint"], rows["error"], rows["late_ns"], rows["chain_id"] = (
+            step,
+            0,
+            0,
+            0,
+            ids,
+        )
+        rows["scheduled_ns"] = rows["sent_ns"] = (10 * ids + at_ms) * MS
+        rows["done_ns"], rows["chain_ns"] = (10 * ids + done_ms) * MS, 10 * ids * MS if step else NEVER
+        rows["status"], rows["first_ns"] = (broken[step], NEVER) if step < 3 else (0, (10 * ids + 160) * MS)
+        parts.append(rows[sent[step]])
+    manifest = Manifest(
+        scenario=scenario_content(build_scenario({"workloads": workloads})),
+        endpoints=[EndpointInfo(name="s", url="s:1", models=[w["model"] for w in workloads])],
+        warmup_s=0,
+        duration_s=10,
+        complete=True,
+    )
+    return save_run(folder, manifest, Records.from_rows(np.concatenate(parts))), picked
+
+
+@pytest.mark.parametrize(("limit", "verdict"), [("161ms", "met"), ("159ms", "missed")])
+def test_a_bound_on_the_first_token_counts_from_the_first_step(tmp_path, limit, verdict):
+    run, _ = rag(tmp_path, f"ttft.p95=101ms,end_to_end.ttft.p95={limit}", [[], [], []])
+    assert (run.summary.verdict, run.summary.workloads["chat"].bounds[1].observed_ms) == (verdict, 160)
+
+
+def test_the_wait_for_the_first_token_is_shown_with_no_bound_on_it(tmp_path):
+    run, _ = rag(tmp_path, "p99=1s", [[], [], []])
+    chat = run.summary.workloads["chat"]
+    assert (chat.ttft_ms.p50, chat.end_to_end_ttft_ms.p50, chat.end_to_end_ms.p50) == (100, 160, 900)
+    assert set(run.timeline.chains_ttft["chat"].p99_ms) == {160}
+    write_run_report(run)
+    for name, text in {
+        "summary.md": r"a \+ b .* chat .*\n.*to the first token of chat[ |]*160",
+        "summary.csv": "end_to_end_ttft_p99_ms",
+        "junit.xml": "End to end, first token: P50 160 ms",
+        "report.html": "chat: end to end, first token over time",
+    }.items():
+        assert re.search(text, (tmp_path / name).read_text()), name
+
+
+def test_a_broken_chain_is_one_miss_unless_the_share_would_have_left_it_out(tmp_path):
+    run, picked = rag(tmp_path, "end_to_end.ttft.p50=1s", [range(100), range(100, 300), range(200, 400)])
+    chat = run.summary.workloads["chat"]
+    assert (chat.chain.started, chat.chain.failed) == (picked.sum(), picked[:400].sum())
+    assert chat.attainment == chat.bounds[0].attainment == picked[400:].sum() / picked.sum()
+    assert (run.summary.offered_rps, run.summary.good) == (100, 600)
+
+
+def test_a_total_counts_the_chains_that_no_step_spoilt(tmp_path):
+    run, picked = rag(tmp_path, "end_to_end.ttft.p50=1ms", [range(100), [], []])
+    assert run.summary.good == np.count_nonzero(~picked[100:])

@@ -104,6 +104,28 @@ def test_a_chain_is_overdue_from_its_start_at_whichever_step_it_waits():
     assert page.bounds("p50_ms", "attainment") == [(3000, 1 / 3)]
 
 
+def test_a_chain_counts_once_however_many_of_its_branches_wait_or_fail():
+    branches = [{"model": name, "after": "a"} for name in "bc"]
+    last = {"model": "d", "after": ["b", "c"], "slo": "end_to_end.p50=2s"}
+    page = Page({"model": "a", "rate": 1}, *branches, last)
+    both = rows(2, workload=[1, 2], scheduled=1.1, done=5, chain=1, chain_id=8)
+    page.report(5, rows(1, workload=3, scheduled=0.2, done=0.4, chain=0.1, chain_id=7), waiting=[both])
+    assert page.bounds("attainment") == [(0.5,)]
+    both["status"][0] = Status.ERROR
+    assert page.report(6, both[:1], waiting=[both[1:]]).bounds("attainment")[0] == (0.5,)
+    both["status"][1] = Status.ERROR
+    assert page.report(7, both[1:]).bounds("attainment")[0] == (0.5,)
+
+
+@pytest.mark.parametrize("slo", [None, "end_to_end.ttft.p50=2s"])
+def test_only_the_last_steps_first_token_ends_a_chains_wait(slo):
+    page = Page(CHAT, {"name": "last", "model": "chat", "after": "chat", "slo": slo})
+    early = rows(1, scheduled=4, first=4.1, done=5)
+    page.report(5, waiting=[early, rows(1, workload=1, scheduled=4, first=4.5, done=5, chain=3)])
+    status = page.board.statuses()[-1]
+    assert [own["p50_ms"] for own in (*status["end_to_end"], *status["bounds"])] == [None, 1500]
+
+
 def test_a_run_that_will_be_invalid_says_so_and_why():
     page = Page({"model": "m", "rate": 1, "slo": "p50=5s"})
     page.report(3, rows(20, scheduled=1, sent=2, late=1, done=2.1))

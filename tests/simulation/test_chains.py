@@ -3,8 +3,10 @@ import heapq
 import numpy as np
 import pytest
 
+from migload.load.schedules.shares import picks
 from migload.profiles.curves import Profile
 from migload.scenario.files import build_scenario
+from migload.simulation.batcher.model import Batcher
 from migload.simulation.simulate import simulate
 from support.brute_force import row
 
@@ -82,3 +84,69 @@ def test_steps_that_share_a_slice_slow_each_other_down():
     assert (apart["m"].latency_ms.max, apart["last"].end_to_end_ms.max) == pytest.approx((10, 20))
     # Each chain asks 20 ms of a slice that has 15 for it, so the first step falls behind too.
     assert shared["m"].latency_ms.p50 > 100
+
+
+TOOK_S = {"m": 0.0031, "n": 0.0047, "o": 0.0059}
+
+
+def drawn_steps(seed):
+    random, steps = np.random.default_rng(seed), [{"name": "0", "model": "m", "rate": 45}]
+    for place in range(1, 6):
+        after = random.choice(place, random.integers(1, min(place, 3) + 1), replace=False)
+        share = str(random.choice(["100%", "100%", "70%", "40%"]))
+        model = str(random.choice(list(TOOK_S)))
+        steps.append({"name": str(place), "model": model, "after": list(map(str, after)), "share": share})
+    return steps
+
+
+def played_steps(steps, **keys):
+    models = {step["model"] for step in steps}
+    rows = [row(model, latency_ms=1000 * TOOK_S[model]) for model in models]
+    return played(rows, *steps, layout=[{"slice": "1g", "models": [model]} for model in models], **keys)
+
+
+def check_who_is_sent_what_and_when(steps, records):
+    """One chain after another, by the manual's words."""
+    columns = records.workload, records.chain_id.tolist(), records.scheduled_ns, records.done_ns, records.ok
+    ends = {(str(step), chain): end for step, chain, *end in zip(*columns, strict=True)}
+    assert len(ends) == len(records)
+    earlier = {"0": set()}
+    for step in steps[1:]:
+        name, share = step["name"], float(step["share"][:-1]) / 100
+        earlier[name] = set(step["after"]).union(*(earlier[after] for after in step["after"]))
+        for chain in records.chain_id[records.workload == 0].tolist():
+            before = [ends[other, chain] for other in earlier[name] if (other, chain) in ends]
+            reached = any((after, chain) in ends for after in step["after"])
+            sent = reached and picks(name, share, chain) and all(ok for *_, ok in before)
+            assert ((name, chain) in ends) == sent
+            assert not sent or abs(ends[name, chain][0] - max(done_ns for _, done_ns, _ in before)) <= 1
+
+
+@pytest.mark.parametrize("follows", [True, False])
+@pytest.mark.parametrize("seed", range(8))
+def test_any_chain_sends_each_step_its_requests_even_as_some_time_out(monkeypatch, seed, follows):
+    monkeypatch.setattr(Batcher, "follows", follows)
+    records = played_steps(steps := drawn_steps(seed), duration=6, warmup=0, timeout="12ms").records
+    assert not records.ok.all()
+    check_who_is_sent_what_and_when(steps, records)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_server_takes_the_steps_of_any_chain_in_their_order_of_arrival(seed):
+    records = played_steps(steps := drawn_steps(seed), duration=6, warmup=0).records
+    for model in {step["model"] for step in steps}:
+        own = records.take(np.array([step["model"] == model for step in steps])[records.workload])
+        work_s = TOOK_S[model] * np.arange(len(own))
+        ends_s = np.maximum.accumulate(np.sort(own.scheduled_ns) / 1e9 - work_s) + work_s + TOOK_S[model]
+        assert np.sort(own.done_ns) / 1e9 == pytest.approx(ends_s, abs=1e-8)
+
+
+@pytest.mark.parametrize("rate", [30, 90, 125])
+def test_servers_that_are_played_again_and_again_come_near_those_played_at_once(monkeypatch, rate):
+    again = {"name": "again", "model": "m", "after": "n"}
+    steps, times = [{"model": "m", "rate": rate}, {"model": "n", "after": "m"}, again], []
+    for follows in (True, False):
+        monkeypatch.setattr(Batcher, "follows", follows)
+        whole = played_steps(steps, duration=100).summary().workloads["again"].end_to_end_ms
+        times.append((whole.p50, whole.p99))
+    assert times[1] == pytest.approx(times[0], rel=0.05)

@@ -124,6 +124,23 @@ def test_a_chain_hands_its_answers_from_one_kind_to_the_other_and_back():
     assert not first.shows("gap") and (first.first_ns == -1).all()
 
 
+def test_a_chain_comes_back_to_one_of_its_servers_by_way_of_another_kind():
+    first = CHAT | {"name": "rewrite", "rate": 10, "arrivals": "constant"}
+    given = scenario(first, {"model": "m", "after": "rewrite"}, CHAT | {"after": "m"}, layout=APART)
+    chat = simulate(given, PROFILE).summary().workloads["chat"]
+    assert (chat.end_to_end_ttft_ms.max, chat.end_to_end_ms.max) == pytest.approx((10 + 4 + 1, 10 + 4 + 10))
+
+
+def test_the_last_step_of_a_chain_gets_a_budget_for_its_first_token(tmp_path):
+    chat = CHAT | {"after": "m", "output_tokens": 100, "slo": "end_to_end.ttft.p90=20ms"}
+    result = plan(given := scenario(FIRST | {"rate": 1}, chat), PROFILE, out=tmp_path)
+    (chain,), predicted = result.chains, result.predicted["chat"]
+    assert [chain.budget(step).metric for step in chain.budgets_ms] == ["latency", "ttft"]
+    assert (predicted.end_to_end_ttft_ms.p50, predicted.end_to_end_ms.p50) == pytest.approx((5, 104))
+    assert result.fits and replayed(given, result).verdict == "met"
+    assert "chat, first token" in (tmp_path / "report.html").read_text()
+
+
 def test_a_request_that_it_rejects_ends_its_chain():
     given = scenario(CHAT | {"rate": 50, "output_tokens": 101}, AGAIN, layout=APART)
     chat, again = simulate(given, PROFILE).summary().workloads.values()
@@ -135,7 +152,6 @@ def test_it_is_planned_in_one_fleet_and_one_chain_with_tritons_models():
     given = scenario(FIRST, CHAT | {"after": "m", "slo": "ttft.p95=40ms"}, AGAIN)
     result = plan(given, PROFILE)
     assert result.fits and list(result.chains[0].budgets_ms) == ["m", "chat", "again"]
-    assert [pool.workloads for pool in result.pools.values()] == [["m"], ["again"]]
     limits = {entry.model: entry.max_batch for gpu in result.gpus for entry in gpu.slices}
     assert limits == {"m": 1, "chat": None}
     assert replayed(given, result).verdict == "met"
@@ -146,7 +162,6 @@ def test_it_is_planned_in_one_fleet_and_one_chain_with_tritons_models():
     [
         ([FIRST, CHAT | {"rate": 1}], "1g", "random"),
         ([CHAT | {"rate": 1}], "2x1g", "least-outstanding"),
-        ([FIRST, CHAT | {"after": "m"}, AGAIN], APART, "random"),
     ],
 )
 def test_what_it_cannot_play_together_is_refused(workloads, layout, routing):

@@ -20,7 +20,7 @@ from migload.report.traffic import trace_blocks, trace_sentences
 from migload.results.folder import Run, open_run
 from migload.results.manifest import Manifest
 from migload.results.summary import Figures, Percentiles, Summary, WorkloadResult
-from migload.scenario.slo import END_TO_END_TTFT, METRICS, TOKEN_METRICS
+from migload.scenario.slo import METRICS
 
 _CsvRow = dict[str, object]
 
@@ -256,7 +256,7 @@ def _csv_rows(summary: Summary) -> Iterator[_CsvRow]:
 def _token_cells(workload: WorkloadResult) -> _CsvRow:
     """Only a run with tokens has these columns."""
     cells = workload.model_dump(include={"prompt_tokens", "output_tokens", "output_tokens_per_s"})
-    for metric in (*TOKEN_METRICS, END_TO_END_TTFT):
+    for metric in (name for name, facts in METRICS.items() if facts.tokens):
         times = getattr(workload, f"{metric}_ms")
         cells |= {f"{metric}_p50_ms": times.p50, f"{metric}_p99_ms": times.p99} if times else {}
     return {column: value for column, value in cells.items() if value is not None}

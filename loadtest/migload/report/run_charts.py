@@ -27,9 +27,10 @@ def latency(run: Run, name: str) -> Chart:
 
 
 def end_to_end(run: Run, name: str) -> list[Chart]:
+    by_metric = {END_TO_END: run.timeline.chains, END_TO_END_TTFT: run.timeline.chains_ttft}
     return [
         _percentiles(run, name, f"{name}: {METRICS[metric].label} over time", series[name], metric)
-        for metric, series in ((END_TO_END, run.timeline.chains), (END_TO_END_TTFT, run.timeline.chains_ttft))
+        for metric, series in by_metric.items()
         if name in series
     ]
 

@@ -169,14 +169,11 @@ class WorkloadResult(Figures):
         """By metric, the times that its chains have."""
         if not (chain := self.chain):
             return {}
-        return {
-            metric: ChainTimes(figures, interval_ms, range_ms)
-            for metric, figures, interval_ms, range_ms in (
-                (END_TO_END, self.end_to_end_ms, chain.interval_ms, chain.range_ms),
-                (END_TO_END_TTFT, self.end_to_end_ttft_ms, chain.ttft_interval_ms, chain.ttft_range_ms),
-            )
-            if figures
+        times = {
+            END_TO_END: (self.end_to_end_ms, chain.interval_ms, chain.range_ms),
+            END_TO_END_TTFT: (self.end_to_end_ttft_ms, chain.ttft_interval_ms, chain.ttft_range_ms),
         }
+        return {metric: ChainTimes(own[0], *own[1:]) for metric, own in times.items() if own[0]}
 
 
 class ServerLoad(Record):

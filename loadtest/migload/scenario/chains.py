@@ -22,6 +22,12 @@ def check_chains(workloads: Sequence[Workload]) -> None:
             f"'{name}' comes after '{after}', and no workload has that name."
             + (hint or did_you_mean(after, before.keys() - {name}))
         )
+    chained = {name for w in workloads if w.after for name in (w.name, *w.after)}
+    for workload in (w for w in workloads if w.turns and w.name in chained):
+        raise BadInput(
+            f"'{workload.name}' has 'turns', and a chain has one request at each step. Remove 'turns', and "
+            "count the history in its 'prompt_tokens'."
+        )
     try:
         order = list(TopologicalSorter(before).static_order())
     except CycleError as error:

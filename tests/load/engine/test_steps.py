@@ -75,3 +75,25 @@ def test_a_stall_of_ours_in_the_first_step_makes_the_chain_invalid(endpoints):
 def test_a_closed_loop_can_start_a_chain(endpoints):
     driven = drive(endpoints[0], step("last", "quick", "quick"), {"model": "quick", "concurrency": 2})
     assert driven.result.closed_loop and driven.result.scheduled == driven.summary.workloads["quick"].ok > 2
+
+
+def test_a_step_waits_for_the_branches_that_took_its_chain(endpoints):
+    branches = step("near", "quick", "quick", share="50%"), step("far", "slow", "quick", share="50%")
+    last = step("last", "quick", ["near", "far"])
+    records = drive(endpoints, last, *branches, {"model": "quick", "rate": 200}).records
+    last, near, far, first = (records.take(records.workload == index) for index in range(4))
+    assert records.ok.all() and 0 < len(np.intersect1d(near.chain_id, far.chain_id)) < len(last) < len(first)
+    done_ns = {}
+    for branch in (near, far):
+        for chain, at_ns in zip(branch.chain_id, branch.done_ns, strict=True):
+            done_ns[chain] = max(at_ns, done_ns.get(chain, 0))
+    assert sorted(zip(last.chain_id, last.scheduled_ns, strict=True)) == sorted(done_ns.items())
+
+
+def test_a_branch_that_fails_ends_its_chain_though_the_other_answers(endpoints):
+    branches = step("near", "quick", "quick"), step("far", "slow", "quick", share="50%")
+    last = step("last", "quick", ["near", "far"], slo="end_to_end.p90=1s")
+    driven = drive(endpoints, last, *branches, {"model": "quick", "rate": 200}, timeout="0.25s")
+    *_, far, first = driven.summary.workloads.values()
+    assert far.ok == 0 < far.scheduled <= driven.result.chain.failed
+    assert driven.result.chain.started == first.scheduled == driven.result.ok + driven.result.chain.failed
