@@ -170,7 +170,7 @@ class Slo(Section):
                 "additionalProperties": False,
             }
 
-        whole = group() | {"type": ["object", "string"]}
+        whole: dict[str, Any] = group() | {"type": ["object", "string"]}
         whole["properties"]["max_errors"] = {"type": ["string", "number"]}
         return whole
 

@@ -139,7 +139,9 @@ def _lone_ms(offer: Offer, metric: str, timeout_s: float) -> float:
     """The usual time of a request that has its slice to itself."""
     (workload,) = offer.pool.workloads
     fleet = SimulatedFleet([SimulatedFlow(workload, [0])], [SimulatedServer(offer.slow)], timeout_s)
-    (own,) = fleet.play({workload.name: Schedule(np.arange(_LONE_REQUESTS) * timeout_s)}, 0, Luck()).own
+    (own,) = fleet.play(
+        {workload.name: Schedule(np.linspace(0, _LONE_REQUESTS * timeout_s, _LONE_REQUESTS))}, 0, Luck()
+    ).own
     return float(np.median(own.values_ns(metric))) / NS_PER_MS
 
 
