@@ -40,7 +40,7 @@ class Chains:
             self._ids[name] = first_chain_id(seed, name) + counted
         self._taken = {name: taken(steps, self._ids[steps[0].name]) for name, steps in self._steps.items()}
         self._done_s: dict[str, Floats] = {}
-        """By step, when each chain was through with it: never if it has failed, and at 0 if it was left out."""
+        """By step, when each chain was through with it: never if it failed, and at 0 if left out."""
 
     def steps_before(self, name: str) -> list[str]:
         return [step.name for step in self._steps.get(name, ())][:-1]
