@@ -64,7 +64,7 @@ def tokens_of(workload):
 
 @pytest.fixture(autouse=True)
 def known(monkeypatch):
-    monkeypatch.setattr(kinds, "KINDS", [*kinds.KINDS, Typist])
+    monkeypatch.setattr(kinds, "KINDS", [Typist, *kinds.KINDS])
 
 
 PROFILE = Profile([row("chat", latency_ms=1), row("m", latency_ms=4)])
