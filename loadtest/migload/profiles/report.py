@@ -7,6 +7,7 @@ from pathlib import Path
 from migload.common.wording import count, listing, number, percent, plural
 from migload.profiles.charts import by_slice_size, charts_of, setting_of
 from migload.profiles.rows import CPU, ProfileRow
+from migload.profiles.token_report import fit_warning, token_grids, token_outcome
 from migload.report.blocks import Cell, Grid, Notices, Toned
 from migload.report.page import Page
 from migload.report.terminal import print_grid, say, say_path, say_warnings
@@ -19,7 +20,7 @@ _STATUS_WORDS = {"ok": "ok", "oom": "out of memory", "failed": "failed", "suspec
 
 def describe_point(row: ProfileRow) -> str:
     setting = f" at {setting_of(row)}" if any(setting_of(row)) else ""
-    parts = [f"{_name(row)} on {row.slice}{setting}", f"batch {row.batch}"]
+    parts = [f"{_name(row)} on {row.slice}{setting}", f"{'max_batch' if row.engine else 'batch'} {row.batch}"]
     parts += [f"length {row.length}"] if row.length else []
     return ", ".join(parts + ([f"{row.instances} instances"] if row.instances > 1 else []))
 
@@ -29,16 +30,23 @@ def outcome(row: ProfileRow) -> str:
     if row.status != "ok":
         return f"{_STATUS_WORDS[row.status]}. {row.note}"
     power = f", {number(row.power_w, 'W')}" if row.power_w else ""
+    if row.engine:
+        return token_outcome(row) + power
     return f"{number(row.latency_ms, 'ms')}, {number(row.throughput)} samples/s{power}"
 
 
 def print_profile(
     rows: Sequence[ProfileRow], warnings: Sequence[str], path: Path, report: Path, *, complete: bool = True
 ) -> None:
-    shown = rows if len(rows) <= _MOST_LISTED_ROWS else _fastest(rows, by_slice=False)
+    batched = _batched(rows)
+    shown = batched if len(batched) <= _MOST_LISTED_ROWS else _fastest(batched, by_slice=False)
     if shown:
-        say("" if shown is rows else "Each model's highest throughput:")
+        say("" if shown is batched else "Each model's highest throughput:")
         print_grid(_grid(shown, brief=True))
+        say()
+    for caption, grid in token_grids(rows, brief=True):
+        say(caption)
+        print_grid(grid)
         say()
     say_warnings([*warnings, *_notices(rows)])
     say(_lead(rows, complete), bold=True)
@@ -55,15 +63,22 @@ def write_profile_report(
     groups: dict[tuple[str, str, str], list[ProfileRow]] = defaultdict(list)
     for row in by_slice_size(rows):
         groups[row.model, row.task, row.gpu_type].append(row)
-    for place, ((model, task, gpu_type), own) in enumerate(sorted(groups.items())):
+    for place, ((model, task, gpu_type), group) in enumerate(sorted(groups.items())):
+        own = _batched(group)
         listed = own if len(own) <= _MOST_LISTED_ROWS else _fastest(own, by_slice=True)
         page.section(
             f"{model}: {task} on {'CPU' if gpu_type == CPU else gpu_type}",
-            *(charts_of(own) if place < _MOST_CHARTED_GROUPS else ()),
+            *(block for table in token_grids(group, brief=False) for block in table),
+            *(charts_of(own) if own and place < _MOST_CHARTED_GROUPS else ()),
             None if listed is own else "Each slice's highest throughput. The CSV has every point.",
-            _grid(listed, brief=False),
+            _grid(listed, brief=False) if own else None,
         )
     page.write(path)
+
+
+def _batched(rows: Sequence[ProfileRow]) -> list[ProfileRow]:
+    """Those that no table of token servers shows."""
+    return [row for row in rows if not row.engine or row.status != "ok"]
 
 
 def _name(row: ProfileRow) -> str:
@@ -88,11 +103,13 @@ def _lead(rows: Sequence[ProfileRow], complete: bool) -> str:
 
 
 def _notices(rows: Sequence[ProfileRow]) -> list[str]:
-    """The notes of measured rows. An importer gives its own warnings."""
+    """The notes of measured and of fitted rows. An importer of batch times gives its own warnings."""
     noted: dict[str, list[ProfileRow]] = defaultdict(list)
     for row in rows:
-        if row.note and row.origin != "imported" and row.status != "oom":
+        if row.note and (row.engine or row.origin != "imported") and row.status != "oom":
             noted[row.note].append(row)
+        if warning := fit_warning(row):
+            noted[warning].append(row)
     notices = [
         f"{describe_point(own[0])}{f' and {len(own) - 1} more' if len(own) > 1 else ''}: {note}"
         for note, own in noted.items()

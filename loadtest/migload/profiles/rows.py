@@ -125,6 +125,13 @@ class ProfileRow(BaseModel):
     """What each token of a prompt adds to `transit_ms`, as in tokenizing."""
     fit_error: float | None = Field(default=None, ge=0, le=1)
     """The standard deviation of the fitted speed's error, as a share of that speed."""
+    ttft_p50_error: float | None = None
+    ttft_p99_error: float | None = None
+    tpot_p50_error: float | None = None
+    tpot_p99_error: float | None = None
+    latency_p50_error: float | None = None
+    latency_p99_error: float | None = None
+    """How far above those of the fitted runs these percentiles lie when they are played again, as shares."""
     seen_batch: int | None = Field(default=None, ge=0)
     seen_step_tokens: int | None = Field(default=None, ge=0)
     seen_context_tokens: int | None = Field(default=None, ge=0)
@@ -159,6 +166,7 @@ class ProfileRow(BaseModel):
 
 
 COLUMNS = tuple(ProfileRow.model_fields)
+FIT_ERRORS = {(m, level): f"{m}_p{level}_error" for m in ("ttft", "tpot", "latency") for level in (50, 99)}
 _REQUIRED = ("model", "gpu_type", "slice", "batch", "latency_ms", "origin")
 _UNITS = {"ms": "ms", "w": "W", "mhz": "MHz", "mib": "MiB"}
 _KEYWORDS = (

@@ -165,15 +165,16 @@ def _from_log(path: Path, text: str, max_rows: int) -> Table:
 def _from_json(path: Path, text: str, max_rows: int) -> Table:
     if is_json_lines(text):
         _check_lines(path, text, 1, max_rows)
-        return _from_items(path, *json_rows(path, text))
+        return table_of_items(path, *json_rows(path, text))
     _check_items(path, text, max_rows)
     document = json_document(path, text)
     if found := read_export(path, document):
-        return replace(_from_items(path, "sample", enumerate(found[1], start=1)), export=found[0])
-    return _from_items(path, "item", document_rows(document))
+        return replace(table_of_items(path, "sample", enumerate(found[1], start=1)), export=found[0])
+    return table_of_items(path, "item", document_rows(document))
 
 
-def _from_items(path: Path, word: str, items: Iterator[tuple[int, Any]]) -> Table:
+def table_of_items(path: Path, word: str, items: Iterator[tuple[int, Any]]) -> Table:
+    """JSON values as rows. Each comes with its number, which counts what `word` says."""
     positions: dict[str, int] = {}
     names: dict[str, str] = {}
 

@@ -10,14 +10,17 @@ from migload.common.progress import warn_unused
 from migload.common.wording import listing
 from migload.gpu.catalogue import type_name
 from migload.load.inputs.lengths import lengths_of
+from migload.load.protocols.server_limits import ServerLimits
 from migload.profiles.fit import Observed, fit_rows
 from migload.profiles.rows import CPU, ProfileRow, slice_name
 from migload.results.folder import MANIFEST_NAME, Run, open_run
 from migload.results.summary import EndpointResult
+from migload.studies.profile.token_fitting import LoadedServer, fit_servers, limits_of, with_assumptions
 from migload.telemetry.triton_stats import read_histories
 
 # Rows from different launchers stand for one point, so those columns are not part of the key.
 _POINT = ("model", "gpu_type", "slice", "length", "instances", "power_limit_w", "clock_mhz")
+_SHARED = "Other work shared its slice, and the times include that."
 _NO_STATISTICS = (
     "It needs one Triton's own times by batch size. An ensemble, a load balancer, a simulation and a run of "
     "an earlier migload have none."
@@ -31,16 +34,20 @@ def open_runs(folders: Sequence[Path]) -> list[Run]:
 
 
 def fit_profile(
-    runs: Sequence[Run], gpu_type: str | None = None, slice_: str | None = None
+    runs: Sequence[Run],
+    gpu_type: str | None = None,
+    slice_: str | None = None,
+    given: ServerLimits | None = None,
 ) -> tuple[list[ProfileRow], list[str]]:
-    """`gpu_type` and `slice_` are for servers that do not name theirs."""
+    """`gpu_type`, `slice_` and `given` are for servers that do not name theirs."""
     points: dict[tuple[object, ...], list[tuple[dict[str, Any], Observed, Run]]] = defaultdict(list)
-    warnings: list[str] = []
+    rows, warnings = _token_rows(runs, gpu_type, slice_, given or ServerLimits())
     for run in runs:
         seen = list(_observe(run, gpu_type, slice_))
         for columns, observed in seen:
             points[tuple(columns[name] for name in _POINT)].append((columns, observed, run))
-        if absent := sorted(set(run.scenario.model_names) - {columns["model"] for columns, _ in seen}):
+        batched = {workload.model for workload in run.scenario.workloads if not workload.api}
+        if absent := sorted(batched - {columns["model"] for columns, _ in seen}):
             warnings.append(f"{run.folder} was left out for {listing(absent)}. {_NO_STATISTICS}")
     endpoints = [endpoint for run in runs for endpoint in run.summary.endpoints.values()]
     unused = {
@@ -48,24 +55,75 @@ def fit_profile(
         "--gpu-type": gpu_type and all(endpoint.gpu_type or endpoint.on_cpu for endpoint in endpoints),
     }
     warn_unused(unused, "the runs name their own")
-    rows: list[ProfileRow] = []
+    if given and not rows:
+        warn_unused(
+            {f"--{name.replace('_', '-')}": value for name, value in given}, "no token server is fitted"
+        )
     for own in points.values():
-        columns = own[0][0]
-        if len({(each["origin"], each["backend"]) for each, _, _ in own}) > 1:
-            raise BadInput(
-                f"These runs served '{columns['model']}' in different ways, emulated or on another backend. "
-                "Fit each kind to a profile of its own."
-            )
-        if len({each["model_hash"] for each, _, _ in own} - {""}) > 1:
-            raise BadInput(f"'{columns['model']}' changed between these runs. Give those of one version.")
-        source = f"migload profile fit {listing(list(dict.fromkeys(run.folder.name for *_, run in own)), 3)}"
+        columns = _alike([each for each, _, _ in own], [run for *_, run in own])
         notes = dict.fromkeys(note for each, _, _ in own for note in each["note"])
-        fitted, said = fit_rows([o for _, o, _ in own], columns | {"source": source, "note": " ".join(notes)})
+        fitted, said = fit_rows([o for _, o, _ in own], columns | {"note": " ".join(notes)})
         rows += fitted
         warnings += [f"{columns['model']} on {columns['slice']} {text}" for text in said]
     if not rows:
         raise BadInput(f"These runs give no row of a profile. {' '.join(warnings[:1])}")
     return rows, list(dict.fromkeys(warnings))
+
+
+def _token_rows(
+    runs: Sequence[Run], gpu_type: str | None, slice_: str | None, given: ServerLimits
+) -> tuple[list[ProfileRow], list[str]]:
+    points: dict[tuple[object, ...], list[tuple[dict[str, Any], LoadedServer]]] = defaultdict(list)
+    warnings = []
+    for run in runs:
+        for index, endpoint in enumerate(run.summary.endpoints.values()):
+            loaded = [w for w in run.scenario.workloads if w.api and w.name in endpoint.workloads]
+            if not loaded:
+                continue
+            if fault := (server := LoadedServer.of(run, index)).fault():
+                warnings.append(f"{endpoint.name} of {run.folder} was left out. {fault}")
+                continue
+            settings, note = with_assumptions(limits_of(server, given))
+            note += f" {_SHARED}" * bool(endpoint.sharing)
+            columns = _place(run, endpoint, gpu_type, slice_) | _provenance(run, endpoint, loaded[0].model)
+            columns |= settings | {"note": note.strip()}
+            point = tuple(columns.get(name) for name in (*_POINT, "batch"))
+            if (own := points[point]) and (other := [n for n in settings if own[0][0][n] != settings[n]]):
+                raise BadInput(
+                    f"'{columns['model']}' had another {other[0]} in {run.folder} than in "
+                    f"{own[0][1].run.folder}. Fit each setting to a profile of its own."
+                )
+            own.append((columns, server))
+    rows = []
+    for own in points.values():
+        columns = _alike([each for each, _ in own], [server.run for _, server in own])
+        with prefixed(f"{columns['model']} on {columns['slice']}"):
+            rows.append(fit_servers([server for _, server in own], columns))
+    return rows, warnings
+
+
+def _alike(each: Sequence[dict[str, Any]], runs: Sequence[Run]) -> dict[str, Any]:
+    """The columns of one point, from those of its servers."""
+    model = each[0]["model"]
+    if len({(columns["origin"], columns["backend"]) for columns in each}) > 1:
+        raise BadInput(
+            f"These runs served '{model}' in different ways, emulated or on another backend. "
+            "Fit each kind to a profile of its own."
+        )
+    if len({columns["model_hash"] for columns in each} - {""}) > 1:
+        raise BadInput(f"'{model}' changed between these runs. Give those of one version.")
+    names = list(dict.fromkeys(run.folder.name for run in runs))
+    return each[0] | {"source": f"migload profile fit {listing(names, 3)}"}
+
+
+def _provenance(run: Run, endpoint: EndpointResult, model: str) -> dict[str, Any]:
+    return {
+        "model": model,
+        "origin": run.manifest.origin.kind,
+        "model_hash": " ".join(run.manifest.model_hashes.get(model, ())),
+        "launcher": endpoint.launcher,
+        "backend": endpoint.backend,
+    }
 
 
 def _observe(run: Run, gpu_type: str | None, slice_: str | None) -> Iterator[tuple[dict[str, Any], Observed]]:
@@ -91,16 +149,12 @@ def _observe(run: Run, gpu_type: str | None, slice_: str | None) -> Iterator[tup
             lengths = {length for workload in workloads for length in lengths_of(workload)}
             notes = {
                 "Its inputs had several lengths, so the times hold for that mix alone.": len(lengths) > 1,
-                "Other work shared its slice, and the times include that.": not alone or endpoint.sharing,
+                _SHARED: not alone or endpoint.sharing,
             }
-            columns = _place(run, endpoint, gpu_type, slice_) | {
-                "model": model,
+            columns = _place(run, endpoint, gpu_type, slice_) | _provenance(run, endpoint, model)
+            columns |= {
                 "length": lengths.pop() if len(lengths) == 1 else None,
                 "instances": observed.instances,
-                "origin": run.manifest.origin.kind,
-                "model_hash": " ".join(run.manifest.model_hashes.get(model, ())),
-                "launcher": endpoint.launcher,
-                "backend": endpoint.backend,
                 "note": [note for note, applies in notes.items() if applies],
             }
             yield columns, observed

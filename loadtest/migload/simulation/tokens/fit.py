@@ -1,0 +1,142 @@
+"""A token server's row of a profile, from what its clients saw."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from migload.common.arrays import Floats
+from migload.common.errors import BadInput
+from migload.common.wording import percent, plural
+from migload.load.outcomes import NEVER
+from migload.profiles.requests import SeenRequests
+from migload.profiles.rows import FIT_ERRORS, ProfileRow
+from migload.simulation.tokens.engine import EngineLimits, StepTimes
+from migload.simulation.tokens.fit_coverage import Coverage, check_settings
+from migload.simulation.tokens.fit_replay import Replay
+from migload.simulation.tokens.fit_search import Search, best_of, cheapest
+
+_LEAST_REQUESTS = 20
+# Something that the records do not show is believed only if it takes away this much of the loss.
+_CONVINCING = 0.4
+# Past these, a fit is refused: the error of a median, and the doubt about the time of some work.
+_WORST_ERROR = 0.35
+_WORST_DOUBT = 0.5
+_PARTS = 8
+
+
+def fit_row(
+    runs: Sequence[SeenRequests],
+    columns: dict[str, Any],
+    shared_prefix: int | None = 0,
+    *,
+    whole: bool = True,
+) -> ProfileRow:
+    """`columns` are the row's own, with the engine's settings. Without `steps_ahead`, the fit finds it.
+
+    Where the server did not count its cache hits, prompts share `shared_prefix` tokens. With None the fit
+    finds how many. Unless the runs are `whole`, requests may have come after the last ones in them.
+    """
+    runs = [run for run in runs if run.timed.any()]
+    if (count := sum(int(run.timed.sum()) for run in runs)) < _LEAST_REQUESTS:
+        raise BadInput(
+            f"{plural(count, 'answered request')} cannot settle a server's times. Give {_LEAST_REQUESTS} at "
+            "the least, and better some hundreds: one at a time, and then as many at once as it takes."
+        )
+    limits = EngineLimits.of(ProfileRow(**columns, step_ms=1))
+    coverage = Coverage.of(runs, limits)
+    check_settings(runs, limits, coverage)
+    unknown = columns.get("steps_ahead") is None and limits.engine == "vllm"
+    engines = [limits._replace(steps_ahead=ahead) for ahead in (0, 1)] if unknown else [limits]
+    notes = [columns.get("note", "")]
+    search = best_of(Replay.sampled(runs), engines, shared_prefix or 0)
+    if shared_prefix is None and limits.prefix_cache and any(NEVER in run.cached_tokens for run in runs):
+        other = best_of(search.replay, engines, None)
+        search = cheapest(search, replace(other, shared_prefix=0).descended())
+        if other.loss < (1 - _CONVINCING) * search.loss:
+            search = other
+            notes.append(
+                f"Its times show that about {other.prefix:,} tokens of each prompt came from the prefix "
+                f"cache, so they were not counted as work. To simulate such traffic, give its workload "
+                f"`shared_prefix: {other.prefix}`."
+            )
+    if not whole and (earlier := _before_the_end(runs)):
+        replay = Replay.sampled(earlier)
+        other = best_of(replay, engines, search.prefix)
+        search = cheapest(search, other.on(search.replay).descended())
+        if other.loss < (1 - _CONVINCING) * search.on(replay).loss:
+            search, runs = other, earlier
+            notes.append(
+                "The last answers were slower than these requests explain, as if more had come after them, "
+                "so their ends were left out of the fit."
+            )
+    replay = Replay(runs)
+    played = replay.times_s(search.limits, search.times, search.prefix)
+    errors = _errors(replay, played)
+    doubt = _doubt(search, coverage)
+    fitted = {
+        "steps_ahead": search.limits.steps_ahead,
+        "fit_error": min(1.0, float(np.hypot(doubt, _misfit(replay, played)))),
+        "note": " ".join(filter(None, notes)),
+    }
+    return ProfileRow(**columns | search.times._asdict() | coverage._asdict() | errors | fitted)
+
+
+def slowness(row: ProfileRow, runs: Sequence[SeenRequests]) -> float:
+    """How many times as long as the row says the server's work took in these runs."""
+    if not (runs := [run for run in runs if run.timed.any()]):
+        return 1.0
+    return Search(Replay.sampled(runs), EngineLimits.of(row)).slowness(StepTimes.of(row))
+
+
+def _before_the_end(runs: Sequence[SeenRequests]) -> list[SeenRequests]:
+    """With only those times that no later request could have changed. Empty if too few are left.
+
+    A later request would wait for the first token of every one before it.
+    """
+    earlier = []
+    for run in runs:
+        late = run.done_s > np.fmin(run.first_s, run.done_s).max()
+        earlier.append(replace(run, end_timed=~late))
+    return earlier if sum((run.timed & run.end_timed).sum() for run in earlier) >= _PARTS else []
+
+
+def _errors(replay: Replay, played: dict[str, Floats]) -> dict[str, float]:
+    """Of the percentiles of all runs together, as shares."""
+    errors, seen = {}, replay.seen.times_s()
+    for (metric, level), column in FIT_ERRORS.items():
+        if (rows := seen[metric] > 0).any():
+            ours, theirs = (
+                np.percentile(s[metric][rows], level, method="inverted_cdf") for s in (played, seen)
+            )
+            errors[column] = error = float(ours / theirs - 1)
+            if not np.isfinite(error) or (level == 50 and abs(np.log1p(error)) > np.log1p(_WORST_ERROR)):
+                raise BadInput(
+                    f"No engine with these settings gives these times: the best is {percent(abs(error), 0)} "
+                    f"off at the P{level} of {metric}. Check the engine's settings, and that these are all "
+                    "the requests of one server, from an idle start."
+                )
+    return errors
+
+
+def _doubt(search: Search, coverage: Coverage) -> float:
+    """What the data leaves open about the time of each kind of work, within the loads that it covers."""
+    probes = coverage.probes(search.replay.seen)
+    doubts = search.doubts(lambda times: np.array([probe.busy_s(search.limits, times) for probe in probes]))
+    if (worst := doubts.max()) > _WORST_DOUBT:
+        work = probes[doubts.argmax()].work
+        raise BadInput(
+            f"These requests leave the time of {work} open by {percent(worst, 0)}. Add such a load."
+        )
+    return float(np.sqrt(np.mean(doubts**2)))
+
+
+def _misfit(replay: Replay, played: dict[str, Floats]) -> float:
+    """How far the fitted speed lies from that of each part of the runs. Waiting would magnify it."""
+    seen = replay.seen.times_s()
+    metric = "tpot" if (seen["tpot"] > 0).sum() >= _PARTS else "latency"
+    rows = np.flatnonzero(seen[metric] > 0)
+    rows = rows[np.argsort(replay.seen.at_s[rows])]
+    parts = np.array_split(np.log(played[metric][rows] / seen[metric][rows]), _PARTS)
+    return float(np.sqrt(np.mean([np.median(part) ** 2 for part in parts])))

@@ -1,0 +1,104 @@
+"""How far observed runs took a server, and whether its stated settings allow that."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from migload.common.arrays import Floats
+from migload.common.errors import BadInput
+from migload.profiles.requests import SeenRequests, open_at
+from migload.simulation.tokens.engine import EngineLimits, StepTimes
+from migload.simulation.tokens.playing import TokenRequests, play
+
+# A load counts as seen if this many requests met it.
+_WITNESSES = 3
+# Other traffic is taken to have lengths this many times smaller.
+_SHORTER = 4
+
+
+class WorkProbe(NamedTuple):
+    """Equal requests that come together."""
+
+    work: str
+    requests: int
+    prompt_tokens: int
+    output_tokens: int
+
+    def busy_s(self, limits: EngineLimits, times: StepTimes) -> float:
+        asked = TokenRequests(np.zeros(self.requests), self.prompt_tokens, self.output_tokens)
+        return play(EngineLimits(*limits[:3]), times, asked).busy_s[0]
+
+
+class Coverage(NamedTuple):
+    """The columns of a `ProfileRow` with these names."""
+
+    seen_batch: int
+    seen_step_tokens: int
+    seen_context_tokens: int
+    seen_prompt_tokens: int
+
+    @classmethod
+    def of(cls, runs: Sequence[SeenRequests], limits: EngineLimits) -> Self:
+        batches, tokens, contexts = [], [], []
+        for run in runs:
+            first_s = np.fmin(run.first_s, run.done_s)
+            streams = run.output_tokens > 1
+            starts_s = np.where(streams, first_s, run.at_s)
+            middles_s = ((starts_s + run.done_s) / 2)[run.timed]
+            new = run.prompt_tokens - np.maximum(run.cached_tokens, 0)
+            batches.append(open_at(middles_s, starts_s, run.done_s))
+            contexts.append(
+                open_at(middles_s, starts_s, run.done_s, run.prompt_tokens + run.output_tokens // 2)
+            )
+            tokens.append(open_at(run.at_s[run.timed], run.at_s, first_s, new))
+        longest = max(int(run.prompt_tokens[run.timed].max()) for run in runs)
+        batch = min(_reached(batches), limits.max_batch)
+        return cls(
+            batch,
+            min(max(_reached(tokens), longest, batch), limits.max_batch_tokens),
+            min(max(_reached(contexts), longest), limits.kv_tokens),
+            longest,
+        )
+
+    def probes(self, seen: SeenRequests) -> list[WorkProbe]:
+        """Work like that of `seen`, and other work that it covers."""
+        prompt, output = (int(np.mean(tokens)) for tokens in (seen.prompt_tokens, seen.output_tokens))
+        batch = max(1, min(self.seen_batch, self.seen_context_tokens // prompt))
+        probes = [
+            WorkProbe("many requests at once", batch, prompt, output),
+            WorkProbe("many short prompts at once", self.seen_batch, -(-prompt // _SHORTER), output),
+            WorkProbe("many short answers at once", batch, prompt, -(-output // _SHORTER)),
+            WorkProbe("one request at a time", 1, prompt, output),
+        ]
+        return list({probe[1:]: probe for probe in reversed(probes)}.values())
+
+
+def check_settings(runs: Sequence[SeenRequests], limits: EngineLimits, coverage: Coverage) -> None:
+    longest = max(int((run.prompt_tokens + run.output_tokens).max()) for run in runs)
+    if longest > limits.longest:
+        raise BadInput(
+            f"A request had {longest:,} tokens, and these settings have room for {limits.longest:,}. "
+            "Check --kv-tokens, which counts tokens and not blocks."
+        )
+    if (streams := _reached(list(map(_streams, runs)))) > limits.max_batch:
+        raise BadInput(
+            f"{streams:,} answers streamed at once, so the server's limit is not {limits.max_batch:,}. Give "
+            "its own as --max-batch. If they came from several replicas, give each one's requests apart."
+        )
+    if coverage.seen_batch < min(2, limits.max_batch):
+        raise BadInput(
+            "These requests ran one at a time, so they do not show what a batch costs. Add a load with as "
+            "many at once as the server is to take."
+        )
+
+
+def _streams(run: SeenRequests) -> Floats:
+    """Only the middle half of each answer counts, since a client may read two ends in either order."""
+    run = run.take(run.timed & (run.output_tokens > 1))
+    quarter_s = (run.done_s - run.first_s) / 4
+    return open_at(run.first_s + 2 * quarter_s, run.first_s + quarter_s, run.done_s - quarter_s)
+
+
+def _reached(levels: Sequence[Floats]) -> int:
+    return int(np.sort(np.concatenate([np.zeros(_WITNESSES), *levels]))[-_WITNESSES])
