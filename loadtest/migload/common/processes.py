@@ -7,8 +7,9 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any, Self
 
 from migload.common.errors import CannotMeasure
 from migload.common.signals import shielded
@@ -29,7 +30,7 @@ fi
 _promised: deque[int] = deque(maxlen=1500)
 
 
-class Child(AbstractContextManager["Child"]):
+class Child:
     """A command in a process group of its own. `cleanup` is a command to run once the group has ended."""
 
     def __init__(
@@ -91,6 +92,9 @@ class Child(AbstractContextManager["Child"]):
             self.process.wait()
             self._keeper.communicate(b"\n")
 
+    def __enter__(self) -> Self:
+        return self
+
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
@@ -143,3 +147,20 @@ def own_command() -> list[str]:
 
 def usable_cpus() -> list[int]:
     return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = (
+        ", by a person, a scheduler, or the kernel if memory ran short" if -status == signal.SIGKILL else ""
+    )
+    return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+
+
+def answer_of(argv: Sequence[str], timeout_s: float, **options: Any) -> str | None:
+    """What a command prints, or None if it is missing, fails or takes too long."""
+    with suppress(OSError, subprocess.SubprocessError):
+        done = subprocess.run(argv, capture_output=True, text=True, timeout=timeout_s, check=True, **options)
+        return str(done.stdout)
+    return None

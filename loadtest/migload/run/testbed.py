@@ -101,9 +101,7 @@ class Testbed:
         job = self.targets.job(scenario, duration_s)
         steps = plan_steps(scenario.preemption, self.servers) if scenario.preemption else []
         manifest = self._manifest(scenario, duration_s, looks, job.transport)
-        resources = RunResources(
-            self.meter, manifest.origin, self.servers, steps, self.options.quiet, bool(channel)
-        )
+        resources = RunResources(self.meter, self.servers, steps, self.options.quiet, bool(channel))
         if not self.options.quiet:
             span = f"{'up to ' * bool(watch)}{duration_s:.4g} s" if duration_s else "as long as Locust runs"
             progress.note(f"Warming up for {scenario.warmup:g} s, then measuring for {span} ...")
@@ -113,7 +111,7 @@ class Testbed:
             with ExitStack() as stack:
                 channel = channel or self.locust.channel(self._spare_cpus())
                 stack.enter_context(self.meter.record(run.folder))
-                session = Session(channel, run, scenario, duration_s, resources, watch, guard)
+                session = Session(channel, run, scenario, resources, watch, guard)
                 labels = [(load_protocol(flow.protocol).label, flow.name) for flow in job.flows]
                 try:
                     session.prepare(Prepare(job.model_dump(), labels, job.warmup_s))
@@ -124,7 +122,7 @@ class Testbed:
                 stack.enter_context(watching_steal(warnings))
                 counters = triton_stats.recording(run.folder, self.targets.statistics())
                 session.run(stack.enter_context(counters))
-                warnings += self.targets.losses()
+                warnings += self.targets.regions.losses() if self.targets.regions else []
         finally:
             if not run.whole:
                 self.locust.close()
@@ -148,7 +146,7 @@ class Testbed:
             raise CannotMeasure(f"A server stopped answering before the load began. {error}") from None
 
     def _spare_cpus(self) -> list[int] | None:
-        taken = {cpu for server in self.servers for cpu in server.cpus or ()} | self.neighbours.cpus
+        taken = {cpu for where in self.fleet.slices for cpu in where.cpus or ()} if self.fleet else None
         return [cpu for cpu in usable_cpus() if cpu not in taken] if taken else None
 
     def _from_repository(self, scenario: Scenario) -> list[str]:
@@ -220,8 +218,9 @@ def open_testbed(
         servers = fleet.servers if fleet else []
         endpoints = started_endpoints(fleet) if fleet else given_endpoints(scenario)
         targets = stack.enter_context(Targets(scenario, endpoints, servers))
-        for place, server in enumerate(servers):
-            server.after_restart = partial(targets.restore, place)
+        if fleet and targets.regions:
+            for place, server in enumerate(fleet.servers):
+                server.after_restart = partial(targets.regions.restore, place)
         with progress.step("Sending a first request to each model"):
             targets.probe(scenario)
         if fleet and fleet.gpus:

@@ -16,7 +16,9 @@ from migload.models.entries import Entry
 from migload.scenario.protocols import DEFAULT_PROTOCOL
 from migload.scenario.servers import ServerSpec
 from migload.serving import docker, embedded
+from migload.serving.layout import Slice
 from migload.serving.logs import find_cause
+from migload.telemetry.tenants import container_pid
 
 EMULATED_BACKEND = "emulated"
 _OUR_BACKENDS = {ONNX_BACKEND: "onnx_runtime.py", EMULATED_BACKEND: "emulated.py"}
@@ -30,11 +32,9 @@ class Recipe:
     launcher: "Launcher"
     entries: Sequence[Entry]
     log: Path
-    env: Mapping[str, str] = field(default_factory=dict)
-    """With `cpus`, what confines a process to the slice."""
+    where: Slice
     args: Sequence[str] = ()
     http: bool = False
-    cpus: tuple[int, ...] | None = None
     port: int | None = None
     """By default, a free one."""
     shared_memory: bool = False
@@ -106,7 +106,7 @@ class Launcher(ABC):
 
     def server_pid(self, launch: Launch, child_pid: int) -> int | None:
         """The process under which the server's own processes run."""
-        return docker.container_pid(launch.token) if self.image else child_pid
+        return container_pid(launch.token) if self.image else child_pid
 
     def url(self, port: int) -> str:
         return f"{docker.LOOPBACK}:{port}"
@@ -162,10 +162,13 @@ class Embedded(Launcher):
             f"--cache-directory={server / 'caches'}",
             *launch.triton_args(),
         ]
-        if all(entry.backend == EMULATED_BACKEND for entry in launch.recipe.entries):
-            # Completing a configuration starts one more Python for each model.
+        entries = launch.recipe.entries
+        sides = [side for entry in entries for side in (entry.config.input, entry.config.output)]
+        declared = all(sides) and all(tensor.dims and tensor.data_type for side in sides for tensor in side)
+        if declared and not any(entry.backend == "python" for entry in entries):
+            # Completing a configuration starts one more Python for each model, and waits a second for it.
             argv.append("--disable-auto-complete-config")
-        return Command(argv, embedded.stub_environment() | dict(launch.recipe.env))
+        return Command(argv, embedded.stub_environment() | dict(launch.recipe.where.env))
 
 
 class Local(Launcher):
@@ -178,7 +181,7 @@ class Local(Launcher):
             )
 
     def command(self, launch: Launch) -> Command:
-        return Command(["tritonserver", *launch.triton_args()], launch.recipe.env)
+        return Command(["tritonserver", *launch.triton_args()], launch.recipe.where.env)
 
 
 class Docker(Launcher):
@@ -190,7 +193,7 @@ class Docker(Launcher):
 
     def command(self, launch: Launch) -> Command:
         recipe, ports = launch.recipe, [port for port in (launch.port, launch.http_port) if port]
-        argv = docker.run_command(launch.token, recipe.env, recipe.cpus, ports, host_ipc=recipe.shared_memory)
+        argv = docker.run_command(launch.token, recipe.where, ports, host_ipc=recipe.shared_memory)
         for folder in (launch.workspace, *(entry.folder for entry in recipe.entries if entry.folder)):
             argv += docker.mount_flags(folder, readonly=True)
         argv += [self.image.name, "tritonserver", *launch.triton_args(docker.listening_address())]

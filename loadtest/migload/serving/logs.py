@@ -1,10 +1,8 @@
 """What a Triton log says of why the server failed."""
 
 import re
-import signal
 
 from migload.gpu.faults import find_fault
-from migload.serving.docker import docker_cause
 
 _PREFIX = re.compile(r'^[IWEF]\d{4} [\d:.]+ +\d+ [\w.]+:\d+\] "?|"$')
 _LOAD_FAILURE = re.compile(
@@ -22,19 +20,8 @@ def port_taken(log: str) -> bool:
     return any(sign in log for sign in ("already in use", "port is already allocated", "couldn't bind"))
 
 
-def describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    hint = (
-        ", by a person, a scheduler, or the kernel if memory ran short" if -status == signal.SIGKILL else ""
-    )
-    return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
-
-
 def find_cause(log: str) -> str | None:
     """The first model that failed to load, or else the last error."""
-    if known := docker_cause(log):
-        return known
     lines = [line for line in log.splitlines() if line.strip() and not _NOISE.search(line)]
     for line in lines:
         if failure := _LOAD_FAILURE.search(_message(line)):

@@ -17,7 +17,7 @@ from migload.cli.checkup.diagnosis import Diagnosis
 from migload.common.errors import MigloadError
 from migload.gpu.faults import GpuFault, find_fault
 from migload.gpu.partition import partition
-from migload.load.protocols.grpc.single import infer_arrays
+from migload.load.protocols.grpc.client import infer_arrays
 from migload.scenario.files import build_scenario
 from migload.serving.fleet import FleetOptions, start_fleet
 
@@ -70,8 +70,8 @@ def _through_triton(slices: dict[str, str], embedded: bool) -> Iterator[Diagnosi
         shutil.copyfile(_GRAPH, version / "model.onnx")
         try:
             with start_fleet(scenario, None, Path(folder, "logs"), FleetOptions()) as fleet:
-                for server, where in zip(fleet.servers, fleet.slices, strict=True):
-                    name = f"onnxruntime on {labels[where.uuid or '']}"
+                for server in fleet.servers:
+                    name = f"onnxruntime on {labels[server.where.uuid or '']}"
                     try:
                         yield _checked(name, server.url, server.launcher)
                     except MigloadError as error:

@@ -17,7 +17,7 @@ from migload.results.folder import Run
 from migload.results.summary import Verdict
 from migload.run.options import RunOptions
 from migload.run.testbed import open_testbed
-from migload.run.training import WARM_UP_STEPS, Trainer, start_trainer, training_spec
+from migload.run.training import WARM_UP_STEPS, Trainer, training_spec
 from migload.scenario.layout import Neighbour
 from migload.scenario.schema import Scenario
 from migload.scenario.slo import precedence
@@ -67,7 +67,7 @@ def training_trials(
     spec, logs = training_spec(scenario, job.train), study.folder / "logs"
     with reserve_slices(plan_slices(scenario, layout), logs, yes=yes) as held, ExitStack() as stack:
         with step(f"Starting the training of {job.train}"):
-            trainers = [stack.enter_context(start_trainer(job.train, spec, s, logs)) for s in held.slices]
+            trainers = [stack.enter_context(Trainer(job.train, spec, s, logs)) for s in held.slices]
             for trainer in trainers:
                 trainer.train(job.batch, job.length)
             for trainer in trainers:
@@ -146,8 +146,7 @@ def _verdict(run: Run) -> Verdict:
     summary, scenario = run.summary, run.scenario
     if not summary.complete:
         return "invalid"
-    measured = run.records().between(*summary.window_s)
-    overloaded = overload(scenario.workloads, measured, summary.duration_s, steady=is_steady(scenario))
+    overloaded = overload(scenario.workloads, run.measured(), summary.duration_s, steady=is_steady(scenario))
     unsustained = not run.manifest.faults and any(result.unsustained for result in summary.workloads.values())
     return "missed" if unsustained or (overloaded and summary.verdict == "met") else summary.verdict
 
