@@ -107,7 +107,8 @@ def _evidence(name: str, workload: WorkloadResult) -> str:
         return f"{percent(failed / max(1, workload.scheduled))} of the requests to {name} failed"
     if not workload.bounds:
         return f"{percent(workload.ok / max(1, workload.scheduled))} of the requests to {name} succeeded"
-    return _against(name, max(broken or workload.bounds, key=lambda bound: bound.percentile))
+    bounds = broken or workload.bounds
+    return _against(name, max(bounds, key=lambda bound: (bound.percentile, METRICS[bound.metric].of_chain)))
 
 
 def _against(name: str, bound: BoundResult) -> str:

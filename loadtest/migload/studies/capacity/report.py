@@ -15,6 +15,7 @@ from migload.report.terminal import print_grids
 from migload.report.traffic import trace_blocks
 from migload.results.summary import Percentiles
 from migload.scenario.files import stored_scenario
+from migload.scenario.slo import CHAIN_METRICS, METRICS
 from migload.studies.capacity import report_parts as parts
 from migload.studies.capacity.answer import sizing_sentence
 from migload.studies.capacity.charts import MOST_CHARTED_WORKLOADS, goodput_chart, latency_charts
@@ -26,13 +27,16 @@ from migload.studies.trial import Trial, WorkloadPoint
 def write_capacity_report(study: CapacityStudy, folder: Path) -> None:
     _page(study).write(folder / "report.html", folder / "capacity.md")
     figures = ("offered_rps", "goodput_rps", "attainment", "p50_ms", "p99_ms", "verdict")
+    points = [point for trial in study.trials for point in trial.workloads.values()]
+    whole = [metric for metric in CHAIN_METRICS if any(_p99_ms(point, metric) for point in points)]
     write_csv(
         folder / "capacity.csv",
-        ["format", "trial", "purpose", "total_rps", "duration_s", "workload", *figures, "origin"],
+        ["format", "trial", "purpose", "total_rps", "duration_s", "workload", *figures, "origin"]
+        + [f"{metric}_p99_ms" for metric in whole],
         (
             [study.format, at, trial.purpose, trial.rps, trial.duration_s, name]
             + [getattr(point, figure) for figure in figures]
-            + [str(study.origin)]
+            + [str(study.origin), *(_p99_ms(point, metric) for metric in whole)]
             for at, trial in enumerate(study.trials, 1)
             for name, point in trial.workloads.items()
         ),
@@ -44,7 +48,7 @@ def write_capacity_report(study: CapacityStudy, folder: Path) -> None:
 
 
 def print_capacity(study: CapacityStudy, folder: Path) -> None:
-    print_grids(_sweep(study), _mix(study), parts.interference_grid({"": study.interference}))
+    print_grids(_sweep(study), _mix(study), _chains(study), parts.interference_grid({"": study.interference}))
     sizing = [sizing_sentence(study.sizing)] if study.sizing else []
     parts.print_ending(study, _tone(study), folder, *sizing)
 
@@ -67,7 +71,7 @@ def _page(study: CapacityStudy) -> Page:
     )
     page.section("Latency against load", _sweep(study))
     page.section("Traces", *trace_blocks(study.traffic))
-    page.section("The traffic mix at capacity", _mix(study))
+    page.section("The traffic mix at capacity", _mix(study), _chains(study))
     page.section("Servers", *gpu_bars(study.endpoints))
     if study.trials:
         trials = {study.layout or "trials": study.trials}
@@ -110,6 +114,24 @@ def _mix(study: CapacityStudy) -> Grid:
         if study.scale and len(study.workload_rps) > 1
     ]
     return Grid(["Workload", "Scenario\nrequests/s", "At capacity\nrequests/s", ""], rows)
+
+
+def _p99_ms(point: WorkloadPoint, metric: str) -> float | None:
+    times: Percentiles | None = getattr(point, f"{metric}_ms")
+    return times.p99 if times else None
+
+
+def _chains(study: CapacityStudy) -> Grid:
+    """In the busiest trial that passed. A sweep has them for every load."""
+    passed = [trial for trial in study.trials if trial.passed and trial.is_evidence and not study.rates]
+    return Grid.of(
+        {f"At {number(trial.rps, '/s')}": f"{name}, {METRICS[metric].label}"}
+        | {"P50\nms": number(times.p50), "P99\nms": number(times.p99)}
+        for trial in sorted(passed, key=lambda trial: trial.rps)[-1:]
+        for name, point in trial.workloads.items()
+        for metric in CHAIN_METRICS
+        if (times := getattr(point, f"{metric}_ms"))
+    )
 
 
 def _sweep(study: CapacityStudy) -> Grid:
