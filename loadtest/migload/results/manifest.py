@@ -7,6 +7,7 @@ from pydantic import Field
 from migload.common.files import Document, Record
 from migload.common.warning_codes import Warned
 from migload.load.inputs.understood import InputsUnderstood
+from migload.load.protocols.server_limits import ServerLimits
 from migload.load.schedules.description import TrafficSummary
 from migload.scenario.protocols import DEFAULT_PROTOCOL
 from migload.scenario.takers import takes
@@ -54,6 +55,8 @@ class EndpointInfo(Record):
     triton_version: str | None = None
     product: str | None = None
     """What it is, if it is not Triton."""
+    limits: ServerLimits | None = None
+    """For a token server."""
     behind: list[UpstreamInfo] = Field(default_factory=list)
     """Empty unless it is a router."""
 
@@ -86,6 +89,7 @@ class PredictedRange(Record):
     one_verdict: bool
     """The SLO is met throughout the range, or missed throughout."""
     end_to_end_ms: dict[str, tuple[float, float]] | None = None
+    end_to_end_ttft_ms: dict[str, tuple[float, float]] | None = None
     origin: Literal["measured", "assumed"] = "measured"
     """Assumed where the profile shows no drift."""
 

@@ -1,7 +1,7 @@
 """The servers of a run as a client sees them: which models they hold, and what to send to those."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -20,8 +20,10 @@ from migload.load.protocols.base import Refused, load_protocol
 from migload.load.protocols.kserve.sharing import SharedRegions, Sharer
 from migload.load.protocols.places import Places
 from migload.load.protocols.retries import Unanswered, persist
+from migload.load.protocols.server_limits import Startup
 from migload.load.schedules.rows import with_distinct_rows
 from migload.load.schedules.schedule import arrival_plan, stream_seed
+from migload.load.schedules.shares import first_chain_id
 from migload.results.manifest import EndpointInfo
 from migload.run.discovery import discover
 from migload.run.reaching import reach
@@ -30,6 +32,7 @@ from migload.scenario.limits import check_pair_count
 from migload.scenario.protocols import PROTOCOLS
 from migload.scenario.schema import Scenario
 from migload.scenario.workload import Sequences, Workload
+from migload.serving.server import Server
 from migload.serving.warmup import WarmupTraffic
 from migload.telemetry.tenants import on_this_host
 from migload.telemetry.triton_stats import StatsSource
@@ -40,7 +43,10 @@ _CACHE_FLAGS = ("--cache-config", "--response-cache-byte-size")
 
 
 class Targets(ExitStack):
-    def __init__(self, scenario: Scenario, endpoints: list[EndpointInfo]) -> None:
+    def __init__(
+        self, scenario: Scenario, endpoints: list[EndpointInfo], started: Sequence[Server] = ()
+    ) -> None:
+        """`started` are the endpoints' servers, if they are migload's."""
         super().__init__()
         self.endpoints = endpoints
         self.regions: SharedRegions | None = None
@@ -59,6 +65,8 @@ class Targets(ExitStack):
             self._models = discover(scenario, endpoints, self._clients)
             for address, client in zip(self._addresses, self._clients, strict=True):
                 address.package = client.package()
+            for place, (endpoint, client) in enumerate(zip(endpoints, self._clients, strict=True)):
+                endpoint.limits = client.limits(started[place].startup() if started else Startup())
             self._check_caches(scenario)
             self._several_hosts = {
                 endpoint.name
@@ -211,7 +219,9 @@ class Targets(ExitStack):
             routing_seed=stream_seed(scenario.seed, workload.name, "routing"),
             arrivals=arrival_plan(workload, scenario.seed) if scheduled else None,
             concurrency=workload.concurrency or 0,
-            after=workload.after,
+            after=list(workload.after),
+            share=workload.share,
+            first_chain_id=first_chain_id(scenario.seed, workload.name),
             patience_s=max((bound.limit_s for bound in bounds), default=None),
             stream=workload.stream,
             decoupled=model.decoupled,

@@ -215,9 +215,9 @@ def open_testbed(
         if fleet_options:
             fleet = stack.enter_context(start_fleet(scenario, layout_name, log_folder, fleet_options))
             scenario = fleet.factory.adapt(scenario)
-        targets = stack.enter_context(
-            Targets(scenario, started_endpoints(fleet) if fleet else given_endpoints(scenario))
-        )
+        servers = fleet.servers if fleet else []
+        endpoints = started_endpoints(fleet) if fleet else given_endpoints(scenario)
+        targets = stack.enter_context(Targets(scenario, endpoints, servers))
         if fleet and targets.regions:
             for place, server in enumerate(fleet.servers):
                 server.after_restart = partial(targets.regions.restore, place)

@@ -6,6 +6,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     JsonValue,
+    PlainSerializer,
     StrictBool,
     StrictFloat,
     StrictInt,
@@ -27,10 +28,14 @@ from migload.scenario.fields import (
     Names,
     OneOrMany,
     Rate,
+    Seconds,
     Section,
+    Share,
     is_stored,
 )
-from migload.scenario.slo import Bound, Slo
+from migload.scenario.slo import CHAIN_METRICS, METRICS, Bound, Slo, is_slo_key
+
+MAX_TURNS = 1000
 
 Routing = Annotated[Literal["round-robin", "random", "least-outstanding"], AnyCase]
 Api = Literal["chat", "completions", "embeddings", "rerank"]
@@ -40,6 +45,13 @@ Datatype = Literal[
 ]  # fmt: skip
 Parameters = dict[
     Name, StrictBool | Annotated[StrictInt, Field(ge=-(2**63), lt=2**63)] | StrictFloat | StrictStr
+]
+
+# A lone name is written as it is read, with no list around it.
+Steps = Annotated[
+    Names,
+    BeforeValidator(lambda names: () if names is None else names),
+    PlainSerializer(lambda names: names[0] if len(names) == 1 else list(names)),
 ]
 
 
@@ -67,12 +79,12 @@ class Length(Section):
 
     @model_validator(mode="after")
     def _one_distribution(self) -> Self:
-        keys = [key for key in type(self).model_fields if key != "max"]
-        if sum(bool(getattr(self, key)) for key in keys) != 1:
-            raise BadInput(f"Give a number, or one of {listing([repr(key) for key in keys])}.")
-        if self.uniform and self.uniform[0] > self.uniform[1]:
-            raise BadInput("'uniform' takes the shortest length first. Swap the two.")
+        _check_distribution(self, "a number")
         return self
+
+    @property
+    def longest(self) -> int:
+        return self.lognormal.max if self.lognormal else max(self.uniform or self.choice)
 
 
 class TokenLength(Length):
@@ -91,6 +103,56 @@ class TokenLength(Length):
         if self.max and not self.column:
             raise BadInput("'max' caps the values of a 'column'. Remove it.")
         return self
+
+
+class Turns(Length):
+    """A number of turns, a distribution of them, or `all` those of each conversation in `data`."""
+
+    all: bool = False
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return {"all": True} if value.strip().lower() == "all" else {"choice": [value]}
+        return super().expand(value)
+
+    @model_validator(mode="after")
+    def _within_limit(self) -> Self:
+        if not self.all and self.longest > MAX_TURNS:
+            raise BadInput(f"A session can have {MAX_TURNS:,} turns at most. Give it fewer.")
+        return self
+
+
+class LognormalTime(Section):
+    median: Seconds = Field(gt=0)
+    sigma: float = Field(ge=0)
+    max: Seconds
+
+
+class Think(Section):
+    """A time, or a distribution of times."""
+
+    uniform: tuple[Seconds, Seconds] | None = None
+    """The shortest and the longest time."""
+    choice: tuple[Seconds, ...] = ()
+    lognormal: LognormalTime | None = None
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {"choice": [value]} if isinstance(value, str | int | float) else value
+
+    @model_validator(mode="after")
+    def _one_distribution(self) -> Self:
+        _check_distribution(self, "a time, such as 5s")
+        return self
+
+
+def _check_distribution(given: Length | Think, plain: str) -> None:
+    keys = [key for key in type(given).model_fields if key != "max"]
+    if sum(bool(getattr(given, key)) for key in keys) != 1:
+        raise BadInput(f"Give {plain}, or one of {listing([repr(key) for key in keys])}.")
+    if given.uniform and given.uniform[0] > given.uniform[1]:
+        raise BadInput("'uniform' takes the shortest length first. Swap the two.")
 
 
 class SharedPrefix(Section):
@@ -157,12 +219,14 @@ class Workload(Section):
     """By default, the model's."""
     version: str = ""
     rate: Rate | None = Field(default=None, gt=0)
-    """Requests a second in total, however many users or workers there are."""
+    """Requests a second in total, however many users or workers there are. With `turns`, sessions."""
     rate_per_user: Rate | None = Field(default=None, gt=0)
     concurrency: Count | None = None
     """A closed loop with this many requests in flight."""
-    after: Name | None = None
-    """In place of a rate: one request for each answer of this workload."""
+    after: Steps = ()
+    """In place of a rate: a request for each answer of this workload, or once all of these have answered."""
+    share: Share = Field(default=1.0, gt=0)
+    """With `after`: how many of the requests that reach it are sent."""
     arrivals: Arrivals = Field(default_factory=Arrivals)
     slo: Slo | None = None
     routing: Routing | None = None
@@ -196,6 +260,10 @@ class Workload(Section):
     """By default, the trace's own, or else 128."""
     ignore_eos: bool = True
     """False lets an answer end before `output_tokens`."""
+    turns: Turns | None = None
+    """Each arrival begins a session of this many requests. Each carries the history of those before it."""
+    think: Think | None = None
+    """From an answer's end to the next turn. By default, no time."""
     shared_prefix: SharedPrefix | None = None
     verbatim: bool | None = None
     """Send `data` with no random number in front. By default, only for embeddings and rerank."""
@@ -204,6 +272,8 @@ class Workload(Section):
 
     @classmethod
     def expand(cls, value: Any) -> Any:
+        for key in filter(is_slo_key, value) if isinstance(value, dict) else ():
+            raise BadInput(f"'{key}' is part of an SLO. Move it under 'slo'.")
         if isinstance(value, dict) and "model" in value and not value.get("name"):
             return value | {"name": value["model"]}
         return value
@@ -215,10 +285,14 @@ class Workload(Section):
         trace = self.arrivals.trace
         if len(given) > 1:
             raise BadInput(f"'{given[0]}' and '{given[1]}' both set the load. Keep one.")
+        if self.share < 1 and not self.after:
+            raise BadInput("'share' is of the requests that reach a later step. Add 'after', or remove it.")
         if not given and not trace:
             raise BadInput("This workload has no load. Add `rate: 100`, in requests a second.")
         if self.after and self.arrivals != Arrivals():
             raise BadInput("A later step sends when an answer comes. Give 'arrivals' to the first step.")
+        if len(set(self.after)) < len(self.after):
+            raise BadInput("'after' names a workload twice. Keep one.")
         if self.slo and self.slo.end_to_end and not self.after:
             raise BadInput("'end_to_end' bounds a chain. Move it to the last step, which has an 'after'.")
         if self.concurrency and self.arrivals != Arrivals():
@@ -244,6 +318,20 @@ class Workload(Section):
             raise BadInput("'pad' is for sequences, and the processor sets the size of images. Remove it.")
         return self
 
+    @model_validator(mode="after")
+    def _whole_sessions(self) -> Self:
+        if self.think and not self.turns:
+            raise BadInput(
+                "'think' is the time between the turns of a session. Add `turns: 3`, or remove it."
+            )
+        if self.turns and self.concurrency:
+            raise BadInput(
+                "Sessions start open loop. Replace 'concurrency' with 'rate', in sessions a second."
+            )
+        if self.turns and self.turns.all and not self.data:
+            raise BadInput("`turns: all` plays whole conversations. Add 'data' that holds them.")
+        return self
+
     @property
     def streams_tokens(self) -> bool:
         return self.api in ("chat", "completions")
@@ -251,6 +339,12 @@ class Workload(Section):
     @property
     def sends_verbatim(self) -> bool:
         return not self.streams_tokens if self.verbatim is None else self.verbatim
+
+    @property
+    def chain_metrics(self) -> tuple[str, ...]:
+        """The end-to-end times of the chain that ends in it, whether or not they are bounded."""
+        own = (name for name in CHAIN_METRICS if METRICS[name].tokens in (None, self.streams_tokens))
+        return tuple(own) if self.after else ()
 
     @property
     def bounds(self) -> tuple[Bound, ...]:

@@ -16,6 +16,7 @@ from migload.common.processes import Child, describe_exit, free_port
 from migload.common.signals import shielded
 from migload.common.wording import duration
 from migload.gpu.mps import terminate_clients
+from migload.load.protocols.server_limits import Startup
 from migload.serving.docker import docker_cause
 from migload.serving.launchers import Launch, Recipe
 from migload.serving.logs import port_taken
@@ -62,6 +63,10 @@ class Server:
 
     def warnings(self) -> list[str]:
         return self.recipe.launcher.warnings(self._current().launch)
+
+    def startup(self) -> Startup:
+        run = self._current()
+        return Startup(run.command, run.log_tail())
 
     def pids(self) -> set[int]:
         """The server's process and its backends' stubs."""
@@ -155,6 +160,7 @@ class _Run:
             command = recipe.launcher.command(self.launch)
             cleanup = ["/bin/sh", "-c", _CLEANUP, "cleanup", str(workspace), token, *command.cleanup]
             env = os.environ | dict(command.env)
+            self.command = "\n".join([*map("=".join, env.items()), *map(str, command.argv)])
             self.child = Child(
                 command.argv,
                 env=env,

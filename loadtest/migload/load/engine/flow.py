@@ -58,8 +58,8 @@ class Flow:
         job = state.job
         self.plan = plan = job.flows[index]
         self.scheduled = self.in_flight = 0
-        self.followers: list[Callable[[Request, int, int], None]] = []
-        """Each is called with a request that succeeded, its end, and the generator's part in its latency."""
+        self._ended: Callable[[Request, int, Status, int], None] | None = None
+        """It is given each request, its end, its status, and the generator's part in its latency."""
         self._index = index
         self._closed_loop = bool(plan.concurrency)
         self._new_request: Callable[[int, int, int], Request] = Request
@@ -82,9 +82,11 @@ class Flow:
         self._next_payload: Callable[[], int] = turns.__next__
         self._pacer = plan.arrivals and Pacer(plan.arrivals, job.warmup_s, state.worker, state.workers)
         self._times: list[int] = []
-        self._row = 0
+        self._numbers: list[int] = []
+        self._number = 0
+        """Of the latest arrival, where the payloads go by row."""
         if plan.by_row:
-            self._next_payload = lambda: self._row
+            self._next_payload = lambda: self._number % len(self._bodies)
         self._sequencer = plan.sequences and Sequencer(
             plan.sequences, len(self._bodies), state.worker, state.workers, self._sequence_expired
         )
@@ -111,7 +113,7 @@ class Flow:
     def start(self) -> None:
         state = self._state
         if self._pacer:
-            self._times = (self._pacer.take() + state.origin_ns)[::-1].tolist()
+            self._line_up(self._pacer.take())
             heapq.heappush(state.due, (self._times[-1], self._index))
         for _ in range(state.worker, self.plan.concurrency, state.workers):
             heapq.heappush(state.due, (state.origin_ns, self._index))
@@ -129,9 +131,14 @@ class Flow:
     def _unsent_from_ns(self) -> int:
         return max(0, min(monotonic_ns(), self._times[-1]) - self._state.origin_ns)
 
+    def _line_up(self, times: NDArray[np.int64]) -> None:
+        self._times[:] = (times + self._state.origin_ns)[::-1].tolist()
+        if self._pacer and self.plan.by_row:
+            self._numbers = self._pacer.numbers()[::-1].tolist()
+
     def _reschedule(self, times: NDArray[np.int64]) -> None:
         state = self._state
-        self._times = (times + state.origin_ns)[::-1].tolist()
+        self._line_up(times)
         state.due[:] = [entry for entry in state.due if entry[1] != self._index]
         state.due.append((self._times[-1], self._index))
         heapq.heapify(state.due)
@@ -141,11 +148,11 @@ class Flow:
         state = self._state
         if self._pacer:
             times = self._times
-            if self.plan.by_row:
-                self._row = self._pacer.row(len(times))
+            if self._numbers:
+                self._number = self._numbers.pop()
             times.pop()
             if not times:
-                times += (self._pacer.take() + state.origin_ns)[::-1].tolist()
+                self._line_up(self._pacer.take())
             heapq.heapreplace(state.due, (times[-1], self._index))
         elif self._closed_loop:
             heapq.heappop(state.due)
@@ -254,9 +261,8 @@ class Flow:
         self._rows += pack_optional(request.observed, origin_ns) if request.observed else _NOTHING_OBSERVED
         if self._closed_loop:
             heapq.heappush(state.due, (done_ns + (_PAUSE_NS if status else 0), self._index))
-        if self.followers and not status:
-            for follow in self.followers:
-                follow(request, done_ns, late_ns)
+        if self._ended:
+            self._ended(request, done_ns, status, late_ns)
 
     failed = _end
 
