@@ -1,7 +1,8 @@
 """An OpenAI-compatible server with known delays, in a process of its own.
 
 The model's name picks a trap. A request's `ttft_ms` and `tpot_ms` set its delays. A word is one token, and
-a chat template adds seven. Requests for one token, as migload's probes are, never fail.
+a chat template adds seven, and one for each further message. Requests for one token, as migload's probes
+are, never fail.
 """
 
 import asyncio
@@ -45,6 +46,15 @@ def token_server(*, remember=True):
                 yield TokenServer(f"http://127.0.0.1:{listener.getsockname()[1]}/v1", process.pid)
             finally:
                 process.kill()
+
+
+def _chat_words(messages):
+    words = ["template"] * (TEMPLATE_TOKENS - 1)
+    for message in messages:
+        content = message.get("content") or ""
+        texts = [part.get("text", "image") for part in content] if isinstance(content, list) else [content]
+        words += [message["role"], *" ".join(texts).split()]
+    return words
 
 
 class State:
@@ -129,8 +139,7 @@ class Peer(asyncio.Protocol):
 
     async def complete(self, request):
         state, model, chat = self.state, request["model"], "messages" in request
-        text = request["messages"][-1]["content"] if chat else request["prompt"]
-        words = ["template"] * TEMPLATE_TOKENS * chat + text.split()
+        words = _chat_words(request["messages"]) if chat else request["prompt"].split()
         tokens = request.get("max_completion_tokens") or request.get("max_tokens") or 16
         if tokens > 1 and state.remember:
             state.seen.append(request)

@@ -1,9 +1,10 @@
 """All that an engine needs to offer the load. It is plain data, so that it can travel to other hosts."""
 
+import secrets
 from collections import Counter
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from migload.load.address import Address
 
@@ -70,6 +71,13 @@ class SequencePlan(BaseModel):
     """The server forgets a sequence that gets no step for this long."""
 
 
+class SessionPlan(BaseModel):
+    starts: list[int]
+    """Session i has the payloads from `starts[i]` up to `starts[i + 1]` as its turns."""
+    think_ns: list[int]
+    """For each payload, the time from the end of the turn before."""
+
+
 class CheckPlan(BaseModel):
     expected: list[ExpectedOutputs]
     """One for each payload."""
@@ -103,6 +111,8 @@ class FlowPlan(BaseModel):
     """Whatever else its protocol needs in the engine."""
     by_row: bool = False
     """There is a payload for each request of the trace. Otherwise the payloads take turns."""
+    sessions: SessionPlan | None = None
+    """With these, the same holds of sessions."""
 
 
 class Job(BaseModel):
@@ -117,6 +127,8 @@ class Job(BaseModel):
     timeout_s: float = 10.0
     max_in_flight: int = 20_000
     max_response_bytes: int = 256 << 20
+    salt: int = Field(default_factory=lambda: secrets.randbits(62))
+    """For texts that all workers must make alike, and that no other run may repeat."""
 
     def shared_by(self, workers: int) -> Self:
         """This job with the connections that each of so many engines opens to a `spread` address."""

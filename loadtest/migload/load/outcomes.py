@@ -92,6 +92,12 @@ class Columns:
     """These four are when that much of the stream had come."""
     chain_id: OptionalAmounts = None
     """The requests of one chain have the same, from its first step on."""
+    session: OptionalCounts = None
+    turn: Annotated[NDArray[np.int16] | None, "h"] = None
+    turns: Annotated[NDArray[np.int16] | None, "h"] = None
+    """These three say that it is, from 1, which of how many turns of which of its workload's sessions."""
+    reusable_tokens: OptionalCounts = None
+    """The most of its prompt that is meant to be in the cache, as a history or by a trace's `hash_ids`."""
 
 
 # A run has an optional column if some request has a value in it, or in the column named here.
@@ -106,11 +112,12 @@ ROW = np.dtype([(name, f"<{code}") for name, code in _CODES.items()])
 # A row is the bytes of `pack_required` followed by those of `pack_optional`.
 pack_required = struct.Struct("<" + "".join(_CODES[name] for name in _CODES if name not in OPTIONAL)).pack
 _pack_optional = struct.Struct("<" + "".join(_CODES[name] for name in OPTIONAL)).pack
+_UNOBSERVED = dict.fromkeys(OPTIONAL, NEVER)
 
 
 def pack_optional(observed: Mapping[str, int], origin_ns: int = 0) -> bytes:
     """`observed` holds values by column. Its times are on the monotonic clock."""
-    values = dict.fromkeys(OPTIONAL, NEVER)
+    values = _UNOBSERVED.copy()
     for name, value in observed.items():
         values[name] = value - origin_ns if name in _ON_CLOCK else value
     return _pack_optional(*values.values())

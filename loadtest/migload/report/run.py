@@ -54,6 +54,7 @@ def print_run(run: Run) -> None:
         tables.chains(summary),
         tables.streams(summary),
         tables.tokens(summary),
+        tables.sessions(summary),
         tables.server_metrics(summary),
         tables.servers(summary, wide=False) if len(summary.endpoints) > 1 else None,
         tables.stages(summary),
@@ -96,6 +97,8 @@ def run_page(run: Run) -> Page:
     if (tokens := tables.tokens(summary)).rows or run.timeline.tokens:
         times = [chart for name in charts.charted(run) for chart in charts.token_times(run, name)]
         page.section("Tokens", tokens, _ON_TOKENS if times else None, *times)
+    if (sessions := tables.sessions(summary)).rows:
+        page.section("Sessions", sessions, _ON_SESSIONS)
     _add_latency(page, run)
     page.section("Traffic", charts.rates(run), charts.attainment(run))
     page.section("Traces", *trace_blocks(run.manifest.traffic, run.manifest.duration_s))
@@ -132,6 +135,10 @@ _ON_TOKENS = (
     "Time to first token runs from the scheduled time to the first text. Time per output token is the time "
     "from there to the last text, over the tokens after the first. Latency ends at the last text. Tokens "
     "are the server's own counts. A request is good only if it is within a bound on each of its metrics."
+)
+_ON_SESSIONS = (
+    "Each turn is a request, and counts in the time in which it was due. A later turn carries the history, "
+    "and goes to the same server. A session goes on after a turn that failed."
 )
 _ON_OUTAGES = (
     "Recovery is the time from the loss until the traffic is within its SLOs again, on the remaining servers "

@@ -15,6 +15,8 @@ def lead(summary: Summary) -> str:
     load = number(summary.offered_rps, "requests/s")
     notes = [str(summary.origin)] * (summary.origin.kind != "measured")
     notes += ["a chain counts as one"] * any(workload.chain for workload in workloads.values())
+    if started := [workload.sessions.started_per_s for workload in workloads.values() if workload.sessions]:
+        notes.append(f"with {number(sum(started), 'sessions/s')}")
     load += f" ({'; '.join(notes)})" if notes else ""
     if not any(workload.scheduled for workload in workloads.values()):
         return "No verdict: no request fell in the measured time."

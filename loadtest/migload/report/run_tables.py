@@ -116,6 +116,25 @@ def tokens(summary: Summary) -> Grid:
     ).without_empty_columns()
 
 
+def sessions(summary: Summary) -> Grid:
+    return Grid.of(
+        {
+            "Workload": name,
+            "Turns": which,
+            "Requests": count(turns.scheduled),
+            "Failed": _failures(turns.scheduled - turns.ok),
+            "Prompt\ntokens": number(turns.mean_prompt_tokens),
+            "From\ncache": percent(turns.cache_hit_rate, 1),
+            "First token\nP50 ms": number(turns.ttft_ms.p50),
+            "First token\nP99 ms": number(turns.ttft_ms.p99),
+            "Within\nSLO": percent(turns.attainment),
+        }
+        for name, w in summary.workloads.items()
+        if w.sessions
+        for which, turns in (("first", w.sessions.first_turns), ("later", w.sessions.later_turns))
+    ).without_empty_columns()
+
+
 def server_metrics(summary: Summary) -> Grid:
     return Grid.of(
         {

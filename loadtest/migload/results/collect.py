@@ -19,6 +19,7 @@ from migload.results.power import collect_power
 from migload.results.records import Records
 from migload.results.replicas import MIXED_COUNTERS, are_mixed
 from migload.results.series import distribution, gauge_series, series, step_edges, token_series, triton_series
+from migload.results.sessions import doubt_mix, sessions_result
 from migload.results.summary import EndpointResult, Generator, ModelStats, Summary
 from migload.results.timeline import Timeline
 from migload.results.tokens import add_tokens, of_several_servers, rise, server_load, token_warnings
@@ -149,8 +150,11 @@ class Collector:
         if workload.api:
             add_tokens(result, played.own, self._start_s, self._end_s)
             self.summary.warnings += token_warnings(workload, measured.own, result)
+        if workload.turns:
+            result.sessions = sessions_result(workload, measured.own, self._duration_s)
+            self.summary.warnings += doubt_mix(result, workload, measured.own, self._start_s)
         if prompts := self._prompts.get(workload.name):
-            self.summary.warnings += long_prompt_warnings(workload.name, measured.own)
+            self.summary.warnings += long_prompt_warnings(workload, measured.own)
             for other in other_loads(workload, measured.own, prompts):
                 other.spoil(result)
 

@@ -50,6 +50,7 @@ def assess(
     looks: int = 1,
     backlog: NDArray[Any] | None = None,
     limit_ns: float | None = None,
+    sessions: NDArray[Any] | None = None,
 ) -> Assessment:
     """Whether `target` of the requests hit, from their outcomes in schedule order.
 
@@ -62,9 +63,9 @@ def assess(
     misses = total - int(np.count_nonzero(hits))
     attainment = (total - misses) / total
     met = attainment >= target
-    effect = design_effect(~hits)
+    effect = design_effect(~hits, sessions)
     if met and backlog is not None:
-        effect = max(effect, design_effect(near_misses(hits, target, backlog, limit_ns or 0)))
+        effect = max(effect, design_effect(near_misses(hits, target, backlog, limit_ns or 0), sessions))
 
     def interval(length: float) -> Interval:
         low, high = _share_interval(misses * length, total * length, effect, RISK / looks)
@@ -83,7 +84,7 @@ def assess(
 
 
 def percentile_intervals(
-    values: NDArray[Any], percentiles: Sequence[float]
+    values: NDArray[Any], percentiles: Sequence[float], sessions: NDArray[Any] | None = None
 ) -> list[tuple[float | None, float | None]]:
     """An interval for each percentile of `values`, which are in schedule order.
 
@@ -93,7 +94,7 @@ def percentile_intervals(
     if len(values) == 0:
         return [(None, None) for _ in percentiles]
     ordered = np.sort(values)
-    return [_percentile_interval(values, ordered, percentile / 100) for percentile in percentiles]
+    return [_percentile_interval(values, ordered, percentile / 100, sessions) for percentile in percentiles]
 
 
 def mlperf_rule(misses: int, total: int, target: float) -> MlperfRule:
@@ -113,8 +114,11 @@ def near_misses(hits: Mask, target: float, values_ns: NDArray[Any], limit_ns: fl
     return ~hits | (values_ns > max(float(np.quantile(values_ns, share)), _NEAR_MISS * limit_ns))
 
 
-def design_effect(flags: Mask) -> float:
-    """The variance of the share of `flags`, over what it would be were they independent. At least 1."""
+def design_effect(flags: Mask, sessions: NDArray[Any] | None = None) -> float:
+    """The variance of the share of `flags`, over what it would be were they independent. At least 1.
+
+    The turns of one session go together too, however far apart they are.
+    """
     total, flagged = len(flags), int(np.count_nonzero(flags))
     if flagged in (0, total):
         return 1.0
@@ -122,6 +126,9 @@ def design_effect(flags: Mask) -> float:
     batches = np.array_split(flags, min(_BATCHES, total))
     excess = np.array([np.count_nonzero(batch) - share * len(batch) for batch in batches])
     variance = float(excess @ excess) * len(batches) / (len(batches) - 1)
+    if sessions is not None:
+        excess = np.bincount(np.unique(sessions, return_inverse=True)[1], flags - share)
+        variance = max(variance, float(excess @ excess))
     return max(1.0, variance / (total * share * (1 - share)))
 
 
@@ -134,10 +141,10 @@ def _share_interval(count: float, total: float, effect: float, risk: float) -> I
 
 
 def _percentile_interval(
-    values: NDArray[Any], ordered: NDArray[Any], share: float
+    values: NDArray[Any], ordered: NDArray[Any], share: float, sessions: NDArray[Any] | None
 ) -> tuple[float | None, float | None]:
     total = len(values)
-    effect = design_effect(values > ordered[int(share * (total - 1))])
+    effect = design_effect(values > ordered[int(share * (total - 1))], sessions)
     counts = range(total + 1)
     first = bisect_left(counts, True, key=lambda n: _share_interval(n, total, effect, RISK)[1] >= share)
     past = bisect_left(counts, True, key=lambda n: _share_interval(n, total, effect, RISK)[0] > share)

@@ -1,6 +1,7 @@
 """Whether the servers have filled, for live and simulated runs alike.
 
 A server is full once requests leave it as fast as they come, which takes at least as long as an answer.
+Sessions also take as long as they last to reach their steady mix of turns.
 Time in a queue is left out. An overloaded server is full already, and more warm-up only adds to its backlog.
 """
 
@@ -14,6 +15,7 @@ from migload.common.units import NS_PER_S
 from migload.load.outcomes import NEVER
 from migload.load.schedules.schedule import arrival_plan
 from migload.results.records import Records
+from migload.results.sessions import session_s
 from migload.scenario.chains import longest_way, steps_to
 from migload.scenario.schema import Scenario
 from migload.scenario.slo import FIRST_RESPONSE
@@ -44,7 +46,8 @@ class _Step(NamedTuple):
 def longest_warmup_s(scenario: Scenario) -> float:
     """No chain outlasts a timeout for each step. A warm-up of 0 asks to measure from an empty server."""
     steps = max(len(steps_to(scenario.workloads, workload)) for workload in scenario.workloads)
-    return scenario.warmup and max(scenario.warmup, steps * scenario.timeout)
+    sessions_s = max(session_s(w, scenario.seed, scenario.timeout) for w in scenario.workloads)
+    return scenario.warmup and max(scenario.warmup, sessions_s + steps * scenario.timeout)
 
 
 def longer_warmup_s(scenario: Scenario, records: Records, now_s: float | None = None) -> float | None:
@@ -80,6 +83,10 @@ def _needed_s(scenario: Scenario, records: Records, now_s: float) -> float:
         most = _WHEN_SWAMPED if any(step.swamped for step in steps) else _MOST_FIRST_ANSWERS
         most_s = start_s + most * longest_way(chain, first_answer_s)
         needs_s.append(min(max(answers_s, longer_s * any(step.piling_up for step in steps)), most_s))
+        if workload.turns:
+            # The first sessions must have reached their last turns, and those must have filled the server.
+            turn_s = min(seen[workload.name].answer_s, most * seen[workload.name].first_answer_s)
+            needs_s.append(session_s(workload, scenario.seed, turn_s) + _ANSWERS * turn_s)
         # At a low rate, nothing may be known yet of answers that are likely to be long.
         if workload.streams_tokens and start_s > max(now_s - 1, now_s / 2) and not chain[0].concurrency:
             needs_s.append(longer_s * (arrival_plan(chain[0], 0).warmup_rps * scenario.timeout >= 1))

@@ -53,16 +53,22 @@ def other_loads(workload: Workload, records: Records, prompts: PromptsUnderstood
         )
     cached, counts = cached_of(records), counts_of(records, "prompt_tokens")
     if cached is not None and counts is not None and not workload.verbatim:
-        stray = np.maximum(cached - _meant_hits(prompts), 0).sum() / counts.sum()
+        reusable = counts_of(records, "reusable_tokens")
+        stray = (
+            np.maximum(cached - _meant_hits(prompts) - (0 if reusable is None else reusable), 0).sum()
+            / counts.sum()
+        )
         if stray > _STRAY_HITS:
             yield _cached(stray, prompts)
 
 
-def long_prompt_warnings(name: str, records: Records) -> list[str]:
+def long_prompt_warnings(workload: Workload, records: Records) -> list[str]:
     if (means := _means(records, "prompt_tokens")) and means[0] > (1 + _PROMPT_TOLERANCE) * means[1]:
+        history = " A history also grows if the server reads its answers back as more tokens than it wrote."
         return [
-            f"The prompts of '{name}' had {number(means[0])} tokens on average, where {number(means[1])} "
-            "were asked for. The chat template and the random number at the start set a least length."
+            f"The prompts of '{workload.name}' had {number(means[0])} tokens on average, where "
+            f"{number(means[1])} were asked for. The chat template and the random number at the start set a "
+            "least length." + history * bool(workload.turns)
         ]
     return []
 
@@ -80,7 +86,8 @@ def hits_in_metrics(
     if not rate or not total:
         return {}
     ours = rate if queries <= _ALL_OURS * total else 1 - (1 - rate) * queries / total
-    stray = ours - sum(_meant_hits(prompts[name]) * ok for name, ok in own.items()) / total
+    meant = {n: _meant_hits(prompts[n]) + (results[n].reusable_tokens or 0) / results[n].ok for n in own}
+    stray = ours - sum(meant[name] * ok for name, ok in own.items()) / total
     untold = (name for name in own if results[name].cache_hit_rate is None)
     return {name: _cached(stray, prompts[name]) for name in untold} if stray > _STRAY_HITS else {}
 

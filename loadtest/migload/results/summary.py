@@ -116,6 +116,22 @@ class ChainTimes(NamedTuple):
     range_ms: dict[str, Interval] | None
 
 
+class TurnsResult(Record):
+    scheduled: int
+    ok: int
+    attainment: float | None
+    ttft_ms: Percentiles
+    latency_ms: Percentiles
+    mean_prompt_tokens: float | None
+    cache_hit_rate: float | None
+
+
+class SessionsResult(Record):
+    started_per_s: float
+    first_turns: TurnsResult
+    later_turns: TurnsResult
+
+
 class WorkloadResult(Figures):
     model: str
     verdict: Verdict
@@ -151,6 +167,10 @@ class WorkloadResult(Figures):
     """Both are the tokens that came during the measured time, whenever their request was scheduled."""
     cache_hit_rate: float | None = None
     """The share of the prompts' tokens that the server says it took from its prefix cache."""
+    reusable_tokens: int | None = None
+    """The most that histories and a trace's `hash_ids` could add to those hits, over the `ok` requests."""
+    sessions: SessionsResult | None = None
+    """With `turns`. All other figures count each turn as a request."""
     errors: dict[str, int] = Field(default_factory=dict)
     """The failed requests by message. The rarer messages share the entry `OTHER_ERRORS`."""
     queue_growing: bool = False

@@ -31,6 +31,8 @@ def add_tokens(result: WorkloadResult, own: Records, start_s: float, end_s: floa
         result.prompt_tokens = int(prompts.sum())
         if (cached := cached_of(records)) is not None:
             result.cache_hit_rate = int(cached.sum()) / result.prompt_tokens
+    if (reusable := counts_of(records, "reusable_tokens")) is not None:
+        result.reusable_tokens = int(reusable.sum())
     if outputs is not None:
         result.output_tokens = int(outputs.sum())
         result.delivered_tokens_per_s = float(delivered(own, np.array([start_s, end_s]))[0]) * per_second

@@ -156,7 +156,12 @@ def _assess(records: Records, bound: Bound, looks: int) -> Assessment:
         return UNASSESSED
     values_ns = records.values_ns(bound.metric)
     return assess(
-        records.within(bound), bound.target, looks=looks, backlog=values_ns, limit_ns=bound.limit_s * NS_PER_S
+        records.within(bound),
+        bound.target,
+        looks=looks,
+        backlog=values_ns,
+        limit_ns=bound.limit_s * NS_PER_S,
+        sessions=records.session,
     )
 
 
@@ -168,7 +173,7 @@ def _assess_failures(records: Records, slo: Slo, looks: int) -> Assessment | Non
         return None
     if target == 1:
         return Assessment(float(records.ok.mean()), None, met, True, None)
-    return assess(records.ok, target, looks=looks)
+    return assess(records.ok, target, looks=looks, sessions=records.session)
 
 
 def _bound_result(records: Records, bound: Bound, assessment: Assessment) -> BoundResult:

@@ -89,7 +89,9 @@ def workload_result(
         )
     if (slo := workload.slo) and slo.bounds[1:] and result.attainment_interval:
         good = played.good_chains(slo) if slo.end_to_end else played.good(slo)
-        result.attainment_interval = assess(good, slo.least_target, looks=manifest.looks).interval
+        result.attainment_interval = assess(
+            good, slo.least_target, looks=manifest.looks, sessions=records.session
+        ).interval
     return result
 
 
@@ -176,7 +178,9 @@ def _falls_behind(records: Records) -> bool:
 
 
 def _intervals_ms(records: Records, metric: str = LATENCY) -> dict[str, tuple[float | None, float | None]]:
-    intervals = percentile_intervals(records.values_ns(metric)[records.ok] / NS_PER_MS, _PERCENTILES)
+    sessions = None if records.session is None else records.session[records.ok]
+    values_ms = records.values_ns(metric)[records.ok] / NS_PER_MS
+    intervals = percentile_intervals(values_ms, _PERCENTILES, sessions)
     return {f"p{p}": interval for p, interval in zip(_PERCENTILES, intervals, strict=True)}
 
 

@@ -211,7 +211,8 @@ class Session:
         self._channel.send(messages.Prolong(self._progress.warmup_s))
         self._run.prolong(self._progress.warmup_s)
         if first and not self._resources.quiet:
-            progress.note("The answers are long, so the warm-up goes on until the servers have filled ...")
+            long = "sessions" if any(workload.turns for workload in self._scenario.workloads) else "answers"
+            progress.note(f"The {long} are long, so the warm-up goes on until the servers have filled ...")
 
     def _stop(self) -> None:
         """End the schedule, and wait for every open request."""

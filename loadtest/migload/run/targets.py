@@ -228,6 +228,7 @@ class Targets(ExitStack):
             check=CheckPlan(expected=pool.expected, **dict(workload.check)) if workload.check else None,
             settings=pool.settings,
             by_row=pool.by_row,
+            sessions=pool.sessions,
         )
         if flow.by_row and flow.arrivals:
             flow.arrivals = with_distinct_rows(flow.arrivals)

@@ -61,7 +61,9 @@ def throughput(
     if not (expected := duration_s * sum(rates[index] for index in telling)):
         return Throughput(0.0, False)
     total_rps = sum(rate for rate, workload in zip(rates, workloads, strict=True) if not workload.after)
-    answered = np.count_nonzero(records.ok & np.isin(records.workload, telling))
+    counted = records.ok & np.isin(records.workload, telling)
+    # The rates are of sessions, so a turn counts for its part of one.
+    answered = counted.sum() if records.turns is None else (1 / np.maximum(records.turns[counted], 1)).sum()
     kept_up = min((q.kept_up * (1 - q.doubt) for own in queues.values() for q in own), default=1.0)
     return Throughput(float(total_rps * kept_up * answered / expected), bool(full))
 

@@ -2,6 +2,7 @@
 
 from migload.load.schedules.schedule import mean_rate, on_its_own, run_length_s
 from migload.results.records import Records
+from migload.results.sessions import seen_session_s
 from migload.results.summary import Summary, WorkloadResult
 from migload.scenario.schema import Scenario
 from migload.scenario.workload import Workload
@@ -41,6 +42,8 @@ def digest(
         cost_s=cost_s,
         steady=is_steady(scenario),
     )
+    for index in (index for index, workload in enumerate(scenario.workloads) if workload.turns):
+        seen.answer_s = max(seen.answer_s, seen_session_s(records.take(records.workload == index)) / 2)
     if any(result.unsustained for result in summary.workloads.values()):
         seen.served_share = seen.served_share or min(1.0, (seen.answered_rps or 0) / total_rps(scenario))
         if not generator_gave_out(scenario.workloads, measured):
@@ -93,6 +96,7 @@ def _point(workload: Workload, result: WorkloadResult, duration_s: float) -> Wor
         first_step=result.chain.steps[0] if result.chain else None,
         chain_goodput_rps=result.good_chains and result.good_chains / duration_s,
         counted=result.chain.started if result.chain and workload.slo and workload.slo.end_to_end else None,
+        sessions_per_s=result.sessions.started_per_s if result.sessions else None,
         p50_ms=result.latency_ms.p50,
         p99_ms=result.latency_ms.p99,
         p50_interval_ms=result.latency_interval_ms.get("p50", (None, None)),

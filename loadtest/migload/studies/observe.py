@@ -125,7 +125,7 @@ def _checks(name: str, slo: Slo, played: WorkloadRecords, servers: Sequence[str]
 
     records = played.judged(slo)
     errors = check(slo.errors_label, records, records.ok, slo.max_errors, records.values_ns())
-    errors.design_effect = design_effect(~records.ok)
+    errors.design_effect = design_effect(~records.ok, records.session)
     checks = []
     for bound in slo.bounds:
         records = played.under(bound)
@@ -140,7 +140,9 @@ def _checks(name: str, slo: Slo, played: WorkloadRecords, servers: Sequence[str]
                 checks[-1].at_ease = len(records) >= _FEWEST and bool(
                     tail_ns + 1.2 * (tail_ns - body_ns) < limit_ns
                 )
-            checks[-1].design_effect = design_effect(near_misses(hits, bound.target, values_ns, limit_ns))
+            checks[-1].design_effect = design_effect(
+                near_misses(hits, bound.target, values_ns, limit_ns), records.session
+            )
     # Errors come first, so that they take the blame where they alone break both bounds.
     return [errors, *checks]
 

@@ -101,6 +101,8 @@ class WorkloadPoint(Record):
     ttft_ms: Percentiles | None = None
     tpot_ms: Percentiles | None = None
     output_tokens_per_s: float | None = None
+    sessions_per_s: float | None = None
+    """With `turns`. The other rates count each turn."""
     overloaded: bool = False
     """Its queue kept growing."""
 
@@ -129,7 +131,10 @@ class Observation(Record):
     idle: bool = False
     """Requests succeeded and hardly overlapped, so a lower rate would not be quicker."""
     answer_s: float = 0.0
-    """How long the slower streams of tokens flowed. A server takes that long to fill up."""
+    """How long the slower streams of tokens flowed. A server takes that long to fill up.
+
+    With sessions it is at least half of their length, since a warm-up is two of these.
+    """
     paces: dict[str, Pace] = Field(default_factory=dict)
     """By workload, on its first server. An overloaded trial has none."""
 

@@ -8,6 +8,7 @@ import pytest
 from migload.common.errors import BadInput
 from migload.load.inputs.asks import Asks
 from migload.load.schedules.rows import logged_arrivals
+from migload.readers.prompts.images import as_sent, with_urls
 from migload.scenario.files import build_scenario
 
 
@@ -107,3 +108,20 @@ def test_mooncakes_prompts_share_what_its_ids_say(shared_data):
         found[first + 1 : first + 500] == expected[1:]
         and found[first + 501 :] == expected[1:][: len(found[first + 501 :])]
     )
+
+
+@pytest.mark.parametrize(
+    ("content", "fix"), [(None, "which is not there"), (b"root:x:0:0", "is not a PNG, JPEG")]
+)
+def test_only_an_image_that_is_there_is_sent(tmp_path, content, fix):
+    if content:
+        (tmp_path / "cat.png").write_bytes(content)
+    parts = [{"type": "image", "image": "cat.png"}, {"type": "text", "text": "Who?"}]
+    (path := tmp_path / "asks.jsonl").write_text(json.dumps([{"role": "user", "content": parts}]))
+    with pytest.raises(BadInput, match=fix):
+        with_urls(asks(data=str(path)).texts(0)[0], as_sent)
+
+
+def test_a_column_of_images_that_were_not_fetched_is_named_as_left_out(tmp_path):
+    (path := tmp_path / "asks.csv").write_text("prompt,image\nWho is it?,coco/1.jpg\n")
+    assert asks(data=str(path)).data.samples.source.endswith("(not 'image')")

@@ -67,6 +67,7 @@ class Flow:
         self._state = state
         self._rows = state.recorder.rows
         self._timeout_ns = round(job.timeout_s * NS_PER_S)
+        self._most_in_flight = job.max_in_flight
         self._patience_ns = round((plan.patience_s or 0) * NS_PER_S)
         self._sent: deque[Request] = deque()
         protocol = load_protocol(plan.protocol)
@@ -147,18 +148,12 @@ class Flow:
         """Send the request at the top of the heap, and put this flow's next one in its place."""
         state = self._state
         if self._pacer:
-            times = self._times
-            if self._numbers:
-                self._number = self._numbers.pop()
-            times.pop()
-            if not times:
-                self._line_up(self._pacer.take())
-            heapq.heapreplace(state.due, (times[-1], self._index))
+            self._advance()
         elif self._closed_loop:
             heapq.heappop(state.due)
         self.scheduled += 1
         now_ns = monotonic_ns()
-        if now_ns - scheduled_ns > _TOO_LATE_NS or self.in_flight >= state.job.max_in_flight:
+        if now_ns - scheduled_ns > _TOO_LATE_NS or self.in_flight >= self._most_in_flight:
             self._drop(scheduled_ns, now_ns)
             return
         if self._sequencer:
@@ -166,12 +161,22 @@ class Flow:
         else:
             endpoint, payload, step = self._pick(), self._next_payload(), None
         request = self._new_request(endpoint, scheduled_ns, now_ns)
+        request.number = self._number
         if self._checker and self._checker.wants():
             request.checked = payload
         self.in_flight += 1
         state.outstanding[endpoint] += 1
         self._sent.append(request)
         self._transports[endpoint].send(request, self._bodies[payload], step)
+
+    def _advance(self) -> None:
+        times = self._times
+        if self._numbers:
+            self._number = self._numbers.pop()
+        times.pop()
+        if not times and self._pacer:
+            self._line_up(self._pacer.take())
+        heapq.heapreplace(self._state.due, (times[-1], self._index))
 
     def succeeded(self, request: Request, done_ns: int, response: bytes | None) -> None:
         if done_ns - request.sent_ns > self._timeout_ns:

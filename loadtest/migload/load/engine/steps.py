@@ -8,6 +8,8 @@ from collections import deque
 from typing import NamedTuple
 
 from migload.load.engine.flow import EngineState, Flow
+from migload.load.engine.sessions import SessionFlow
+from migload.load.job import FlowPlan
 from migload.load.outcomes import Status
 from migload.load.protocols.transport import Request
 from migload.load.schedules.shares import picks
@@ -119,8 +121,13 @@ class LaterStep(ChainStep):
 def open_flows(state: EngineState) -> list[Flow]:
     plans = state.job.flows
     followed = {name for plan in plans for name in plan.after}
-    kinds = (LaterStep if plan.after else FirstStep if plan.name in followed else Flow for plan in plans)
-    flows = [kind(index, state) for index, kind in enumerate(kinds)]
+
+    def kind(plan: FlowPlan) -> type[Flow]:
+        if plan.sessions:
+            return SessionFlow
+        return LaterStep if plan.after else FirstStep if plan.name in followed else Flow
+
+    flows = [kind(plan)(index, state) for index, plan in enumerate(plans)]
     steps = {flow.plan.name: flow for flow in flows if isinstance(flow, ChainStep)}
     for step in steps.values():
         if isinstance(step, LaterStep):

@@ -10,11 +10,11 @@ from migload.common.arrays import Floats
 from migload.common.errors import BadInput
 from migload.common.wording import plural
 from migload.load.inputs.blocks import Blocks, Ints, TraceBlocks, bounds_of, read_blocks, runs
-from migload.load.inputs.dialogues import Dialogues, Text, read_dialogues
+from migload.load.inputs.dialogues import Dialogues, read_dialogues
 from migload.load.inputs.generated import draw_lengths, draw_times
 from migload.load.schedules.rows import TraceRows
 from migload.load.schedules.schedule import stream_seed
-from migload.readers.prompts.conversations import instructions
+from migload.readers.prompts.conversations import Text, instructions
 from migload.readers.tables.columns import Column
 from migload.scenario.workload import TokenLength, Workload
 
@@ -109,11 +109,17 @@ class Asks:
             return self.prompts * self.workload.batch
         shared = self.workload.shared_prefix
         own: Ints = np.maximum(self.data.tokens[self.items], 1).sum(axis=1)
-        return own + (shared.tokens * self.workload.batch if shared else 0) * (self.turn == 0)
+        own[self.turn == 0] += shared.tokens * self.workload.batch if shared else 0
+        return own
 
     @cached_property
     def history(self) -> Ints:
         return self.before(self.new_tokens + self.outputs)
+
+    @cached_property
+    def images(self) -> Ints:
+        """Those that each turn adds. No length here counts their tokens."""
+        return self.data.images[self.items[:, 0]] if self.data else np.zeros_like(self.turn)
 
     def before(self, amounts: NDArray[Any]) -> NDArray[Any]:
         """For each turn, the total of those before it in its session."""
@@ -127,7 +133,8 @@ class Asks:
         assert self.data
         if self.data.has_later_turns:
             firsts = self.data.starts[np.resize(self._order, self.count)]
-            return (np.repeat(firsts, np.diff(self.starts)) + self.turn)[:, None]
+            items: Ints = np.repeat(firsts, np.diff(self.starts)) + self.turn
+            return items[:, None]
         return np.resize(self._order, (len(self.turn), self.workload.batch))
 
     def texts(self, index: int) -> list[Text]:
@@ -208,6 +215,11 @@ class Asks:
         elif not lengths or not workload.streams_tokens:
             why = "its prompts are not those of the trace"
         elif blocks := read_blocks(column, rows.played, lengths.integers(minimum=0)[rows.played]):
+            if rows.volume != 1:
+                self.warnings.append(
+                    f"The trace of '{workload.name}' is played at another volume, so its prompts share less "
+                    "than its 'hash_ids' say. `scale: time` keeps all that they share."
+                )
             return blocks
         else:
             why = f"no size of block makes them add up to '{lengths.name}'"

@@ -1,12 +1,13 @@
 """A trace's `hash_ids`: the blocks at the start of each prompt that other prompts have too."""
 
 import json
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from migload.readers.tables.columns import Column
+if TYPE_CHECKING:
+    from migload.readers.tables.columns import Column
 
 Ints = NDArray[np.int64]
 
@@ -28,6 +29,13 @@ class Blocks(NamedTuple):
     def take(self, rows: Ints) -> "Blocks":
         starts, places = runs(self.starts, rows)
         return Blocks(self.ids[places], starts, self.tokens)
+
+    def repeated_share(self, lengths: Ints) -> float:
+        """Of the tokens of prompts with these lengths, those in blocks that an earlier one had."""
+        again = np.ones(len(self.ids), bool)
+        again[np.unique(self.ids, return_index=True)[1]] = False
+        counts = np.diff(bounds_of(again)[self.starts])
+        return float(np.minimum(counts * self.tokens, lengths).sum() / lengths.sum())
 
 
 class TraceBlocks(NamedTuple):
@@ -57,7 +65,7 @@ def runs(starts: Ints, chosen: Ints) -> tuple[Ints, Ints]:
     return new, np.arange(new[-1]) + np.repeat(starts[chosen] - new[:-1], sizes)
 
 
-def read_blocks(column: Column, rows: NDArray[np.intp], lengths: Ints) -> TraceBlocks | None:
+def read_blocks(column: "Column", rows: NDArray[np.intp], lengths: Ints) -> TraceBlocks | None:
     """Of some rows, whose prompts have these lengths. None if no size of block fits those."""
     tree: dict[tuple[int, str], int] = {}
     nodes, sizes = [], []

@@ -11,16 +11,14 @@ import numpy as np
 from migload.common.errors import BadInput
 from migload.load.inputs.blocks import Ints, bounds_of
 from migload.load.inputs.processors import marks_of
-from migload.readers.prompts.conversations import Message, turns_of, words
+from migload.readers.prompts.conversations import Message, Text, turns_of, words
+from migload.readers.prompts.images import image_urls
 from migload.readers.prompts.samples import RawSamples, read_texts
 from migload.scenario.workload import MAX_TURNS, Workload
 
 BYTES_A_TOKEN = 4
 
 _MOST_TEXTS = 100_000
-
-Text = str | list[Message]
-"""A prompt, or the messages of a chat."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +42,22 @@ class Dialogues:
         return [json.loads(text) if self.chat else text for text in self.samples.items[item]]
 
     @cached_property
+    def openings(self) -> list[list[Message]]:
+        """The first request of each conversation that is given as messages."""
+        texts = (self.texts(item)[0] for item in self.starts[:-1].tolist())
+        return [text for text in texts if isinstance(text, list)]
+
+    @cached_property
     def tokens(self) -> Ints:
         """Of each item, judged by its size."""
         return np.array([sum(map(_tokens, self.texts(at))) for at in range(len(self.samples.items))])
+
+    @cached_property
+    def images(self) -> Ints:
+        """How many each item holds."""
+        items = self.samples.items
+        shown = (self.texts(at)[0] if '"image_url"' in items[at][0] else "" for at in range(len(items)))
+        return np.array([len(image_urls(text)) if isinstance(text, list) else 0 for text in shown])
 
 
 def read_dialogues(workload: Workload) -> Dialogues:

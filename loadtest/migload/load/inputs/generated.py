@@ -68,7 +68,8 @@ def draw_lengths(length: Length, count: int, rng: np.random.Generator) -> list[i
 
 def draw_times(think: Think, count: int, rng: np.random.Generator) -> Floats:
     shares = _shares(count, rng)
-    return np.interp(shares, (0, 1), think.uniform) if think.uniform else _quantiles(think, shares)
+    times_s: Floats = np.interp(shares, (0, 1), think.uniform) if think.uniform else _quantiles(think, shares)
+    return times_s
 
 
 def _shares(count: int, rng: np.random.Generator) -> Floats:

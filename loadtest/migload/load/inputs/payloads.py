@@ -22,7 +22,7 @@ from migload.load.inputs.samples import Sample, Shapes, read_input
 from migload.load.inputs.shapes import check_shapes, given_shapes, padded, sequence_length, shape_of
 from migload.load.inputs.tensors import Tensor, raw_size, to_raw
 from migload.load.inputs.understood import InputsUnderstood
-from migload.load.job import ExpectedOutputs
+from migload.load.job import ExpectedOutputs, SessionPlan
 from migload.load.schedules.schedule import stream_seed
 from migload.scenario.workload import InputSpec, Workload
 
@@ -44,7 +44,8 @@ class PayloadPool:
     warnings: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     by_row: bool = False
-    """These two go into the workload's `FlowPlan`."""
+    sessions: SessionPlan | None = None
+    """These three go into the workload's `FlowPlan`."""
 
 
 def build_pool(workload: Workload, model: ModelInfo, seed: int, encode: Encoder) -> PayloadPool:

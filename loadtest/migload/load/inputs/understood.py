@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from migload.common.files import Record
 from migload.common.progress import note
-from migload.common.wording import listing, plural
+from migload.common.wording import duration, listing, number, percent, plural
 from migload.load.inputs.model_info import ModelInfo
 from migload.load.inputs.samples import Shapes
 
@@ -51,6 +51,29 @@ class LengthsUnderstood(Record):
         return f"{plural(self.most, 'token') if self.least == self.most else spread} ({self.source})"
 
 
+class SessionsUnderstood(Record):
+    least_turns: int
+    mean_turns: float
+    most_turns: int
+    think_s: list[float]
+    """The least, the median and the most. Empty if no session has a second turn."""
+    longest_tokens: int
+    """Of a prompt with its history. That of `data` is judged by its size."""
+
+    def __str__(self) -> str:
+        turns = plural(self.most_turns, "turn")
+        if self.least_turns < self.most_turns:
+            turns = f"{self.least_turns:,} to {turns}, mean {number(self.mean_turns)}"
+        if not self.think_s:
+            return turns
+        least, median, most = map(duration, self.think_s)
+        think = most if least == most else f"{least} to {most}, median {median},"
+        return (
+            f"{turns}, each {think} after the answer before. The history brings a prompt to about "
+            f"{self.longest_tokens:,} tokens at most"
+        )
+
+
 class PromptsUnderstood(Record):
     """The requests of a workload on the OpenAI-compatible API."""
 
@@ -70,13 +93,32 @@ class PromptsUnderstood(Record):
     """Of the system prompts that the data's conversations share, which come before that number."""
     template_tokens: int | None = None
     """What the server counts of a prompt that holds only that number."""
+    sessions: SessionsUnderstood | None = None
+    block_tokens: int = 0
+    repeated_share: float | None = None
+    """These two are of a trace's `hash_ids`. The share is of the prompts' tokens."""
+    images: int = 0
+    linked_images: int = 0
+    """The distinct ones, and those of them that the server must fetch."""
 
     def lines(self) -> Iterator[str]:
-        start = "each with a random number first" if self.stamped else "sent as they are"
+        each = "each session" if self.sessions else "each"
+        start = f"{each} with a random number first" if self.stamped else "sent as they are"
         shared = f", after a shared prefix of {self.shared_tokens:,} tokens" * bool(self.shared_tokens)
         shared += ", after the system prompt" * (self.stamped and bool(self.system_bytes))
         texts = "prompts" if self.output_tokens else f"texts, {self.batch:,} a request"
+        if self.block_tokens:
+            start = (
+                f"in the trace's blocks of {self.block_tokens:,}, so that "
+                f"{percent(self.repeated_share, 0)} of their tokens repeat an earlier prompt's start"
+            )
+        if self.sessions:
+            yield f"sessions: {self.sessions}"
+            texts = "new in each turn"
         yield f"{texts}: {self.data or f'random words, {self.prompt_tokens}'}, {start}{shared}"
+        if self.images:
+            linked = f", {self.linked_images:,} as URLs for the server to fetch" * bool(self.linked_images)
+            yield f"images: {self.images:,} distinct{linked}"
         if self.output_tokens:
             yield f"answers: {'' if self.exact_output else 'at most '}{self.output_tokens}"
 

@@ -1,5 +1,6 @@
 """The interface between the engine and a protocol's transports."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from migload.load.outcomes import Status
@@ -15,9 +16,11 @@ class Request:
     """A request in flight. Its times are those of `time.monotonic_ns`."""
 
     __slots__ = (
-        *("checked", "endpoint", "handle", "observed", "open"),
+        *("checked", "endpoint", "handle", "number", "observed", "open"),
         *("resends", "scheduled_ns", "sent_ns", "unread_ns"),
     )
+    number: int
+    """Which of a trace's requests it is, as `Pacer.numbers` counts them. The flow sets it."""
 
     def __init__(self, endpoint: int, scheduled_ns: int, sent_ns: int) -> None:
         self.endpoint = endpoint
@@ -36,6 +39,23 @@ class Request:
 
     def observe(self, **values: int) -> None:
         self.observed = self.observed | values if self.observed else values
+
+
+@dataclass(slots=True)
+class LiveSession:
+    id: int
+    endpoint: int
+    first: int
+    """The payload of its first turn. Those of the others follow it."""
+    turns: int
+    turn: int = 0
+    history: Any = None
+    """For the transports' own use."""
+
+
+class TurnRequest(Request):
+    __slots__ = ("session",)
+    session: LiveSession
 
 
 class Sink(Protocol):

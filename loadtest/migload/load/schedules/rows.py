@@ -22,6 +22,7 @@ class TraceRows:
         self._replay = Replay(workload)
         self._seed = stream_seed(seed, workload.name, "spread")
         self.table, self.is_log = open_trace(self._replay.trace).table, self._replay.is_log
+        self.volume = self._replay.volume
 
     @cached_property
     def played(self) -> NDArray[np.intp]:

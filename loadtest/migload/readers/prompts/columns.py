@@ -7,6 +7,7 @@ from pathlib import Path
 from migload.common.errors import BadInput, did_you_mean
 from migload.common.wording import listing
 from migload.readers.prompts.conversations import Message, conversation, first_words, instructions, role
+from migload.readers.prompts.images import is_at_hand, named_in, with_images
 from migload.readers.prompts.tables import read_text_table
 from migload.readers.tables.delimited import name_key
 
@@ -16,8 +17,9 @@ _TEXT_NAMES = (
 )
 _CHAT_NAMES = ("messages", "conversations", "conversation", "turns")
 _SYSTEM_NAMES = ("system", "system_prompt")
+_IMAGE_NAMES = ("image", "images", "image_url", "image_path")
 # Parts of a stored request, which the workload's own keys set.
-_SETTINGS = (*_SYSTEM_NAMES, "tools", "max_tokens", "max_completion_tokens", "response_format")
+_SETTINGS = (*_SYSTEM_NAMES, "tools", "max_tokens", "max_completion_tokens", "response_format", *_IMAGE_NAMES)
 _ANSWERS = re.compile("answer|response|output|completion|reply|target|solution|chosen|rejected")
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|ids|uuid|idx|index|key|hash))$|[a-z]I[dD]$")
 _ROWS_LOOKED_AT = 1000
@@ -54,6 +56,11 @@ def read_rows(
     if chat and not columns and (system := _find(table, *_SYSTEM_NAMES)):
         rows = list(map(_with_system, rows, table[system]))
         names, source = [*names, system], f"{source}, after its '{system}'"
+    if chat:
+        shown = None if columns else _image_column(table, path)
+        cells = table[shown] if shown else [""] * len(rows)
+        rows = [_with_images(row, named_in(cell), path) for row, cell in zip(rows, cells, strict=True)]
+        names, source = ([*names, shown], f"{source}, with its '{shown}'") if shown else (names, source)
     others = [f"'{n}'" for n, cells in table.items() if n not in names and _is_missed(n, cells)]
     return rows, f"{source} (not {listing(others)})" if others else source
 
@@ -121,6 +128,19 @@ def _with_system(row: Row, system: str) -> Row:
     if not system or not first_words(messages) or instructions(messages):
         return row
     return [{"role": "system", "content": system}, *messages]
+
+
+def _image_column(table: Table, path: Path) -> str | None:
+    """A data set may have been fetched without its images."""
+    name = _find(table, *_IMAGE_NAMES)
+    images = (image for cell in _given(table[name] if name else []) for image in named_in(cell))
+    return name if any(is_at_hand(image, path.parent) for image in images) else None
+
+
+def _with_images(row: Row, images: list[str], path: Path) -> Row:
+    if isinstance(row, list):
+        return with_images(row, images, path)
+    return with_images([{"role": "user", "content": row[0]}], images, path) if images and row[0] else row
 
 
 def _speakers(table: Table) -> list[str]:

@@ -5,6 +5,8 @@ from itertools import groupby
 from typing import Any
 
 Message = dict[str, Any]
+Text = str | list[Message]
+"""A prompt, or the messages of a chat."""
 
 _FIELDS = ("content", "name", "tool_calls", "tool_call_id", "function_call", "reasoning_content")
 _ROLES = {

@@ -24,12 +24,13 @@ _LARGE_DRIFT = 0.065
 
 def capacity_answer(study: CapacityStudy) -> str:
     subject = f"The layout {study.layout} handles" if study.layout else "The servers handle"
+    unit = counted(study.trials)
     if study.rates and study.trials and not study.trials[0].checks:
         answer = _without_slo(study.trials)
     elif study.limit == "no-rate":
         lowest = number(min(trial.rps for trial in study.trials if not trial.invalid))
         missed = f"{first_to_miss(study)} misses {study.bound}"
-        answer = f"No rate meets the SLOs: {missed} even at {lowest} requests/s."
+        answer = f"No rate meets the SLOs: {missed} even at {lowest} {unit}/s."
     elif not study.rps:
         valid = "valid " * any(trial.invalid for trial in study.trials)
         answer = f"No {valid}trial has met the SLOs, so the capacity is not known."
@@ -38,10 +39,10 @@ def capacity_answer(study: CapacityStudy) -> str:
         reasons = _LOWER_BOUNDS | ({"max-rate": _SWEPT} if study.rates else {})
         why = reasons.get(study.limit, _what_gives_out(study))
         answer = (
-            f"{subject} {capacity_phrase(study)} within the SLOs, "
+            f"{subject} {capacity_phrase(study, unit)} within the SLOs, "
             f"{number(study.scale)} times the scenario's traffic. {why}"
         )
-    return unfinished(study) + " ".join([answer, *study.reasons]) + on_chains(study.trials)
+    return unfinished(study) + " ".join([answer, *study.reasons]) + on_counting(study.trials)
 
 
 def _what_gives_out(study: CapacityStudy) -> str:
@@ -54,24 +55,36 @@ def _what_gives_out(study: CapacityStudy) -> str:
 
 def _without_slo(trials: Sequence[Trial]) -> str:
     failed = min((trial.rps for trial in trials if trial.outcome == "overloaded"), default=None)
-    seen = f"The queue kept growing from {number(failed)} requests/s" if failed else "No queue kept growing"
+    seen = (
+        f"The queue kept growing from {number(failed)} {counted(trials)}/s"
+        if failed
+        else "No queue kept growing"
+    )
     return f"{seen}. With no SLO there is no capacity: add one, like --slo p99=50ms."
 
 
-def on_chains(trials: Sequence[Trial]) -> str:
-    chained = any(point.first_step for trial in trials for point in trial.workloads.values())
-    return " A chain counts as one request." * chained
+def counted(trials: Sequence[Trial]) -> str:
+    """What a study's rates count."""
+    points = [point for trial in trials for point in trial.workloads.values()]
+    return "sessions" if points and all(point.sessions_per_s is not None for point in points) else "requests"
 
 
-def capacity_phrase(found: Capacity) -> str:
+def on_counting(trials: Sequence[Trial]) -> str:
+    points = [point for trial in trials for point in trial.workloads.values()]
+    mixed = counted(trials) == "requests" and any(point.sessions_per_s is not None for point in points)
+    chained = any(point.first_step for point in points)
+    return " A chain counts as one request." * chained + " A session counts as one request." * mixed
+
+
+def capacity_phrase(found: Capacity, unit: str) -> str:
     """For the middle of a sentence. `found.rps` is above 0."""
     if found.high_rps is None:
         unsure = found.low_rps and found.rps and found.low_rps < _SURE * found.rps
         return (
-            f"at least {number(found.rps)} requests/s"
+            f"at least {number(found.rps)} {unit}/s"
             + f" (95% range: from {number(found.low_rps)})" * bool(unsure)
         )
-    return f"{number(found.rps)} requests/s (95% range: {number(found.low_rps)} to {number(found.high_rps)})"
+    return f"{number(found.rps)} {unit}/s (95% range: {number(found.low_rps)} to {number(found.high_rps)})"
 
 
 def first_to_miss(found: Capacity) -> str:
@@ -81,20 +94,18 @@ def first_to_miss(found: Capacity) -> str:
     return found.workload + step + (f" on {found.server}" if found.server else "")
 
 
-def sizing_sentence(sizing: Sizing) -> str:
+def sizing_sentence(sizing: Sizing, unit: str) -> str:
     rate, hourly = number(sizing.target_rps), f"{money(sizing.price_per_hour)} an hour"
-    cost = f"{hourly}, or {money(sizing.cost_per_million)} per million requests"
+    cost = f"{hourly}, or {money(sizing.cost_per_million)} per million {unit}"
     if sizing.headroom is None:
         held = plural(sizing.gpus, "GPU") if sizing.gpus else "one copy of this deployment"
-        return f"Serving {rate} requests/s, the full capacity, on {held} costs {cost}."
+        return f"Serving {rate} {unit}/s, the full capacity, on {held} costs {cost}."
     copies = f"{sizing.copies:,} {'copy' if sizing.copies == 1 else 'copies'} of this deployment"
     needed = plural(sizing.gpus, "GPU") if sizing.gpus else copies
-    basis = (
-        f"{number(sizing.each_rps)} requests/s for each {'GPU' if sizing.gpus == sizing.copies else 'copy'}"
-    )
+    basis = f"{number(sizing.each_rps)} {unit}/s for each {'GPU' if sizing.gpus == sizing.copies else 'copy'}"
     priced = f" That costs {cost}." if sizing.cost_per_million else ""
     return (
-        f"Serving {rate} requests/s needs {needed}, with {sizing.headroom:.0%} headroom, going by the low "
+        f"Serving {rate} {unit}/s needs {needed}, with {sizing.headroom:.0%} headroom, going by the low "
         f"end of the 95% range: {basis}.{priced}"
     )
 

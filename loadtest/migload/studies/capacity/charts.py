@@ -7,11 +7,11 @@ from migload.report.charts import Chart, colour
 from migload.results.summary import Percentiles
 from migload.scenario.slo import LATENCY, METRICS
 from migload.scenario.workload import Workload
+from migload.studies.capacity.answer import counted
 from migload.studies.capacity.report_parts import href, is_short
 from migload.studies.trial import Trial
 
 MOST_CHARTED_WORKLOADS = 8
-_LOAD_AXIS = "Total load (requests/s)"
 
 
 def latency_charts(workload: Workload, trials: Mapping[str, Sequence[Trial]]) -> list[Chart]:
@@ -40,7 +40,9 @@ def _latency_chart(workload: Workload, metric: str, trials: Mapping[str, Sequenc
         check = next(c for c in trial.checks if (c.workload, c.label) == (workload.name, str(bound)))
         return check.strain and check.strain * bound.limit_s * 1000
 
-    chart = Chart(f"{workload.name}: {level} against load", _LOAD_AXIS, f"{level} (ms)", log_y=True)
+    chart = Chart(
+        f"{workload.name}: {level} against load", f"Total load ({_unit(trials)})", f"{level} (ms)", log_y=True
+    )
     _plot(chart, trials, latency_ms)
     marks = [math.log10(ms) for trace in chart.traces for ms in trace["y"] if ms]
     if bound and marks:
@@ -54,9 +56,15 @@ def _latency_chart(workload: Workload, metric: str, trials: Mapping[str, Sequenc
 
 
 def goodput_chart(trials: Mapping[str, Sequence[Trial]]) -> Chart:
-    chart = Chart("Goodput against load", _LOAD_AXIS, "Within the SLO (requests/s)")
+    chart = Chart(
+        "Goodput against load", f"Total load ({_unit(trials)})", f"Within the SLO ({_unit(trials)})"
+    )
     _plot(chart, trials, lambda trial: trial.goodput_at_rate)
     return chart
+
+
+def _unit(trials: Mapping[str, Sequence[Trial]]) -> str:
+    return f"{counted([trial for own in trials.values() for trial in own])}/s"
 
 
 def _plot(chart: Chart, trials: Mapping[str, Sequence[Trial]], y: Callable[[Trial], float | None]) -> None:

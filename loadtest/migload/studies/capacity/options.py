@@ -8,7 +8,9 @@ from typing import Any
 from migload.common.errors import BadInput
 from migload.common.text import comma_list
 from migload.common.units import parse_rate, parse_seconds
+from migload.load.inputs.asks import Asks
 from migload.load.schedules.schedule import own_length_s
+from migload.results.sessions import session_s
 from migload.run.options import RunOptions
 from migload.scenario.fields import MAX_RATE
 from migload.scenario.schema import Scenario
@@ -94,6 +96,7 @@ def search_limits(scenario: Scenario, options: SearchOptions, usual_time_s: floa
         )
     if scenario.preemption:
         raise BadInput("A search needs servers that stay up. Remove 'preemption', or use `migload run`.")
+    _check_shared_blocks(scenario)
     rates = base_rates(scenario).values()
     base_rps = total_rps(scenario)
     if not all(rates):
@@ -101,6 +104,9 @@ def search_limits(scenario: Scenario, options: SearchOptions, usual_time_s: floa
     if is_steady(scenario):
         cycles_s = [workload.arrivals.burst_cycle_s for workload in scenario.workloads]
         trial_s, why = max([shortest_s(scenario.workloads), *cycles_s]), "to show a queue"
+        if (sessions_s := max(session_s(w, scenario.seed) for w in scenario.workloads)) > trial_s:
+            trial_s, why = sessions_s, "to hold whole sessions"
+            usual_time_s = max(usual_time_s, _USUAL_ANSWERS * sessions_s / 2)
     elif length_s := own_length_s(scenario):
         trial_s, why = length_s, "to play the whole shape of the traffic"
     else:
@@ -128,10 +134,27 @@ def search_limits(scenario: Scenario, options: SearchOptions, usual_time_s: floa
     )
 
 
+def _check_shared_blocks(scenario: Scenario) -> None:
+    for workload in scenario.workloads:
+        trace = workload.arrivals.trace
+        unsaid = trace and workload.streams_tokens and "scale" not in trace.model_fields_set
+        if unsaid and Asks(workload, scenario.seed).blocks:
+            raise BadInput(
+                f"The prompts of the trace of '{workload.name}' share their starts by 'hash_ids', and more "
+                "or fewer of them would share less. Give the trace `scale: time` to play the same prompts "
+                "faster, or `scale: volume` to accept fewer hits in the cache."
+            )
+
+
 def on_long_answers(scenario: Scenario, options: SearchOptions) -> str:
     """It ends a sentence on how long a search takes."""
     open_ended = not options.max_time_s and any(workload.streams_tokens for workload in scenario.workloads)
-    return f", or {_USUAL_ANSWERS} times the length of an answer for each search if that is more" * open_ended
+    sessions = any(workload.turns for workload in scenario.workloads)
+    times = f"{_USUAL_ANSWERS // 2 if sessions else _USUAL_ANSWERS} times the length"
+    return (
+        f", or {times} of {'a session' if sessions else 'an answer'} for each search if that is more"
+        * open_ended
+    )
 
 
 def check_own_rate_allowed(limits: Limits) -> None:

@@ -17,7 +17,7 @@ from migload.results.summary import Percentiles
 from migload.scenario.files import stored_scenario
 from migload.scenario.slo import CHAIN_METRICS, METRICS
 from migload.studies.capacity import report_parts as parts
-from migload.studies.capacity.answer import sizing_sentence
+from migload.studies.capacity.answer import counted, sizing_sentence
 from migload.studies.capacity.charts import MOST_CHARTED_WORKLOADS, goodput_chart, latency_charts
 from migload.studies.capacity.document import CapacityStudy
 from migload.studies.kinds import StudyKind
@@ -49,7 +49,7 @@ def write_capacity_report(study: CapacityStudy, folder: Path) -> None:
 
 def print_capacity(study: CapacityStudy, folder: Path) -> None:
     print_grids(_sweep(study), _mix(study), _chains(study), parts.interference_grid({"": study.interference}))
-    sizing = [sizing_sentence(study.sizing)] if study.sizing else []
+    sizing = [sizing_sentence(study.sizing, counted(study.trials))] if study.sizing else []
     parts.print_ending(study, _tone(study), folder, *sizing)
 
 
@@ -67,7 +67,7 @@ def _page(study: CapacityStudy) -> Page:
         "",
         Notices(study.warnings),
         _facts(study),
-        sizing_sentence(study.sizing) if study.sizing else None,
+        sizing_sentence(study.sizing, counted(study.trials)) if study.sizing else None,
     )
     page.section("Latency against load", _sweep(study))
     page.section("Traces", *trace_blocks(study.traffic))
@@ -102,7 +102,7 @@ def _facts(study: CapacityStudy) -> Facts:
     if sizing := study.sizing:
         items += [
             (f"GPUs for {number(sizing.target_rps, '/s')}", count(sizing.gpus)),
-            ("Cost per million requests", money(sizing.cost_per_million)),
+            (f"Cost per million {counted(study.trials)}", money(sizing.cost_per_million)),
         ]
     return Facts([item for item in items if item[1] != ABSENT])
 
@@ -113,7 +113,7 @@ def _mix(study: CapacityStudy) -> Grid:
         for name, rps in study.workload_rps.items()
         if study.scale and len(study.workload_rps) > 1
     ]
-    return Grid(["Workload", "Scenario\nrequests/s", "At capacity\nrequests/s", ""], rows)
+    return Grid(["Workload", "Scenario\n/s", "At capacity\n/s", ""], rows)
 
 
 def _p99_ms(point: WorkloadPoint, metric: str) -> float | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from migload.common.wording import listing, number, plural
-from migload.studies.capacity.answer import capacity_phrase, on_chains, search_warnings, unfinished
+from migload.studies.capacity.answer import capacity_phrase, counted, on_counting, search_warnings, unfinished
 from migload.studies.compare.document import Comparison, LayoutResult
 
 _EMBEDDED = (
@@ -19,21 +19,23 @@ def comparison_answer(study: Comparison) -> str:
         return unfinished(study) + "No layout has been measured."
     best = [layout for layout in ranked if layout.rank == 1]
     rival = next((layout for layout in ranked if layout.rank != 1), None)
-    own_rate = f"the scenario's {number(study.base_rps)} requests/s"
+    own_rate = f"the scenario's {number(study.base_rps)} {counted(ranked[0].trials)}/s"
     if not any(layout.verdict == "met" for layout in ranked):
         answer = _none_meets(best, own_rate)
     elif len(best) > 1:
         answer = _tie(best)
     else:
         capacity = (
-            f"{capacity_phrase(best[0].capacity)} within the SLOs" if best[0].capacity_rps else own_rate
+            f"{capacity_phrase(best[0].capacity, counted(best[0].trials))} within the SLOs"
+            if best[0].capacity_rps
+            else own_rate
         )
         why = f", {_why(best[0], rival, own_rate)}" if rival else ""
         standing = "best" if rival else "the only layout measured"
         answer = f"{best[0].name} is {standing}: it handles {capacity}{why}."
     if substituted := [layout.name for layout in ranked if layout.substitution]:
         answer += f" MIG could not be turned off, so {listing(substituted)} ran on the full-size slice."
-    return unfinished(study) + answer + on_chains(ranked[0].trials)
+    return unfinished(study) + answer + on_counting(ranked[0].trials)
 
 
 def comparison_warnings(study: Comparison) -> list[str]:
@@ -75,20 +77,19 @@ def _none_meets(best: Sequence[LayoutResult], own_rate: str) -> str:
         return f"{opening}{', or at any rate' * all(layout.capacity_rps == 0 for layout in best)}."
     if len(best) > 1:
         return f"{opening}. {_tie(best)}"
-    return f"{opening}. {best[0].name} comes closest: it handles {capacity_phrase(best[0].capacity)}."
+    capacity = capacity_phrase(best[0].capacity, counted(best[0].trials))
+    return f"{opening}. {best[0].name} comes closest: it handles {capacity}."
 
 
 def _tie(tied: Sequence[LayoutResult]) -> str:
-    names = listing([layout.name for layout in tied])
+    names, unit = listing([layout.name for layout in tied]), counted(tied[0].trials)
     rates = [layout.capacity_rps for layout in tied if layout.capacity_rps]
     if not rates:
         return f"{names} tie, as their capacities were not found."
     if all(layout.capacity.high_rps is None for layout in tied):
-        return (
-            f"{names} tie: each handles at least {number(min(rates))} requests/s, and no limit was reached."
-        )
+        return f"{names} tie: each handles at least {number(min(rates))} {unit}/s, and no limit was reached."
     span = " to ".join(dict.fromkeys(number(rps) for rps in (min(rates), max(rates))))
-    return f"{names} tie: they handle {span} requests/s within the SLOs, which is too close to tell apart."
+    return f"{names} tie: they handle {span} {unit}/s within the SLOs, which is too close to tell apart."
 
 
 def _why(best: LayoutResult, rival: LayoutResult, own_rate: str) -> str:

@@ -18,7 +18,7 @@ from migload.scenario.files import stored_scenario
 from migload.scenario.layout import Layout
 from migload.scenario.workload import Workload
 from migload.studies.capacity import report_parts as parts
-from migload.studies.capacity.answer import first_to_miss, sizing_sentence
+from migload.studies.capacity.answer import counted, first_to_miss, sizing_sentence
 from migload.studies.capacity.charts import MOST_CHARTED_WORKLOADS, goodput_chart, latency_charts
 from migload.studies.compare import charts
 from migload.studies.compare.document import Comparison, LayoutResult
@@ -104,7 +104,7 @@ def _add_measurements(page: Page, study: Comparison, ranked: Sequence[LayoutResu
     )
     energy = charts.energy(ranked, _MOST_CHARTED_LAYOUTS)
     page.section(
-        f"At the scenario's {number(study.base_rps)} requests/s",
+        f"At the scenario's {number(study.base_rps, '/s')}",
         charts.attainment(shown, workloads),
         energy,
         None if energy.traces else f"There is no chart of energy against latency. {ranked[0].power_absent}",
@@ -126,7 +126,9 @@ def _ranking(study: Comparison, *, wide: bool) -> Grid:
             f"SLOs at\n{number(study.base_rps, '/s')}": Toned("failed", "bad")
             if layout.verdict == "failed"
             else verdict_cell(layout.verdict, layout.conclusive),
-            "Capacity\nrequests/s": parts.capacity_cell(layout.capacity),
+            f"Capacity\n{counted([t for each in study.layouts for t in each.trials])}/s": parts.capacity_cell(
+                layout.capacity
+            ),
             "95% range": parts.range_cell(layout.capacity),
             "First to miss\nits SLO": first_to_miss(layout.capacity)
             if wide
@@ -205,7 +207,7 @@ def _failures(study: Comparison) -> list[str]:
 
 def _sizing(study: Comparison) -> list[str]:
     best = study.layouts[0]
-    return [f"{best.name}: {sizing_sentence(best.sizing)}"] if best.sizing else []
+    return [f"{best.name}: {sizing_sentence(best.sizing, counted(best.trials))}"] if best.sizing else []
 
 
 def _csv_row(study: Comparison, layout: LayoutResult) -> dict[str, object]:

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import yaml
@@ -118,3 +119,13 @@ def test_embeddings_and_rerank(model, api, flags):
         workload = {"model": "any", "api": api, "rate": 10, "batch": 2, "prompt_tokens": 100}
         result = drive(server.url, workload | {"arrivals": "constant"}).result
     assert result.ok == 4 and result.prompt_tokens == pytest.approx(4 * 2 * 100, rel=0.05)
+
+
+def test_a_later_turn_finds_its_history_in_the_cache(llama):
+    workload = {"model": "tiny.gguf", "rate": 3, "arrivals": "constant", "turns": 3, "output_tokens": 4}
+    run = drive(llama.url, workload | {"prompt_tokens": 100, "slo": {"ttft": {"p50": "20s"}}}, duration="2s")
+    first = run.records.take(run.records.session == 0)
+    assert len(first) > 1 and run.records.ok.all() and run.result.verdict == "met"
+    assert (first.cached_tokens[1:] >= first.prompt_tokens[:-1]).all() and first.cached_tokens[0] < 50
+    # This model reads each token of its answer back as several.
+    assert (np.abs(np.diff(first.prompt_tokens) - 120) < 15).all()

@@ -1,7 +1,7 @@
 """A few requests before the load, which find what a server accepts and how it counts."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -12,22 +12,26 @@ import orjson
 from migload.common.errors import BadInput, CannotMeasure
 from migload.load.access import redact
 from migload.load.inputs.asks import Asks
+from migload.load.inputs.blocks import Ints
 from migload.load.inputs.model_info import ModelInfo
 from migload.load.outcomes import Status
 from migload.load.protocols.http1.client import HttpCaller, HttpReply
 from migload.load.protocols.http1.wire import BadResponse, framed, refusal
-from migload.load.protocols.openai.pool import openings, system_prompts
+from migload.load.protocols.openai.history import AnswerReader, Transcript
+from migload.load.protocols.openai.pool import prompt_plan
 from migload.load.protocols.openai.prompts import (
     WORD_CHARACTERS,
     Dialect,
     Prompter,
     PromptPlan,
-    Text,
     TokenScale,
+    words,
 )
 from migload.load.protocols.openai.readers import reader_of
 from migload.load.protocols.retries import Unanswered, persist
 from migload.load.protocols.transport import Request
+from migload.readers.prompts.conversations import Text
+from migload.readers.prompts.images import as_sent, with_urls
 from migload.scenario.workload import Workload
 
 # What a server answers to a path or a field that it does not know.
@@ -39,6 +43,9 @@ _FIRST_CHARACTERS = 16 * WORD_CHARACTERS
 _SHORT_TOKENS = 16
 _LONG_TOKENS, _LONG_S = 1024, 8.0
 _TRIES_FOR_A_COUNT = 3
+# The data's sessions are tried from the longest down, since their size only hints at their tokens. That
+# ends after so many, or with one that leaves this much of the context free.
+_MOST_SESSIONS_TRIED, _ROOMY = 8, 0.4
 
 
 class _Answer(NamedTuple):
@@ -46,6 +53,7 @@ class _Answer(NamedTuple):
     seen: dict[str, int]
     """What the engine would record of it."""
     fault: BadResponse | None
+    text: str = ""
 
     @property
     def shed(self) -> bool:
@@ -75,7 +83,10 @@ class Prober:
         if not dialect.streams:
             return dialect, scale
         self._check_conversation(dialect, asks)
+        self._check_images(dialect, asks)
         self._check_shortest(dialect, int(asks.outputs.min()))
+        if asks.turn.any():
+            self._check_histories(dialect, asks, scale)
         if dialect.exact and asks.outputs.max() > _SHORT_TOKENS:
             dialect = self._for_long_answers(dialect, asks)
         if not dialect.counts and (per_token := [b for b in self._workload.bounds if b.facts.per_token]):
@@ -173,7 +184,7 @@ class Prober:
         if not (asks.data and dialect.streams):
             return
         # No text has more tokens than bytes, so the server is asked only about one that may not fit.
-        texts, room = asks.texts(int(asks.new_tokens.argmax())), context - int(asks.outputs.max())
+        texts, room = _opening(asks, asks.new_tokens), context - int(asks.outputs.max())
         if len(orjson.dumps(texts)) > room:
             answer = self._ask(dialect, texts, _TIMEOUT_S)
             if answer.reply.status in (*NOT_UNDERSTOOD, 413) or answer.seen.get("prompt_tokens", 0) > room:
@@ -184,13 +195,89 @@ class Prober:
 
     def _check_conversation(self, dialect: Dialect, asks: Asks) -> None:
         """A chat template may refuse a role, or an order of roles."""
-        if longest := max(openings(asks), key=len, default=None):
+        if longest := max(asks.data.openings if asks.data else [], key=len, default=None):
             answer = self._ask(dialect, [self._started(dialect, asks, longest)], _TIMEOUT_S)
             if answer.fault and not answer.shed:
                 raise BadInput(
                     f"{self._url} takes plain prompts, and refused a conversation from the data of "
                     f"{self._name} ({self._said(answer)}). Change its messages to suit the model."
                 )
+
+    def _check_images(self, dialect: Dialect, asks: Asks) -> None:
+        if not asks.images[asks.turn == 0].any():
+            return
+        answer = self._ask(
+            dialect, [self._started(dialect, asks, _opening(asks, asks.images)[0])], _TIMEOUT_S
+        )
+        if answer.fault and not answer.shed:
+            raise BadInput(
+                f"{self._url} refused a message with images from the data of {self._name} "
+                f"({self._said(answer)}). Test a model that takes so many, or remove them."
+            )
+
+    def _check_histories(self, dialect: Dialect, asks: Asks, scale: TokenScale | None) -> None:
+        """A turn that outgrew the context would fail through our doing, and only late in the run."""
+        context = self._model.context_tokens
+        answers = np.rint(asks.outputs * self._calibrate_turns(dialect, scale)).astype(np.int64)
+        ends = asks.starts[1:] - 1
+        needs = (asks.before(asks.new_tokens + answers) + asks.new_tokens + asks.outputs)[ends]
+        fix = "Raise the context, or lower 'turns'" + (
+            " or 'output_tokens', or remove the longest conversations from its 'data'."
+            if asks.data
+            else ", 'prompt_tokens' or 'output_tokens'."
+        )
+        if context and not asks.data:
+            if over := int((needs > context).sum()):
+                raise BadInput(
+                    f"The history of {over:,} of the {asks.count:,} distinct sessions of {self._name} grows "
+                    f"to as much as {needs.max():,} tokens, and the server's context is {context:,}. {fix}"
+                )
+            return
+        plan = prompt_plan(asks, dialect, scale or TokenScale())
+        images = np.add.reduceat(asks.images, asks.starts[:-1])
+        longest = np.unique(-needs, return_index=True)[1][:_MOST_SESSIONS_TRIED]
+        for session in [*[int(images.argmax())] * bool(images.any()), *longest.tolist()]:
+            turns = range(asks.starts[session], ends[session] + 1)
+            answer = self._ask(dialect, [_last_prompt(plan, asks, turns, answers)], _TIMEOUT_S)
+            needed = answer.seen.get("prompt_tokens", 0) + int(asks.outputs[turns[-1]])
+            if answer.fault and not answer.shed:
+                raise BadInput(
+                    f"{self._url} refused the last turn of a long session of {self._name}, with its history "
+                    f"({self._said(answer)}). {fix}"
+                )
+            if context and needed > context:
+                raise BadInput(
+                    f"The history of a session of {self._name} grows to {needed:,} tokens, and the server's "
+                    f"context is {context:,}. {fix}"
+                )
+            if session in longest and (not context or needed < (1 - _ROOMY) * context):
+                return
+
+    def _calibrate_turns(self, dialect: Dialect, scale: TokenScale | None) -> float:
+        """Sets what a turn adds to `scale`. Gives the tokens that each of an answer's takes up in a history.
+
+        That is 1, unless the server reads its own text back as more tokens than it wrote.
+        """
+        (first,), filler = self._words(dialect, 0), words(_FIRST_CHARACTERS)
+
+        def counted(said: str) -> int:
+            answer = self._ask(dialect, [dialect.continued(first, said, filler)], _TIMEOUT_S)
+            self._require(answer)
+            return answer.seen.get("prompt_tokens", 0)
+
+        if not (plain := counted(filler)) or not scale:
+            return 1.0
+        each = _FIRST_CHARACTERS * scale.per_character
+        scale.turn_overhead = max(0.0, plain - scale.overhead - 2 * each)
+        try:
+            own = self._ask(dialect, [first], _LONG_S, _SHORT_TOKENS)
+        except CannotMeasure:
+            return 1.0
+        if not own.text.strip() or not (tokens := own.seen.get("output_tokens")):
+            return 1.0
+        # A token or two may come of where the answer begins and ends.
+        read = counted(own.text) - plain + each
+        return read / tokens if read > tokens + 2 else 1.0
 
     def _check_shortest(self, dialect: Dialect, tokens: int) -> None:
         if tokens < self._tokens and self._ask(dialect, self._words(dialect, 0), _TIMEOUT_S, tokens).fault:
@@ -202,9 +289,7 @@ class Prober:
     def _for_long_answers(self, dialect: Dialect, asks: Asks) -> Dialect:
         """Without `ignore_eos`, if the server fails past the end of its text, as gpt-oss does."""
         texts = [
-            self._started(
-                dialect, asks, asks.texts(int(asks.new_tokens.argmin()))[0] if asks.data else "Say hi."
-            )
+            self._started(dialect, asks, _opening(asks, -asks.new_tokens)[0] if asks.data else "Say hi.")
         ]
         tokens = min(int(asks.outputs.max()), _LONG_TOKENS)
         fields = {name: value for name, value in dialect.fields.items() if name != "ignore_eos"}
@@ -215,9 +300,7 @@ class Prober:
         return dialect
 
     def _started(self, dialect: Dialect, asks: Asks, text: Text) -> Text:
-        plan = PromptPlan(dialect=dialect, verbatim=self._workload.sends_verbatim)
-        plan.system_prompts = system_prompts(openings(asks))
-        return Prompter(plan).started(text)
+        return Prompter(prompt_plan(asks, dialect, TokenScale())).started(text)
 
     def _breaks(self, dialect: Dialect, texts: list[Text], tokens: int) -> bool:
         try:
@@ -231,8 +314,9 @@ class Prober:
     def _words(self, dialect: Dialect, characters: int) -> list[Text]:
         return list(Prompter(PromptPlan(dialect=dialect, batch=self._workload.batch)).generate(characters))
 
-    def _ask(self, dialect: Dialect, texts: list[Text], timeout_s: float, tokens: int = 0) -> _Answer:
+    def _ask(self, dialect: Dialect, texts: Sequence[Text], timeout_s: float, tokens: int = 0) -> _Answer:
         tokens = tokens or self._tokens
+        texts = [with_urls(text, as_sent) if isinstance(text, list) else text for text in texts]
         plan, refusals = PromptPlan(dialect=dialect, batch=self._workload.batch), []
 
         def attempt() -> _Answer:
@@ -268,6 +352,20 @@ class Prober:
         raise BadInput(f"{start} {fix}")
 
 
+def _opening(asks: Asks, sizes: Ints) -> list[Text]:
+    """The texts of the first turn that has the greatest of these."""
+    firsts = asks.starts[:-1]
+    return asks.texts(int(firsts[sizes[firsts].argmax()]))
+
+
+def _last_prompt(plan: PromptPlan, asks: Asks, turns: range, answers: Ints) -> Text:
+    """That of a session, with words in place of its answers."""
+    transcript = Transcript(Prompter(plan))
+    for turn in turns:
+        transcript.add(int(asks.prompts[turn]), int(answers[turn]), asks.texts(turn))
+    return transcript.text
+
+
 def fetch(caller: HttpCaller, path: str) -> HttpReply:
     return persist(lambda: caller.get(path), _passing)
 
@@ -300,11 +398,13 @@ def _passing(reply: HttpReply) -> bool:
 def _read(reply: HttpReply, plan: PromptPlan) -> _Answer:
     if not reply.ok:
         return _Answer(reply, {}, refusal(reply.status, reply.body))
-    reader = reader_of(request := Request(0, 0, 0), plan)
+    request = Request(0, 0, 0)
+    reader = AnswerReader(request, None, plan.dialect) if plan.dialect.streams else reader_of(request, plan)
     try:
         reader.begin(reply.headers)
         reader.feed(reply.body, 1)
         reader.finish(1)
     except BadResponse as fault:
         return _Answer(reply, {}, fault)
-    return _Answer(reply, request.observed or {}, None)
+    text = reader.answer if isinstance(reader, AnswerReader) else None
+    return _Answer(reply, request.observed or {}, None, text or "")

@@ -1,13 +1,18 @@
 """The text and the JSON of a request. Each is made as it is sent, so that no two prompts start alike."""
 
+import hashlib
 import random
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 import orjson
 from pydantic import BaseModel
 
+from migload.load.inputs.blocks import Blocks, TraceBlocks
 from migload.load.protocols.http1.wire import framed
+from migload.readers.prompts.conversations import Message, Text
+from migload.readers.prompts.images import with_urls
 
 # With the space before it, each is four characters, and one token in the usual vocabularies.
 _WORDS = """
@@ -20,9 +25,8 @@ WORD_CHARACTERS = 4
 _STAMP_DIGITS = 9
 _SPARE_WORDS = 16_384
 _QUERY_CHARACTERS = 8 * WORD_CHARACTERS
-
-Text = str | list[dict[str, Any]]
-"""A prompt, or the messages of a chat."""
+# So many words tell as many blocks apart as a stamp does prompts.
+_BLOCK_WORDS = 5
 
 
 class Dialect(BaseModel):
@@ -55,10 +59,8 @@ class Dialect(BaseModel):
         """For rerank, the first text is the query."""
         own: dict[str, Any]
         match self.form:
-            case "messages" if isinstance(texts[0], list):
-                own = {"messages": texts[0]}
             case "messages":
-                own = {"messages": [{"role": "user", "content": texts[0]}]}
+                own = {"messages": _messages(texts[0])}
             case "prompt":
                 own = {"prompt": texts[0]}
             case "input":
@@ -69,6 +71,18 @@ class Dialect(BaseModel):
                 own = {"query": texts[0], self.form: texts[1:]}
         return framed(orjson.dumps(self.fields | own | dict.fromkeys(self.caps, output_tokens)))
 
+    def continued(self, history: Text, answer: str, said: Text) -> Text:
+        """The prompt of a later turn. One that begins with a call of a tool has that as the answer."""
+        if self.form != "messages":
+            return f"{history}{answer} {str(said).lstrip()}"
+        after = _messages(said)
+        answers = [{"role": "assistant", "content": answer}] * (after[0]["role"] != "assistant")
+        return [*_messages(history), *answers, *after]
+
+
+def _messages(text: Text) -> list[Message]:
+    return text if isinstance(text, list) else [{"role": "user", "content": text}]
+
 
 class TokenScale(BaseModel):
     """How the server counts a generated text. The defaults are for one that does not say."""
@@ -76,9 +90,20 @@ class TokenScale(BaseModel):
     overhead: float = 4.0
     """The tokens of the stamp, of the chat template and, for rerank, of the query."""
     per_character: float = 1 / WORD_CHARACTERS
+    turn_overhead: float = 0.0
+    """What the chat template adds for an answer and the turn after it."""
 
     def characters(self, tokens: int) -> int:
         return max(0, round((tokens - self.overhead) / self.per_character))
+
+
+class BlockPlan(BaseModel):
+    """`TraceBlocks`, with its arrays as bytes."""
+
+    ids: bytes
+    starts: bytes
+    tokens: int
+    common: int
 
 
 class PromptPlan(BaseModel):
@@ -91,26 +116,40 @@ class PromptPlan(BaseModel):
     verbatim: bool = False
     system_prompts: list[Any] = []
     """Those that many of the data's conversations share, as they do in real traffic."""
+    images: dict[str, str] = {}
+    """What is sent for each image that a payload only names."""
+    blocks: BlockPlan | None = None
 
 
 class Prompter:
     """It is seeded by the system and never by the scenario, so no worker, trial or run repeats another."""
 
     def __init__(self, plan: PromptPlan) -> None:
-        self._plan = plan
+        self._plan, self.dialect = plan, plan.dialect
         self._random = random.Random()
         self._filler = words(_SPARE_WORDS * WORD_CHARACTERS)
 
-    def body(self, prompt_tokens: int, output_tokens: int, texts: Sequence[Text]) -> bytes:
+    def prompt(self, tokens: int, texts: Sequence[Text]) -> Sequence[Text]:
+        """The texts of a request that is no later turn."""
         plan = self._plan
         prefix = self._random.choice(plan.prefixes) if plan.prefixes else ""
         if texts:
-            texts = [self.started(text, prefix) for text in texts]
-        else:
-            texts = [
-                prefix + text for text in self.generate(plan.scale.characters(prompt_tokens) - len(prefix))
-            ]
-        return plan.dialect.body(texts, output_tokens)
+            return [self.started(self.shown(text), prefix) for text in texts]
+        return [prefix + text for text in self.generate(plan.scale.characters(tokens) - len(prefix))]
+
+    def shown(self, text: Text) -> Text:
+        """With its images."""
+        images = self._plan.images
+        return (
+            with_urls(text, lambda url: images.get(url, url)) if images and isinstance(text, list) else text
+        )
+
+    def words(self, tokens: float) -> str:
+        return self._fill(max(WORD_CHARACTERS, round(tokens / self._plan.scale.per_character)))
+
+    def later_words(self, tokens: int) -> str:
+        """They need no stamp, since the history before them has one."""
+        return self.words(tokens - self._plan.scale.turn_overhead)
 
     def started(self, text: Text, prefix: str = "") -> Text:
         """A real text with a start of its own. In a chat, that follows any system prompt that is shared."""
@@ -135,14 +174,40 @@ class Prompter:
     def _stamp(self) -> str:
         return f"{self._random.randrange(10**_STAMP_DIGITS):0{_STAMP_DIGITS}}"
 
-    def _fill(self, size: int) -> str:
-        start = self._random.randrange(_SPARE_WORDS) * WORD_CHARACTERS
+    def _fill(self, size: int, word: int | None = None) -> str:
+        start = (self._random.randrange(_SPARE_WORDS) if word is None else word) * WORD_CHARACTERS
         while start + size > len(self._filler):
             self._filler *= 2
         return self._filler[start : start + size]
 
 
-def words(characters: int) -> str:
+class BlockPrompter(Prompter):
+    """For a trace's `hash_ids`. A block's text follows from its id and a salt that a run's workers share."""
+
+    def __init__(self, plan: PromptPlan, salt: str) -> None:
+        super().__init__(plan)
+        assert plan.blocks
+        ids, starts = (np.frombuffer(array, np.int64) for array in (plan.blocks.ids, plan.blocks.starts))
+        self._blocks = TraceBlocks(Blocks(ids, starts, plan.blocks.tokens), plan.blocks.common)
+        self._salt, self._filler = salt, words(_SPARE_WORDS * WORD_CHARACTERS, salt)
+
+    def replayed(self, number: int, tokens: int) -> tuple[str, int]:
+        """The prompt of an arrival, and how many of its tokens other prompts have too."""
+        ids, _, size = self._blocks.of(np.array([number]))
+        digests = [hashlib.blake2b(f"{self._salt} {id_}".encode(), digest_size=16) for id_ in ids.tolist()]
+        keys = [*(int.from_bytes(digest.digest()) for digest in digests), self._random.getrandbits(128)]
+        ends = [self._plan.scale.characters(min(size * count, tokens)) for count in range(len(keys))]
+        sizes = np.diff([*ends, self._plan.scale.characters(tokens)]).tolist()
+        stamp = f"{keys[0] % 10**_STAMP_DIGITS:0{_STAMP_DIGITS}}"
+        return stamp + "".join(map(self._block, keys, sizes)), min(size * len(ids), tokens)
+
+    def _block(self, key: int, size: int) -> str:
+        key, word = divmod(key, _SPARE_WORDS)
+        own = "".join(f" {_WORDS[key // len(_WORDS) ** at % len(_WORDS)]}" for at in range(_BLOCK_WORDS))
+        return (own + self._fill(size, word))[:size]
+
+
+def words(characters: int, seed: str | None = None) -> str:
     """Random words, each after a space."""
     count = characters // WORD_CHARACTERS + 1
-    return "".join(f" {word}" for word in random.Random().choices(_WORDS, k=count))[:characters]
+    return "".join(f" {word}" for word in random.Random(seed).choices(_WORDS, k=count))[:characters]

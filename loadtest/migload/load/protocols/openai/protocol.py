@@ -9,15 +9,19 @@ from migload.load.protocols.base import Client, WireProtocol
 from migload.load.protocols.http1.connection import HttpConnection, ResponseReader
 from migload.load.protocols.http1.transport import HttpTransport
 from migload.load.protocols.http1.wire import BadResponse, HttpSite
-from migload.load.protocols.openai.prompts import Prompter, PromptPlan
+from migload.load.protocols.openai.history import AnswerReader, Transcript
+from migload.load.protocols.openai.prompts import BlockPrompter, Prompter, PromptPlan
 from migload.load.protocols.openai.readers import TokenReader, reader_of
-from migload.load.protocols.transport import Request, SequenceStep, Sink, Transport
+from migload.load.protocols.transport import Request, SequenceStep, Sink, Transport, TurnRequest
 
 
 class PromptTransport(HttpTransport):
-    def __init__(self, site: HttpSite, plan: PromptPlan, max_bytes: int, poller: Poller, sink: Sink) -> None:
-        super().__init__(site, plan.dialect.path, max_bytes, poller, sink)
-        self._plan, self._prompter = plan, Prompter(plan)
+    def __init__(self, job: Job, flow: FlowPlan, endpoint: int, poller: Poller, sink: Sink) -> None:
+        self._plan = plan = PromptPlan.model_validate(flow.settings)
+        site = HttpSite(job.addresses[endpoint], job.accesses[endpoint])
+        super().__init__(site, plan.dialect.path, job.max_response_bytes, poller, sink)
+        self._payloads = flow.payloads
+        self._prompter = BlockPrompter(plan, f"{job.salt} {flow.name}") if plan.blocks else Prompter(plan)
         self._tokens_per_text = 1.0
 
     def send(self, request: Request, body: bytes, step: SequenceStep | None = None) -> None:
@@ -27,7 +31,12 @@ class PromptTransport(HttpTransport):
         if output_tokens:
             request.observe(asked_output_tokens=output_tokens)
         reader = reader_of(request, self._plan, self._poller)
-        self.post(reader, self._prompter.body(prompt_tokens, output_tokens, texts))
+        if isinstance(prompter := self._prompter, BlockPrompter):
+            text, reusable_tokens = prompter.replayed(request.number, prompt_tokens)
+            request.observe(reusable_tokens=reusable_tokens)
+            self.post(reader, prompter.dialect.body([text], output_tokens))
+        else:
+            self.post(reader, prompter.dialect.body(prompter.prompt(prompt_tokens, texts), output_tokens))
 
     def answered(self, reader: ResponseReader, read_ns: int) -> None:
         _record_progress(reader)
@@ -54,6 +63,22 @@ class PromptTransport(HttpTransport):
         return reader.so_far(now_ns, self._tokens_per_text) if isinstance(reader, TokenReader) else None
 
 
+class TurnTransport(PromptTransport):
+    def send(self, request: Request, body: bytes, step: SequenceStep | None = None) -> None:
+        assert isinstance(request, TurnRequest)
+        session, dialect = request.session, self._plan.dialect
+        transcript = session.history = session.history or Transcript(self._prompter)
+        # A turn that was dropped is part of the history too.
+        for turn in range(transcript.turns, session.turn + 1):
+            prompt_tokens, output_tokens, *texts = orjson.loads(self._payloads[session.first + turn])
+            transcript.add(prompt_tokens, output_tokens, texts)
+        request.observe(asked_output_tokens=output_tokens, reusable_tokens=transcript.reusable_tokens)
+        if prompt_tokens:
+            request.observe(asked_prompt_tokens=transcript.tokens)
+        transcript.reader = reader = AnswerReader(request, self._poller, dialect)
+        self.post(reader, dialect.body([transcript.text], output_tokens))
+
+
 def _record_progress(reader: ResponseReader | None) -> None:
     if isinstance(reader, TokenReader):
         reader.record_progress()
@@ -70,9 +95,7 @@ class OpenAi(WireProtocol):
     def open_transport(
         self, job: Job, flow: FlowPlan, endpoint: int, poller: Poller, sink: Sink
     ) -> Transport:
-        site = HttpSite(job.addresses[endpoint], job.accesses[endpoint])
-        plan = PromptPlan.model_validate(flow.settings)
-        return PromptTransport(site, plan, job.max_response_bytes, poller, sink)
+        return (TurnTransport if flow.sessions else PromptTransport)(job, flow, endpoint, poller, sink)
 
 
 PROTOCOL = OpenAi()
