@@ -73,6 +73,22 @@ def write_model(path, width=128, layers=2):
     return path
 
 
+def llama_command(model, *flags):
+    """For a scenario's `models`, with a `max_batch`."""
+    where = ["--host", "{host}", "--port", "{port}", "--offline"]
+    return [
+        llama_program(),
+        "-m",
+        str(model),
+        *where,
+        "-t",
+        "{cores}",
+        "-np",
+        "{max_batch}",
+        *map(str, flags),
+    ]
+
+
 @contextmanager
 def llama_server(model, *flags):
     with socket.create_server(("127.0.0.1", 0)) as free:

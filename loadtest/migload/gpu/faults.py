@@ -36,7 +36,9 @@ _SIGNS = {
     r"|NVIDIA driver on your system is too old",
     GpuFault.NO_KERNEL: r"no kernel image is available|cudaErrorNoKernelImageForDevice|ARCH_MISMATCH",
     GpuFault.NO_MEMORY: r"(?i:out of memory|(can't|cannot|failed to|unable to) allocate)|MemoryError"
-    r"|Available memory of \d+ is smaller|ALLOC(ATION)?_FAILED|cudaErrorMemoryAllocation|bad_alloc",
+    r"|Available memory of \d+ is smaller|ALLOC(ATION)?_FAILED|cudaErrorMemoryAllocation|bad_alloc"
+    r"|No available memory for the cache blocks|less than desired GPU memory utilization|Not enough memory"
+    r"|larger than the (available KV cache memory|maximum number of tokens that can be stored)",
     GpuFault.BUSY: r"busy or unavailable|cudaErrorDevicesUnavailable",
     GpuFault.NO_LIBRARY: r"lib(cu|nv)\w+\.so[.\d]*: cannot open|cuDNN is unavailable",
     GpuFault.CUDNN: r"CUDNN(_FE)? failure|CUDNN_(STATUS|BACKEND)_",

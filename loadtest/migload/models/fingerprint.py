@@ -1,10 +1,13 @@
 """Hashes of what a model is made of, so that figures of one model never pass for another's."""
 
+import json
+import re
 from collections.abc import Iterator
 from importlib.util import find_spec
 from modulefinder import ModuleFinder
 from pathlib import Path
 
+from migload.common.errors import BadInput
 from migload.common.files import content_hash, short_hash
 from migload.models.config import CONFIG_FILE, ModelConfig, ensemble_members, format_config, pb, read_config
 from migload.models.repository import ensure_models
@@ -13,6 +16,9 @@ from migload.scenario.model_server import ModelServer
 from migload.scenario.schema import Scenario
 from migload.scenario.servers import ModelSpec
 from migload.scenario.sources import STAMP_FILE, Kind, local_folder, source_kind
+
+REQUEST_KEYS = ("version", "batch", "inputs", "length", "data", "column", "pad", "parameters", "binary")
+"""The keys of a workload that say what its tensors are."""
 
 
 def model_fingerprint(scenario: Scenario, model: str) -> str | None:
@@ -35,6 +41,8 @@ def model_hashes(scenario: Scenario, model: str) -> list[str]:
     One is of the files that Triton loads. An exported model has another of its source, which holds before the
     export and across versions of torch. Two models are the same if they share one.
     """
+    if own := scenario.own_servers.get(model):
+        return [_own_server_hash(scenario, model, own)]
     served: list[object] = []
     sources: list[object] = []
     for name, config in _with_members(scenario, model):
@@ -47,6 +55,35 @@ def model_hashes(scenario: Scenario, model: str) -> list[str]:
         served.append(files and (files, _tuning(config)))
         sources.append(source and (source, _tuning(config)))
     return sorted({short_hash(*parts) for parts in (served, sources) if all(parts)})
+
+
+def require_one_request(scenario: Scenario, model: str) -> None:
+    """A black box is measured with one kind of request, and nothing tells what another would take."""
+    if len(set(_requests(scenario, model))) > 1:
+        raise BadInput(
+            f"The workloads of '{model}' send unlike requests, and the profile of its server holds for one "
+            "kind. Give them the same inputs, or measure its layouts with `migload compare --target-rate`."
+        )
+
+
+def _own_server_hash(scenario: Scenario, model: str, own: ModelServer) -> str:
+    """Files count by their names alone, so that a profile can move to a machine that lacks the weights."""
+    started = own.model_dump(mode="json", include={"command", "image", "env", "protocol"})
+    return short_hash(
+        _without_folders(started), own.takes_text or (own.max_batch, _requests(scenario, model)[:1])
+    )
+
+
+def _requests(scenario: Scenario, model: str) -> list[str]:
+    own = (workload for workload in scenario.workloads if workload.model == model)
+    return [
+        _without_folders(w.model_dump(mode="json", include=set(REQUEST_KEYS), exclude_defaults=True))
+        for w in own
+    ]
+
+
+def _without_folders(content: object) -> str:
+    return re.sub(r'(?<=["=])[.~]*/([^"]*/)?', "", json.dumps(content, sort_keys=True))
 
 
 def _with_members(scenario: Scenario, model: str) -> Iterator[tuple[str, ModelConfig]]:

@@ -70,6 +70,8 @@ class ProfileRow(BaseModel):
     """How much longer a batch takes if its instance was idle before it."""
     reshape_ms: NotNegative = None
     """How much longer it takes if the one before it on its instance had another size or length."""
+    at_once: float | None = Field(default=None, ge=1)
+    """For a black box: how many of `batch` requests that came together it served side by side."""
     drift: float | None = Field(default=None, ge=0, le=1)
     """The standard deviation of the speed over a second or two, as a share of the usual speed."""
     batches: int | None = Field(default=None, ge=1)

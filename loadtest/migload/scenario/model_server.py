@@ -167,6 +167,11 @@ class ModelServer(Section):
         return {name for text in texts for name in _PLACEHOLDER.findall(text)}
 
     @property
+    def takes_text(self) -> bool:
+        """Whether it is a token server."""
+        return PROTOCOLS[self.protocol].takes_text
+
+    @property
     def spare_ports(self) -> list[str]:
         """The placeholders for ports that the server must have, and that migload does not use."""
         return sorted(name for name in self.placeholders - {"port"} if name.startswith("port"))

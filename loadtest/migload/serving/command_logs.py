@@ -13,10 +13,6 @@ _CHATTER = re.compile(r"(?i)^\W*(\S+ +){0,2}?(info|warn|warning|debug|[IWD])\b")
 _MOST_LINES = 3
 
 _MIG_UUID = re.compile(r"invalid literal for int\(\) with base 10: \\?'(MIG|GPU)-")
-_NO_ROOM = re.compile(
-    "No available memory for the cache blocks|less than desired GPU memory utilization"
-    "|larger than the (available KV cache memory|maximum number of tokens that can be stored)"
-)
 _NO_FILE = re.compile("(?i)no such file|does not exist")
 
 
@@ -44,7 +40,7 @@ def _advice(log: str, errors: str, *, in_container: bool) -> str | None:
             "Upgrade it, or give it an 'image': a container sees its slice without that variable."
         )
     fault = find_fault(errors)
-    if fault is GpuFault.NO_MEMORY or _NO_ROOM.search(errors):
+    if fault is GpuFault.NO_MEMORY:
         return (
             "The model and its cache do not fit. Choose a larger slice or a shorter context, and give each "
             "server that shares a slice only its part of the memory."

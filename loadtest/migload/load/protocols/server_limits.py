@@ -19,6 +19,8 @@ class ServerLimits(Record):
     """Split gives each of the `max_batch` requests an equal part."""
     max_request_tokens: int | None = None
     """A prompt and its answer together."""
+    host_cache_tokens: int | None = None
+    """How many more tokens of past prompts the host's memory keeps."""
     prefix_cache: bool | None = None
     steps_ahead: int | None = None
     """1 if it chooses a step's requests while the step before still runs."""

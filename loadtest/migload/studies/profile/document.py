@@ -21,6 +21,8 @@ class ProfileStudy(StudyDocument):
     hardware: dict[str, Any] = Field(default_factory=dict)
     visits: list[ProfileRow] = Field(default_factory=list)
     """What each round measured. The rows pool them."""
+    token_runs: dict[str, list[list[str]]] = Field(default_factory=dict)
+    """For each point of a token server, the run folders of each round. Its row is one fit to them all."""
     rows: list[ProfileRow] = Field(default_factory=list, exclude=True)
     """Stored in `profile.csv`."""
 

@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 
 from migload.common.arrays import Floats
+from migload.common.errors import CannotMeasure
 from migload.gpu.faults import GpuFault, find_fault
+from migload.results.folder import Run
+from migload.serving.server import Server
 
 Figures = dict[str, Any]
 """Some of the columns of a row."""
@@ -50,6 +53,13 @@ def gpu_activity(metrics: Mapping[str, float], instance_id: int | None) -> float
     whole = instance_id is None
     names = ["engine_active", "gpu_utilisation"] if whole else [f"instance{instance_id}_engine_active"]
     return next((min(1.0, metrics[name]) for name in names if name in metrics), None)
+
+
+def require_answers(run: Run, server: Server) -> None:
+    (result,) = run.summary.workloads.values()
+    if not run.summary.complete or not result.ok or result.ok < result.scheduled:
+        causes = [server.failure(), *run.manifest.faults, *result.errors]
+        raise CannotMeasure(next(filter(None, causes), f"Requests went unanswered. See {run.folder}"))
 
 
 def failure(message: str) -> Figures:

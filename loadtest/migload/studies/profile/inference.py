@@ -27,7 +27,14 @@ from migload.scenario.workload import Length, Workload
 from migload.serving.factory import ServerFactory
 from migload.serving.fleet import Fleet, FleetOptions, serve_on
 from migload.serving.launchers import Launcher
-from migload.studies.profile.figures import LEAST_BATCHES, Figures, batch_ends_s, timing, turns_s
+from migload.studies.profile.figures import (
+    LEAST_BATCHES,
+    Figures,
+    batch_ends_s,
+    require_answers,
+    timing,
+    turns_s,
+)
 from migload.studies.profile.reserved_slice import LAYOUT, ReservedSlice
 from migload.studies.profile.reshaping import reshape_ms
 from migload.studies.profile.sweep import WARMUP_S, ProfilePoint
@@ -87,12 +94,7 @@ class InferenceProfiler:
         with self._reserved.sampling() as usage:
             run = self._run(point, workload.model_copy(update=load), turn_s)
         figures = self._timing(run, point)
-        start_s = (run.manifest.clock_origin_ns or 0) / NS_PER_S + run.summary.warmup_s
-        power = run.summary.power
-        metrics = next((gpu.metrics for gpu in power.gpus.values()), {}) if power else {}
-        window_s = (start_s, start_s + run.summary.duration_s)
-        mean_w = power.mean_w if power else None
-        figures |= self._reserved.figures(usage, window_s, figures["throughput"], mean_w, metrics)
+        figures |= self._reserved.run_figures(usage, run, figures["throughput"])
         if point.batch == 1:
             figures |= self._when_idle(point, workload, figures["latency_p50_ms"])
         server = self._fleet.servers[0]
@@ -147,10 +149,7 @@ class InferenceProfiler:
         # It is the sweep that cuts the inputs to each length, and not the user.
         ours = self._targets.warnings(scenario) if point.length else []
         self.warnings += [warning for warning in run.manifest.warnings if warning not in ours]
-        result = run.summary.workloads[workload.name]
-        if not run.summary.complete or not result.ok or result.ok < result.scheduled:
-            causes = [self._fleet.servers[0].failure(), *run.manifest.faults, *result.errors]
-            raise CannotMeasure(next(filter(None, causes), f"Requests went unanswered. See {run.folder}"))
+        require_answers(run, self._fleet.servers[0])
         return run
 
     def _timing(self, run: Run, point: ProfilePoint) -> Figures:
@@ -225,8 +224,7 @@ def open_inference(
 ) -> Iterator[InferenceProfiler]:
     """A server with the batching of the scenario's layout, on the slice that is held."""
     scenario, serving = factory.adapt(scenario), FleetOptions(factory=factory)
-    spec = scenario.layouts[LAYOUT].gpus[0].slices[0]
-    held = replace(reserved.held, slices=[replace(reserved.where, spec=spec)])
+    held = reserved.serving(scenario)
     with ExitStack() as stack:
         fleet = stack.enter_context(serve_on(scenario, held, launcher, reserved.folder / "logs", serving))
         server = fleet.servers[0]

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ import numpy as np
 import psutil
 
 from migload.common.files import numbered_folder
+from migload.common.units import NS_PER_S
 from migload.gpu.choice import choose
 from migload.gpu.devices import memory_used_bytes, mig_devices
 from migload.gpu.nvml import NvmlFailure, session
+from migload.results.folder import Run
 from migload.run.testbed import IDLE_S
 from migload.scenario.schema import Scenario
 from migload.serving.layout import Slice
@@ -52,6 +54,11 @@ class ReservedSlice:
     @property
     def where(self) -> Slice:
         return self.held.slices[0]
+
+    def serving(self, scenario: Scenario) -> Reservation:
+        """The slice, with the settings that a point's scenario gives it."""
+        spec = scenario.layouts[LAYOUT].gpus[0].slices[0]
+        return replace(self.held, slices=[replace(self.where, spec=spec)])
 
     def new_folder(self, point: ProfilePoint) -> Path:
         """For a point's raw records."""
@@ -103,6 +110,13 @@ class ReservedSlice:
             used_s = np.diff(np.interp(window_s, usage.times_s, usage.cpu_s))[0]
             figures["activity"] = float(np.clip(used_s / np.diff(window_s)[0] / len(self.where.cpus), 0, 1))
         return figures
+
+    def run_figures(self, usage: Usage, run: Run, throughput: float) -> Figures:
+        start_s = (run.manifest.clock_origin_ns or 0) / NS_PER_S + run.summary.warmup_s
+        power = run.summary.power
+        metrics = next((gpu.metrics for gpu in power.gpus.values()), {}) if power else {}
+        window_s = (start_s, start_s + run.summary.duration_s)
+        return self.figures(usage, window_s, throughput, power.mean_w if power else None, metrics)
 
     def _sample(self, usage: Usage) -> None:
         with suppress(NvmlFailure, psutil.Error):

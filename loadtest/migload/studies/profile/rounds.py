@@ -10,7 +10,7 @@ from migload.profiles.rows import ProfileRow
 # Drift multiplies these, so their usual value is the geometric mean.
 _TIMES = ("latency_ms", "latency_p50_ms", "latency_p99_ms", "throughput", "energy_j_per_sample")
 _MEANS = ("latency_std_ms", "batch_overhead_ms", "activity", "power_w", "idle_w")
-_MEDIANS = ("transit_ms", "after_idle_ms", "reshape_ms")
+_MEDIANS = ("transit_ms", "after_idle_ms", "reshape_ms", "at_once")
 
 
 def pooled(visits: Sequence[ProfileRow]) -> ProfileRow:
@@ -22,6 +22,10 @@ def pooled(visits: Sequence[ProfileRow]) -> ProfileRow:
     def known(column: str) -> list[float]:
         return [value for visit in good if (value := getattr(visit, column)) is not None]
 
+    if good[-1].engine:
+        # Its last fit took in every round. vLLM finds a little more or less room at each start.
+        means = {column: fmean(known(column)) for column in _MEANS if known(column)}
+        return good[-1].model_copy(update=means | {"kv_tokens": min(known("kv_tokens"), default=None)})
     figures: dict[str, object] = {"rounds": len(good), "batches": sum(known("batches")) or None}
     figures |= {column: max(known(column), default=None) for column in ("memory_mib", "latency_max_ms")}
     for columns, centre in ((_TIMES, geometric_mean), (_MEANS, fmean), (_MEDIANS, median)):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import platformdirs
 
 from migload.common.errors import BadInput, CannotMeasure, did_you_mean
+from migload.common.progress import warn_unused
 from migload.gpu.choice import choose
 from migload.gpu.devices import mig_devices, mig_enabled, mig_mode
 from migload.gpu.limits import check_setting, power_range
@@ -14,20 +15,22 @@ from migload.gpu.mig import detect_type, type_name
 from migload.gpu.notation import WHOLE_GPU, cpu_cores, parse_slices
 from migload.gpu.nvml import Gpu, session, why_no_gpu
 from migload.models.entries import has_versions
+from migload.models.fingerprint import REQUEST_KEYS, require_one_request
 from migload.models.specs import spec_from_flags
 from migload.profiles.curves import Profile
 from migload.profiles.rows import CPU, slice_name
 from migload.scenario.files import build_scenario, load_scenario, scenario_content
-from migload.scenario.limits import require_triton
 from migload.scenario.schema import Scenario
 from migload.scenario.sources import BUILTINS, default_name
 from migload.studies.profile.reserved_slice import LAYOUT
-from migload.studies.profile.sweep import ProfilePoint, ProfileSweep
+from migload.studies.profile.sweep import ProfilePoint, ProfileSweep, with_own_limit
 
 # Triton sends a full batch at once, and holds a part of one this long for the rest of it.
 _FILL_DELAY = "1s"
-_KEPT_KEYS = ("seed", "model_repository", "models", "devices", "server", "power", "transport")
+_KEPT_KEYS = ("seed", "model_repository", "models", "devices", "server", "power", "transport", "metadata")
 _KEPT_WORKLOAD_KEYS = ("model", "version", "inputs", "data", "column", "processor", "pad", "payloads")
+_BLACK_BOX_KEYS = (*_KEPT_WORKLOAD_KEYS, *REQUEST_KEYS)
+_TEXT_KEYS = ("model", "api", "body", "ignore_eos")
 
 
 class Survey(NamedTuple):
@@ -88,12 +91,18 @@ def point_scenario(scenario: Scenario, point: ProfilePoint, duration_s: float) -
     """The scenario of one point: its model alone on its slice, with no SLO."""
     content = scenario_content(scenario)
     own = next(workload for workload in content["workloads"] if workload["model"] == point.model)
-    workload = {key: own[key] for key in _KEPT_WORKLOAD_KEYS if key in own} | {
-        "rate": 1,
-        "length": point.length,
-    }
-    spec = {"slice": point.place.slice, "max_batch": point.batch, "instances": point.instances}
-    gpu: dict[str, Any] = {"slices": [spec | {"queue_delay": _FILL_DELAY}]}
+    spec: dict[str, Any] = {"slice": point.place.slice}
+    keys: Sequence[str]
+    if not (server := scenario.own_servers.get(point.model)):
+        keys, own = (*_KEPT_WORKLOAD_KEYS, "length"), own | {"length": point.length}
+        spec |= {"max_batch": point.batch, "instances": point.instances, "queue_delay": _FILL_DELAY}
+    elif server.takes_text:
+        keys = _TEXT_KEYS
+        spec["max_batch"] = server.max_batch and point.batch
+    else:
+        keys = _BLACK_BOX_KEYS
+    workload = {key: own[key] for key in keys if key in own} | {"rate": 1}
+    gpu: dict[str, Any] = {"slices": [spec]}
     gpu["power_limit"], gpu["clock"] = point.place.setting
     kept = {key: content[key] for key in _KEPT_KEYS if key in content}
     return build_scenario(kept | {"duration": duration_s, "workloads": [workload], "layouts": {LAYOUT: gpu}})
@@ -101,7 +110,7 @@ def point_scenario(scenario: Scenario, point: ProfilePoint, duration_s: float) -
 
 def survey(scenario: Scenario, sweep: ProfileSweep, emulate: Path | None, gpu_type: str | None) -> Survey:
     """The slices by their full names. Those that the GPU lacks, and settings that it refuses, raise."""
-    require_triton(scenario, "profiled")
+    _check_servers(scenario, sweep)
     if emulate and "training" in sweep.tasks:
         raise BadInput("--emulate stands in for a server, and training uses none. Remove one of them.")
     asked = [name for text in sweep.slices for _, name in parse_slices(text)]
@@ -128,6 +137,22 @@ def survey(scenario: Scenario, sweep: ProfileSweep, emulate: Path | None, gpu_ty
     if sweep.settings and all(kind == CPU for kind, _ in found.slices):
         raise BadInput("CPU slices have no power settings. Remove --power-limits and --clocks.")
     return found._replace(slices=list(dict.fromkeys(found.slices + on_cpu)))
+
+
+def _check_servers(scenario: Scenario, sweep: ProfileSweep) -> None:
+    owns = {name: own for name, own in scenario.own_servers.items() if name in scenario.model_names}
+    for workload in (w for w in scenario.workloads if w.api and w.model not in owns):
+        raise BadInput(
+            f"A sweep starts its servers itself, so give '{workload.model}' a 'command' or an 'image' under "
+            "'models'. For a server that runs already, give a few runs of it to `migload profile fit`."
+        )
+    for name in (name for name, own in owns.items() if not own.takes_text):
+        require_one_request(scenario, name)
+    if owns and len(owns) == len(scenario.model_names):
+        given = {"--length": sweep.lengths, "--instances": set(sweep.instances) != {1}}
+        warn_unused(given, "a model's own server gets its workloads' requests, as its command starts it")
+        if sweep.batches and with_own_limit(scenario) >= owns.keys():
+            warn_unused({"--batch": True}, 'no command has "{max_batch}" in it')
 
 
 def _emulated(profile: Profile, gpu_type: str | None, names: list[str]) -> Survey:

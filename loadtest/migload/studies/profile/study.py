@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
@@ -15,7 +15,7 @@ from migload.common.wording import duration, listing, plural
 from migload.gpu.consent import ask
 from migload.models.fingerprint import model_hashes
 from migload.profiles.curves import check_measured
-from migload.profiles.report import outcome
+from migload.profiles.report import describe_point, outcome
 from migload.profiles.rows import CPU, ProfileRow, write_profile
 from migload.run.options import RunOptions
 from migload.run.provenance import host, versions
@@ -23,6 +23,7 @@ from migload.run.training import training_spec
 from migload.scenario.files import scenario_content
 from migload.scenario.layout import SliceSpec
 from migload.scenario.schema import Scenario
+from migload.serving.commands import own_launcher
 from migload.serving.emulation import Emulation
 from migload.serving.factory import ServerFactory
 from migload.serving.fleet import FleetOptions, check_servers
@@ -30,17 +31,25 @@ from migload.serving.launchers import Launcher
 from migload.serving.slices import SlicePlan
 from migload.studies.inputs import Inputs
 from migload.studies.mig_mode import check_switch, switched_gpus
+from migload.studies.profile.black_box import BlackBoxProfiler
 from migload.studies.profile.document import ProfileStudy
 from migload.studies.profile.figures import Figures, failure
 from migload.studies.profile.inference import InferenceProfiler, open_inference, unbatched_models
+from migload.studies.profile.own_server import open_own_server
 from migload.studies.profile.report import KIND
 from migload.studies.profile.reserved_slice import LAYOUT, ReservedSlice, reserve_slice
 from migload.studies.profile.setup import point_scenario, survey
-from migload.studies.profile.sweep import ProfilePoint, ProfileSweep, ProfileTable, points_of
+from migload.studies.profile.sweep import ProfilePoint, ProfileSweep, ProfileTable, points_of, with_own_limit
+from migload.studies.profile.token_loads import TokenTraffic
+from migload.studies.profile.tokens import TokenProfiler
 from migload.studies.profile.training import TrainingProfiler, open_training
 from migload.studies.study import Study
 
-Profiler = InferenceProfiler | TrainingProfiler
+Profiler = InferenceProfiler | TrainingProfiler | TokenProfiler | BlackBoxProfiler
+
+# A token server's start and its loads' last answers: on a CPU, and on a GPU, where it compiles its graphs.
+_TOKEN_START_S = (15.0, 120.0)
+_TOKEN_DURATIONS = 3
 
 
 class Profiling(Study[ProfileStudy]):
@@ -68,7 +77,13 @@ class Profiling(Study[ProfileStudy]):
         self.inputs = Inputs(scenario, options.emulate, models=False)
         self._scenario, self._duration_s, self._rounds = scenario, sweep.duration_s, sweep.rounds
         self._options, self._lengths_given = replace(options, quiet=True), bool(sweep.lengths)
-        self._points, self._table = points_of(scenario, sweep, slices), ProfileTable()
+        self._points, self._owns = points_of(scenario, sweep, slices), scenario.own_servers
+        self._table = ProfileTable(own_limit=with_own_limit(scenario))
+        self._traffic = {
+            name: TokenTraffic.of([w for w in scenario.workloads if w.model == name], scenario.seed)
+            for name in scenario.model_names
+            if name in self._owns and self._owns[name].takes_text
+        }
         self._launchers: dict[bool, Launcher | None] = {}
         """By whether the slice is a GPU's."""
         self._started_s = self._expected_s = 0.0
@@ -90,7 +105,8 @@ class Profiling(Study[ProfileStudy]):
             )
         study.settings, study.hardware = before.settings | study.settings, before.hardware | study.hardware
         study.warnings, study.power_absent = before.warnings, before.power_absent
-        self._table = ProfileTable(before.rows, before.visits)
+        study.token_runs = before.token_runs
+        self._table = ProfileTable(before.rows, before.visits, with_own_limit(self._scenario))
 
     def preview(self) -> list[str]:
         self.check_folder()
@@ -109,6 +125,8 @@ class Profiling(Study[ProfileStudy]):
                 launcher.fetch()
             if factory.origin == "measured":
                 self._leave_out_batches(unbatched_models(self._scenario, spec.models or ()))
+        for name in self._owns.keys() & {point.model for point in self._pending()}:
+            own_launcher(name, self._owns[name]).fetch()
 
     def measure(self) -> None:
         self._started_s = time.monotonic()
@@ -152,13 +170,17 @@ class Profiling(Study[ProfileStudy]):
             check_switch(self._plan(point))
             if isinstance(factory := self._factory(point), Emulation):
                 factory.batch_seconds(point.model, point.place.slice, 1, None)
+            if point.model in self._owns:
+                spec = SliceSpec(slice=point.place.slice, models=(point.model,))
+                check_servers(self._scenario, [spec], FleetOptions(), on_gpu=point.place.gpu_type != CPU)
         for on_gpu, (factory, spec) in self._served().items():
             self._launchers[on_gpu] = check_servers(
                 self._scenario, [spec], FleetOptions(factory=factory), on_gpu=on_gpu
             )
 
     def _served(self) -> dict[bool, tuple[ServerFactory, SliceSpec]]:
-        served = [point for point in self._pending() if point.task == "inference"]
+        """What Triton serves, by whether the slice is a GPU's."""
+        served = [p for p in self._pending() if p.task == "inference" and p.model not in self._owns]
         models = tuple(dict.fromkeys(point.model for point in served))
         last = {point.place.gpu_type != CPU: point for point in served}
         return {
@@ -193,9 +215,9 @@ class Profiling(Study[ProfileStudy]):
                     self._add(point._replace(length=point.length or smaller.length), untried)
                     continue
                 try:
-                    profiler = profiler or stack.enter_context(self._open_profiler(reserved, point))
+                    profiler = profiler or self._open_profiler(reserved, point, stack)
                     point = point._replace(length=profiler.length_of(point))
-                    if self._lengths_given and point.length is None:
+                    if self._lengths_given and point.length is None and point.model not in self._owns:
                         self.warn(f"--length has no effect on '{point.model}': no input has a length to set.")
                     figures = profiler.measure(point)
                     self.warn(*profiler.warnings)
@@ -207,17 +229,24 @@ class Profiling(Study[ProfileStudy]):
                 self._expected_s += self._cost_s([point])
                 self._add(point, figures)
 
-    def _open_profiler(
-        self, reserved: ReservedSlice, point: ProfilePoint
-    ) -> AbstractContextManager[Profiler]:
-        scenario = self._scenario_of(point)
+    def _open_profiler(self, reserved: ReservedSlice, point: ProfilePoint, stack: ExitStack) -> Profiler:
+        scenario, options = self._scenario_of(point), self._options
         if point.task == "training":
-            return open_training(scenario, reserved, point)
-        launcher = self._launchers[point.place.gpu_type != CPU]
-        return open_inference(scenario, reserved, launcher, self._factory(point), self._options)
+            return stack.enter_context(open_training(scenario, reserved, point))
+        if point.model not in self._owns:
+            launcher = self._launchers[point.place.gpu_type != CPU]
+            return stack.enter_context(
+                open_inference(scenario, reserved, launcher, self._factory(point), options)
+            )
+        bench = stack.enter_context(open_own_server(scenario, reserved, options))
+        if traffic := self._traffic.get(point.model):
+            return TokenProfiler(bench, traffic, self.document.token_runs)
+        return BlackBoxProfiler(bench)
 
     def _profiler_key(self, point: ProfilePoint) -> object:
         """A training process takes any size. A server has one batch limit, and if emulated one length."""
+        if point.model in self._owns and point.model not in self._traffic:
+            return point.model
         size = (point.batch, self._options.emulate and point.length) if point.task == "inference" else ()
         return point.model, point.task, point.instances, size
 
@@ -231,7 +260,9 @@ class Profiling(Study[ProfileStudy]):
         pending, total = self._visits_left(), len(self._points) * self._rounds
         pace = (time.monotonic() - self._started_s) / self._expected_s if self._expected_s else 1
         left = f" (about {_roughly(pace * self._cost_s(pending))} left)" if pending else ""
-        note(f"[{total - len(pending)}/{total}] {point}: {outcome(row)}{left}")
+        note(f"[{total - len(pending)}/{total}] {describe_point(row)}: {outcome(row)}{left}")
+        if row.status == "oom" and point.model in self._owns:
+            self.warn(f"{describe_point(row)} is left out. {row.note}")
 
     def _why_no_power(self, reserved: ReservedSlice) -> str | None:
         if not reserved.held.gpus:
@@ -249,7 +280,12 @@ class Profiling(Study[ProfileStudy]):
         return self._options.server_factory(self._scenario_of(point), LAYOUT, kind)
 
     def _cost_s(self, points: list[ProfilePoint]) -> float:
-        return sum(point.usual_s + self._duration_s for point in points)
+        return sum(
+            _TOKEN_START_S[point.place.gpu_type != CPU] + _TOKEN_DURATIONS * self._duration_s
+            if point.model in self._traffic
+            else point.usual_s + self._duration_s
+            for point in points
+        )
 
 
 def _groups(points: list[ProfilePoint], key: Callable[[ProfilePoint], object]) -> list[list[ProfilePoint]]:

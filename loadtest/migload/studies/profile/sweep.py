@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ WARMUP_S = 0.5
 # Starting Triton and Locust, or loading torch, on a usual server with a model of a usual size.
 _START_S = 6.0
 _MOST_OWN_LENGTHS = 4
+_USUAL_BATCHES = (1, 2, 4, 8, 16, 32)
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class ProfileSweep:
 
     slices: Sequence[str] = ()
     """By default those of the scenario's layouts, or else one of each size."""
-    batches: Sequence[int] = (1, 2, 4, 8, 16, 32)
+    batches: Sequence[int] = ()
+    """For a token server, its values of `max_batch`, and for another own server, the requests in flight."""
     lengths: Sequence[int] = ()
     """By default those of the workloads, or else each model's usual one."""
     instances: Sequence[int] = (1,)
@@ -52,8 +54,8 @@ class ProfileSweep:
         ):
             if wrong := [value for value in values if not 1 <= value <= most]:
                 raise BadInput(f"--{what} takes numbers from 1 to {most:,}, and not {wrong[0]}.")
-        if not (self.batches and self.instances and self.tasks):
-            raise BadInput("A sweep needs a batch size, an instance count and a task. Give one of each.")
+        if not (self.instances and self.tasks):
+            raise BadInput("A sweep needs an instance count and a task. Give one of each.")
         if not 0 < self.duration_s <= MAX_POINT_S:
             raise BadInput("--duration is the measured time of one point. Give more than 0s, and at most 1h.")
 
@@ -102,18 +104,37 @@ def points_of(
     """In the order of measuring: what is slow to change changes least often, and sizes rise."""
     settings = list(dict.fromkeys([PowerSetting(), *sweep.settings]))
     places = [Place(kind, name, s) for kind, name in slices for s in settings[: 1 if kind == CPU else None]]
-    lengths = {model: _lengths(scenario, model, sweep) for model in scenario.model_names}
-    axes: list[Sequence[Any]] = [sorted(set(axis)) for axis in (sweep.tasks, sweep.instances, sweep.batches)]
-    if (count := len(places) * sum(map(len, lengths.values())) * math.prod(map(len, axes))) > MAX_POINTS:
+    axes = {model: _axes(scenario, model, sweep) for model in scenario.model_names}
+    if (count := len(places) * sum(math.prod(map(len, own)) for own in axes.values())) > MAX_POINTS:
         raise BadInput(
             f"The sweep has {count:,} points, and the limit is {MAX_POINTS:,}. Give shorter lists."
         )
     return [
-        ProfilePoint(place, model, task, instances, batch, length)
-        for place, model in itertools.product(places, lengths)
-        for task, instances, batch in itertools.product(*axes)
-        for length in lengths[model]
+        ProfilePoint(place, model, *values)
+        for place, model in itertools.product(places, axes)
+        for values in itertools.product(*axes[model])
     ]
+
+
+def with_own_limit(scenario: Scenario) -> set[str]:
+    """The token servers that no `max_batch` reaches. Each has one point, whose batch stands as 1."""
+    return {name for name, own in scenario.own_servers.items() if own.takes_text and not own.max_batch}
+
+
+def _axes(scenario: Scenario, model: str, sweep: ProfileSweep) -> list[Sequence[Any]]:
+    """Its tasks, instance counts, batches and lengths."""
+    tasks, batches = sorted(set(sweep.tasks)), sorted(set(sweep.batches or _USUAL_BATCHES))
+    if not (own := scenario.own_servers.get(model)):
+        return [tasks, sorted(set(sweep.instances)), batches, _lengths(scenario, model, sweep)]
+    if model in with_own_limit(scenario):
+        batches = [1]
+    elif not own.takes_text:
+        batches = sorted({1, *batches})
+    elif own.max_batch and not sweep.batches:
+        specs = (spec for layout in scenario.layouts.values() for spec in layout.specs)
+        named = {spec.max_batch for spec in specs if spec.max_batch and model in scenario.models_on(spec)}
+        batches = sorted(named | {max(1, own.max_batch // part) for part in (1, 2, 4)})
+    return [tasks, [1], batches, [None]]
 
 
 def _lengths(scenario: Scenario, model: str, sweep: ProfileSweep) -> Sequence[int | None]:
@@ -131,14 +152,20 @@ def _lengths(scenario: Scenario, model: str, sweep: ProfileSweep) -> Sequence[in
 class ProfileTable:
     """The rows so far. A point that an earlier sitting left failed or suspect is tried again."""
 
-    def __init__(self, rows: Sequence[ProfileRow] = (), visits: Sequence[ProfileRow] = ()) -> None:
-        self._rows = {ProfilePoint.of(row): row for row in rows}
+    def __init__(
+        self,
+        rows: Sequence[ProfileRow] = (),
+        visits: Sequence[ProfileRow] = (),
+        own_limit: Container[str] = (),
+    ) -> None:
+        self._own_limit = own_limit
+        self._rows = {self._point(row): row for row in rows}
         self._visits: dict[ProfilePoint, list[ProfileRow]] = defaultdict(list)
         self._rounds: dict[ProfilePoint, dict[int | None, float]] = defaultdict(dict)
         """How many rounds each length of a point has had. Infinite where it needs no more."""
         for visit in visits:
             if visit.status == "ok":
-                self._visits[ProfilePoint.of(visit)].append(visit)
+                self._visits[self._point(visit)].append(visit)
         for point, row in self._rows.items():
             if row.status in ("ok", "oom"):
                 self._count(point)
@@ -161,7 +188,7 @@ class ProfileTable:
         return [visit for own in self._visits.values() for visit in own]
 
     def add(self, visit: ProfileRow) -> None:
-        point = ProfilePoint.of(visit)
+        point = self._point(visit)
         # A server that failed to start never told its model's lengths, so its row may be filed otherwise.
         alike = [
             p for p in self._rows if p[:5] == point[:5] and p != point and None in (p.length, point.length)
@@ -191,6 +218,9 @@ class ProfileTable:
             and (other.length or 0) <= (point.length or math.inf)
         )
         return next(smaller, None)
+
+    def _point(self, row: ProfileRow) -> ProfilePoint:
+        return ProfilePoint.of(row)._replace(batch=1 if row.model in self._own_limit else row.batch)
 
     def _count(self, point: ProfilePoint) -> None:
         rounds = len(self._visits[point]) if self._rows[point].status == "ok" else 0

@@ -75,3 +75,25 @@ def test_the_pool_of_llama_cpp(command, log, expected):
 @pytest.mark.parametrize("page", [None, [], "<html>", {"total_slots": -1, "default_generation_settings": 3}])
 def test_a_strange_page_gives_no_number(owner, page):
     assert told(owner, page, ["server"]).keys() <= {"engine", "kv_pool", "steps_ahead"}
+
+
+@pytest.mark.parametrize(
+    ("args", "sequences"), [("{'port': 1}", 256), ("{'max_num_batched_tokens': 2048}", None)]
+)
+def test_the_usual_sequences_of_vllm_follow_only_from_a_budget_that_it_chose(args, sequences):
+    log = f"non-default args: {args}\nChunked prefill is enabled with max_num_batched_tokens=2048."
+    assert told("vllm", log=log).get("max_batch") == sequences
+
+
+def test_llama_cpp_knows_what_its_host_keeps_only_once_it_has_kept_a_prompt():
+    line = "- cache state: {} prompts, 0.000 MiB (limits: 8192.000 MiB, 4096 tokens, {} est)\n"
+    logs = [
+        line.format(0, 2**33),
+        line.format(0, 2**33) + line.format(1, 1046990),
+        "prompt cache is disabled",
+    ]
+    assert [told("llamacpp", PROPS, ["-np"], log).get("host_cache_tokens") for log in logs] == [
+        None,
+        1046990,
+        0,
+    ]

@@ -14,6 +14,9 @@ Fetch = Callable[[str], HttpReply | None]
 """A page, by its path from the server's root."""
 
 _LLAMA_BATCH_TOKENS = 2048
+_MOST_KEPT = 10**9
+# vLLM chooses its two limits as a pair, by the GPU's memory.
+_VLLM_SEQUENCES = {2048: 256, 8192: 1024}
 
 
 def read_limits(owner: str | None, fetch: Fetch, startup: Startup) -> ServerLimits:
@@ -24,7 +27,7 @@ def read_limits(owner: str | None, fetch: Fetch, startup: Startup) -> ServerLimi
         info = _fields(fetch("/info"))
         return ServerLimits(
             engine="tei",
-            max_batch=_count(info.get("max_batch_requests")),
+            max_batch=_count(info.get("max_batch_requests") or info.get("max_concurrent_requests")),
             max_batch_tokens=_count(info.get("max_batch_tokens")),
         )
     if owner == "sglang" or "max_total_num_tokens=" in startup.log:
@@ -39,10 +42,13 @@ def _vllm(cache: dict[str, str], log: str) -> ServerLimits:
     blocks, size = (_count(cache.get(label)) for label in ("num_gpu_blocks", "block_size"))
     told = _count(cache.get("kv_cache_size_tokens")) or _last(r"GPU KV cache size: ([\d,]+)", log)
     caching = [*re.findall(r"enable_prefix_caching=(\w+)", log), cache.get("enable_prefix_caching")]
+    budget = _last(r"max_num_batched_tokens(?:=|': )(\d+)", log)
+    as_usual = "non-default args" in log and "'max_num_batched_tokens'" not in log
+    usual = _VLLM_SEQUENCES.get(budget or 0) if as_usual else None
     return ServerLimits(
         engine="vllm",
-        max_batch=_last(r"'max_num_seqs': (\d+)", log),
-        max_batch_tokens=_last(r"max_num_batched_tokens(?:=|': )(\d+)", log),
+        max_batch=_last(r"'max_num_seqs': (\d+)", log) or usual,
+        max_batch_tokens=budget,
         kv_tokens=told or (blocks and size and blocks * size),
         kv_pool="shared",
         max_request_tokens=_last(r"Maximum concurrency for ([\d,]+) tokens", log),
@@ -87,6 +93,8 @@ def _llama(props: dict[str, Any], startup: Startup) -> ServerLimits:
     limits.kv_tokens = (pool or context) if shared else slots * context
     limits.max_batch_tokens = _last(r"n_batch += (?:n_ubatch = )?(\d+)", log) or asked or _LLAMA_BATCH_TOKENS
     limits.prefix_cache = _switch(command, "cache-prompt") is not False
+    kept = _last(r"cache state: [1-9]\d* prompts.* (\d+) est\)", log)
+    limits.host_cache_tokens = 0 if "prompt cache is disabled" in log else kept and min(kept, _MOST_KEPT)
     return limits
 
 
