@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 _CONTROL = ("<unk>", "<s>", "</s>")
-_WORDS = 500
+_WORDS, _FIRST_WORD = 500, ord("\N{CJK UNIFIED IDEOGRAPH-4E00}")
 
 
 @dataclass
@@ -32,10 +32,10 @@ def llama_program():
 
 
 def write_model(path, width=128, layers=2):
-    """Any text is read byte by byte. Only whole words are written, as stray bytes would not be UTF-8."""
+    """Prompts are read byte by byte. Answers are words of one character, which read back as one token."""
     pieces = dict.fromkeys(_CONTROL, gguf.TokenType.CONTROL) | {"<unk>": gguf.TokenType.UNKNOWN}
     pieces |= {f"<0x{byte:02X}>": gguf.TokenType.BYTE for byte in range(256)}
-    pieces |= {f"\N{LOWER ONE EIGHTH BLOCK}t{number}": gguf.TokenType.NORMAL for number in range(_WORDS)}
+    pieces |= {chr(_FIRST_WORD + number): gguf.TokenType.NORMAL for number in range(_WORDS)}
     file = gguf.GGUFWriter(path, "llama")
     settings = {
         "context_length": 8192,

@@ -43,10 +43,7 @@ _CACHE_FLAGS = ("--cache-config", "--response-cache-byte-size")
 
 
 class Targets(ExitStack):
-    def __init__(
-        self, scenario: Scenario, endpoints: list[EndpointInfo], started: Sequence[Server] = ()
-    ) -> None:
-        """`started` are the endpoints' servers, if they are migload's."""
+    def __init__(self, scenario: Scenario, endpoints: list[EndpointInfo]) -> None:
         super().__init__()
         self.endpoints = endpoints
         self.regions: SharedRegions | None = None
@@ -65,8 +62,6 @@ class Targets(ExitStack):
             self._models = discover(scenario, endpoints, self._clients)
             for address, client in zip(self._addresses, self._clients, strict=True):
                 address.package = client.package()
-            for place, (endpoint, client) in enumerate(zip(endpoints, self._clients, strict=True)):
-                endpoint.limits = client.limits(started[place].startup() if started else Startup())
             self._check_caches(scenario)
             self._several_hosts = {
                 endpoint.name
@@ -106,6 +101,11 @@ class Targets(ExitStack):
                 routed = Balancing.REQUESTS if len(endpoint.behind) > 1 else None
                 named = Balancing.CONNECTIONS if endpoint.name in self._several_hosts else None
                 self._balancing[endpoint.name] = named or client.balancing() or routed
+
+    def read_limits(self, started: Sequence[Server]) -> None:
+        """`started` are the endpoints' servers, if they are migload's. Their logs tell more after a probe."""
+        for place, (endpoint, client) in enumerate(zip(self.endpoints, self._clients, strict=True)):
+            endpoint.limits = client.limits(started[place].startup() if started else Startup())
 
     def requests(self, scenario: Scenario) -> list[WarmupTraffic]:
         """For the Tritons that migload started. Requests are joined, so they carry their own raw bytes."""

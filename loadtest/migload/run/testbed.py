@@ -149,10 +149,9 @@ class Testbed:
         taken = {cpu for where in self.fleet.slices for cpu in where.cpus or ()} if self.fleet else None
         return [cpu for cpu in usable_cpus() if cpu not in taken] if taken else None
 
-    def _from_repository(self, scenario: Scenario) -> list[str]:
-        """The models whose files our own Tritons have loaded."""
-        real = self.fleet and not self.options.emulate
-        return [name for name in scenario.model_names if real and name not in scenario.own_servers]
+    def _started_models(self, scenario: Scenario) -> list[str]:
+        """The models that our own servers have loaded."""
+        return list(scenario.model_names) if self.fleet and not self.options.emulate else []
 
     def _manifest(self, scenario: Scenario, duration_s: float | None, looks: int, transport: str) -> Manifest:
         warnings = trace_warnings(scenario, duration_s) + self.targets.warnings(scenario)
@@ -170,7 +169,7 @@ class Testbed:
             origin=origin_of(scenario, self.fleet),
             endpoints=self.targets.endpoints,
             inputs={} if self.options.emulate else self.targets.inputs(scenario),
-            model_hashes={name: model_hashes(scenario, name) for name in self._from_repository(scenario)},
+            model_hashes={name: model_hashes(scenario, name) for name in self._started_models(scenario)},
             warmup_s=scenario.warmup,
             duration_s=duration_s,
             looks=looks,
@@ -217,12 +216,13 @@ def open_testbed(
             scenario = fleet.factory.adapt(scenario)
         servers = fleet.servers if fleet else []
         endpoints = started_endpoints(fleet) if fleet else given_endpoints(scenario)
-        targets = stack.enter_context(Targets(scenario, endpoints, servers))
+        targets = stack.enter_context(Targets(scenario, endpoints))
         if fleet and targets.regions:
             for place, server in enumerate(fleet.servers):
                 server.after_restart = partial(targets.regions.restore, place)
         with progress.step("Sending a first request to each model"):
             targets.probe(scenario)
+        targets.read_limits(servers)
         if fleet and fleet.gpus:
             with progress.step("Running each batch size once"):
                 fleet.warnings.extend(warm_batch_sizes(fleet.servers, targets.requests(scenario)))

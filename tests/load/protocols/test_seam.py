@@ -37,9 +37,6 @@ class Named:
     def build_pool(self, workload, model, seed):
         return PayloadPool([self.name.encode()], [], [])
 
-    def limits(self, startup):
-        return None
-
     def product(self):
         return None
 

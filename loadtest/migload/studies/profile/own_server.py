@@ -77,7 +77,7 @@ def open_own_server(
         fleet = stack.enter_context(
             serve_on(scenario, reserved.serving(scenario), None, logs, FleetOptions())
         )
-        targets = stack.enter_context(Targets(scenario, started_endpoints(fleet), fleet.servers))
+        targets = stack.enter_context(Targets(scenario, started_endpoints(fleet)))
         stack.callback(reserved.pids.clear)
         reserved.pids.update(fleet.pids())
         locust = stack.enter_context(KeptLocust(logs, options))

@@ -74,6 +74,7 @@ class TokenProfiler:
     def _limits(self, point: ProfilePoint) -> ServerLimits:
         """As the runs will store them, with the `max_batch` that is in force."""
         testbed = self._bench.testbed
+        testbed.targets.read_limits(testbed.servers)
         limits = testbed.targets.endpoints[0].limits
         assert limits
         asked, told = self._scenario.layouts[LAYOUT].specs[0].max_batch, limits.max_batch

@@ -127,5 +127,4 @@ def test_a_later_turn_finds_its_history_in_the_cache(llama):
     first = run.records.take(run.records.session == 0)
     assert len(first) > 1 and run.records.ok.all() and run.result.verdict == "met"
     assert (first.cached_tokens[1:] >= first.prompt_tokens[:-1]).all() and first.cached_tokens[0] < 50
-    # This model reads each token of its answer back as several.
-    assert (np.abs(np.diff(first.prompt_tokens) - 120) < 15).all()
+    assert (np.abs(np.diff(first.prompt_tokens) - 104) < 15).all()
