@@ -1,6 +1,7 @@
 """`profile run`, `profile fit` and `profile import`."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -28,6 +29,12 @@ ProfileOut = Annotated[Path, option("FILE", "The profile to write. Its charts go
 SliceName = Annotated[
     str | None, option("SLICE", "What the server had, if the files omit it: 1g.10gb, 4cpu or gpu.", "--slice")
 ]
+Engine = Annotated[str | None, option("NAME", "A token server's scheduler: vllm or llama.cpp.")]
+MaxBatch = Annotated[int | None, option("N", "Its limit on requests at once: vLLM's --max-num-seqs.", min=1)]
+MaxBatchTokens = Annotated[
+    int | None, option("N", "Its limit on a step's tokens: vLLM's --max-num-batched-tokens.", min=1)
+]
+KvTokens = Annotated[int | None, option("N", "What its KV cache holds: vLLM's GPU KV cache size.", min=1)]
 
 
 @profile.command("run")
@@ -104,24 +111,38 @@ def fit(
     out: ProfileOut,
     gpu_type: Annotated[str | None, option("TYPE", "The GPU of servers that do not name theirs.")] = None,
     slice_: SliceName = None,
+    engine: Engine = None,
+    max_batch: MaxBatch = None,
+    max_batch_tokens: MaxBatchTokens = None,
+    kv_tokens: KvTokens = None,
     as_json: options.Json = False,
 ) -> None:
-    """Build a profile from ordinary runs, by Triton's own times for each batch size."""
+    """Build a profile from ordinary runs: of Triton, or of a token server."""
     from migload.studies.profile.fitting import fit_profile, open_runs
+    from migload.studies.profile.token_fitting import given_limits
 
     _check_new(out)
-    _save(out, *fit_profile(open_runs(runs), gpu_type, slice_), as_json=as_json)
+    given = given_limits(engine, max_batch, max_batch_tokens, kv_tokens)
+    _save(out, *fit_profile(open_runs(runs), gpu_type, slice_, given), as_json=as_json)
 
 
 @profile.command("import")
 def import_(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A table, or a folder of them.")],
-    kind: Annotated[str, option("TOOL", "perf-analyzer, model-analyzer, parvagpu or migperf.", "--format")],
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files, or folders of them.")],
+    kind: Annotated[
+        str,
+        option(
+            "TOOL",
+            "perf-analyzer, model-analyzer, parvagpu or migperf. For a token server: requests, aiperf or "
+            "guidellm.",
+            "--format",
+        ),
+    ],
     gpu_type: Annotated[str, option("TYPE", "What they were measured on, such as a100-80gb, or cpu.")],
     out: ProfileOut,
     slice_: SliceName = None,
     model: Annotated[
-        str | None, option("NAME", "perf_analyzer's -m, or one of Model Analyzer's models.")
+        str | None, option("NAME", "The model's name, or one of Model Analyzer's models.")
     ] = None,
     batch: Annotated[
         int | None, option("N", "perf_analyzer's -b. Default: what the figures imply.", min=1)
@@ -130,14 +151,38 @@ def import_(
     instances: Annotated[
         int | None, option("N", "The model's instances under perf_analyzer. Default: 1.", min=1)
     ] = None,
+    engine: Engine = None,
+    max_batch: MaxBatch = None,
+    max_batch_tokens: MaxBatchTokens = None,
+    kv_tokens: KvTokens = None,
+    shared_prefix: Annotated[
+        int | None, option("N", "Tokens that begin every prompt. Default: what the times show.", min=0)
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Turn the tables of perf_analyzer, Model Analyzer, ParvaGPU or MIGPerf into a profile."""
-    from migload.profiles.importers import import_profile
+    """Turn other tools' batch times, or their records of a token server's requests, into a profile."""
+    from migload.profiles.importers import FORMATS, format_named, import_profile
+    from migload.profiles.request_files import REQUEST_FORMATS
+    from migload.studies.profile.token_fitting import flags_of, given_limits, import_requests
 
     _check_new(out)
+    given, kind = given_limits(engine, max_batch, max_batch_tokens, kv_tokens), format_named(kind)
+    if kind in REQUEST_FORMATS:
+        _refuse({"--batch": batch, "--length": length, "--instances": instances}, kind)
+        place = {"model": model, "gpu_type": gpu_type, "slice": slice_}
+        _save(out, *import_requests(kind, paths, place, given, shared_prefix), as_json=as_json)
+        return
+    _refuse(flags_of(given) | {"--shared-prefix": shared_prefix}, kind)
+    if paths[1:]:
+        raise BadInput(f"Give one of {FORMATS[kind].name}'s tables, or one folder that holds them all.")
     said = {"slice": slice_, "model": model, "batch": batch, "length": length, "instances": instances}
-    _save(out, *import_profile(kind, path, gpu_type, **said), as_json=as_json)
+    _save(out, *import_profile(kind, paths[0], gpu_type, **said), as_json=as_json)
+
+
+def _refuse(flags: Mapping[str, object], kind: str) -> None:
+    if flag := next((flag for flag, value in flags.items() if value is not None), None):
+        fix = "Give the server's limit as --max-batch" if flag == "--batch" else "Remove it"
+        raise BadInput(f"--format {kind} takes no {flag}. {fix}.")
 
 
 def _check_new(out: Path) -> None:

@@ -19,6 +19,7 @@ from migload.profiles.analyzers import (
     model_analyzer,
     perf_analyzer,
 )
+from migload.profiles.request_files import REQUEST_FORMATS
 from migload.profiles.rows import CPU, ProfileRow, build_row
 from migload.readers.tables.reader import Table, read_table
 
@@ -32,11 +33,16 @@ _MIGPERF_COLUMNS = ("model_name", "batch_size", "latency", "throughput", "mig_pr
 _UNMEASURED = {"status": "failed", "note": "no measurement"}
 
 
+def format_named(name: str) -> str:
+    known = [*FORMATS, *REQUEST_FORMATS]
+    if (name := name.strip().lower().replace("_", "-")) not in known:
+        raise BadInput(f"'{name}' is not a format that migload imports.{did_you_mean(name, known)}")
+    return name
+
+
 def import_profile(kind: str, path: Path, gpu_type: str, **said: Any) -> tuple[list[ProfileRow], list[str]]:
     """Read a table of one of `FORMATS`, or every table under a folder. `said` are fields of `Given`."""
-    if (kind := kind.strip().lower().replace("_", "-")) not in FORMATS:
-        raise BadInput(f"'{kind}' is not a format that migload imports.{did_you_mean(kind, FORMATS)}")
-    tool, columns, reader, flags, left_out = FORMATS[kind]
+    tool, columns, reader, flags, left_out = FORMATS[format_named(kind)]
     if unused := [name for name, value in said.items() if value is not None and name not in flags]:
         raise BadInput(f"{tool}'s tables say that themselves. Remove --{unused[0]}.")
     # The research tools ran on MIG alone.

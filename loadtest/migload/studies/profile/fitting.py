@@ -15,7 +15,13 @@ from migload.profiles.fit import Observed, fit_rows
 from migload.profiles.rows import CPU, ProfileRow, slice_name
 from migload.results.folder import MANIFEST_NAME, Run, open_run
 from migload.results.summary import EndpointResult
-from migload.studies.profile.token_fitting import LoadedServer, fit_servers, limits_of, with_assumptions
+from migload.studies.profile.token_fitting import (
+    LoadedServer,
+    fit_servers,
+    flags_of,
+    limits_of,
+    with_assumptions,
+)
 from migload.telemetry.triton_stats import read_histories
 
 # Rows from different launchers stand for one point, so those columns are not part of the key.
@@ -56,9 +62,7 @@ def fit_profile(
     }
     warn_unused(unused, "the runs name their own")
     if given and not rows:
-        warn_unused(
-            {f"--{name.replace('_', '-')}": value for name, value in given}, "no token server is fitted"
-        )
+        warn_unused(flags_of(given), "no token server is fitted")
     for own in points.values():
         columns = _alike([each for each, _, _ in own], [run for *_, run in own])
         notes = dict.fromkeys(note for each, _, _ in own for note in each["note"])

@@ -15,7 +15,7 @@ from migload.load.outcomes import NEVER
 from migload.load.protocols.server_limits import ServerLimits
 from migload.profiles.request_files import read_requests
 from migload.profiles.requests import SeenRequests
-from migload.profiles.rows import CPU, MAX_TOKENS, ProfileRow, slice_name
+from migload.profiles.rows import CPU, MAX_BATCH, MAX_TOKENS, ProfileRow, slice_name
 from migload.results.folder import Run
 from migload.results.summary import EndpointResult
 from migload.simulation.tokens.fit import fit_row
@@ -96,6 +96,8 @@ def import_requests(
         gpu_type(kind_of_gpu)
     runs, warnings = read_requests(kind, paths)
     limits, note = with_assumptions(given.model_copy(update={"engine": given.engine or "vllm"}))
+    if given.engine == "llama.cpp" and given.kv_tokens and given.max_batch:
+        limits["kv_pool"], note = "split", f"Its context is assumed to be split, as -np does. {note}".strip()
     if not given.engine:
         note = f"Its engine is assumed to be vLLM. Otherwise give --engine. {note}".strip()
     source = f"migload profile import {listing([path.name for path in runs], 3)}"
@@ -103,13 +105,21 @@ def import_requests(
     return [fit_row(list(runs.values()), columns, shared_prefix, whole=False)], warnings
 
 
-def given_limits(engine: str | None, **limits: int | None) -> ServerLimits:
-    """From the flags."""
+def given_limits(engine: str | None, *limits: int | None) -> ServerLimits:
+    """From the values of the flags, in their order."""
     if engine is not None and (engine := engine.strip().lower()) not in _DEFAULTS:
         raise BadInput(
             f"'{engine}' is not an engine that migload simulates.{did_you_mean(engine, _DEFAULTS)}"
         )
-    return ServerLimits.model_validate(limits | {"engine": engine})
+    given = dict(zip(_FLAGS, (engine, *limits), strict=True))
+    for name, most in (("max_batch", MAX_BATCH), ("max_batch_tokens", MAX_TOKENS), ("kv_tokens", MAX_TOKENS)):
+        if int(given[name] or 0) > most:
+            raise BadInput(f"{_FLAGS[name]} can be {most:,} at most. Give the server's own setting.")
+    return ServerLimits.model_validate(given)
+
+
+def flags_of(given: ServerLimits) -> dict[str, object]:
+    return {flag: getattr(given, name) for name, flag in _FLAGS.items()}
 
 
 def limits_of(server: LoadedServer, given: ServerLimits) -> ServerLimits:
