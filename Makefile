@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-# The extra with the ONNX Runtime that this host can run. It is empty, with a message, if there is none.
+# The extra with the ONNX Runtime that is installed, or else one that this host can run. It is empty, with a
+# message, if there is none.
 ifndef RUNTIME
-RUNTIME := $(shell $(PYTHON) -I loadtest/migload/gpu/builds.py)
+INSTALLED := $(patsubst $(VENV)/.installed-%,%,$(firstword $(wildcard $(VENV)/.installed-*)))
+RUNTIME := $(or $(INSTALLED),$(shell $(PYTHON) -I loadtest/migload/gpu/builds.py))
 endif
 STAMP := $(VENV)/.installed-$(RUNTIME)
 # constraints.txt holds the builds for `cpu` and `gpu`. The other extras pin their own.

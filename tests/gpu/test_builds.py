@@ -13,10 +13,11 @@ import pytest
 
 from migload.cli.checkup import examine
 from migload.common.errors import CannotMeasure
-from migload.gpu import installed
+from migload.gpu import installed, mps
 from migload.gpu.builds import BUILDS, CudaHost, way_forward
 from migload.gpu.readiness import ComputeMode
 from migload.scenario.files import build_scenario
+from migload.serving.embedded import stub_environment
 from migload.serving.fleet import FleetOptions, preview_fleet
 from support.commands import ROOT
 from support.cuda import install_build
@@ -95,11 +96,13 @@ def test_doctor_passes_only_what_can_serve_and_its_advice_leads_there(set_up, mo
         (("gpu", 580, "A100", 3), "gpu", "admits one process"),
         (("gpu", 580, "A100", 3), {"slice": "gpu", "models": ["echo"], "servers": 2}, "admits one process"),
         (("gpu", 535, "A100", 3), {"slice": "gpu", "models": ["echo"]}, None),
+        (("gpu", 580, "A100", 3), {"slice": "gpu", "models": ["echo"], "servers": 2, "sharing": "mps"}, None),
         (("gpu-cuda12", 535, "A100", 0), "7x1g", None),
     ],
 )
 def test_a_run_is_refused_before_the_gpu_is_changed(set_up, tmp_path, machine, layout, message):
     set_up(*machine)
+    (tmp_path / mps.CONTROL).touch(0o755)
     onnx_model(tmp_path / "model_repository", "m")
     echo_model(tmp_path / "model_repository", "echo")
     model = "echo" if isinstance(layout, dict) else "m"
@@ -124,6 +127,23 @@ def test_two_cudnns_or_a_build_without_cuda_are_obstacles(tmp_path, monkeypatch)
     (tmp_path / "venv/nvidia_cudnn_cu12-9.0.dist-info").mkdir()
     metadata.MetadataPathFinder().invalidate_caches()
     assert "overwrite each other's files" in installed.runtime_obstacle(host)
+
+
+def test_the_installed_cudnn_comes_before_the_systems(tmp_path, monkeypatch):
+    (own := tmp_path / "nvidia" / "cudnn" / "lib").mkdir(parents=True)
+    monkeypatch.setattr(installed, "find_spec", lambda name: PathFinder.find_spec(name, [str(tmp_path)]))
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/usr/local/cuda/lib64")
+    for env in (stub_environment(), installed.cudnn_env()):
+        first, *_, last = env["LD_LIBRARY_PATH"].split(":")
+        assert (first, last) == (str(own), "/usr/local/cuda/lib64")
+
+
+def test_make_keeps_the_build_that_is_installed(tmp_path):
+    (tmp_path / ".installed-gpu-cuda12").touch()
+    make = ["make", "setup", "--dry-run", "--always-make", f"VENV={tmp_path}"]
+    for flags, extra in (([], "gpu-cuda12"), (["RUNTIME=gpu"], "gpu")):
+        said = subprocess.check_output(make + flags, cwd=ROOT, env={"PATH": os.defpath}, text=True)
+        assert f'".[export,{extra},dev]"' in said
 
 
 def test_the_table_of_builds_is_that_of_the_pinned_wheels():

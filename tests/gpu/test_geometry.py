@@ -38,7 +38,8 @@ def test_layout_counts_are_the_known_ones(name, profiles, counts):
 
 def test_the_catalogue_agrees_with_nvidias_listings(shared_data):
     listed = json.loads((shared_data.parent / "reference" / "mig_profiles.json").read_text())["gpus"]
-    assert {gpu_type(entry["key"]).name for entry in listed} == set(GPU_TYPES)
+    with_figures = {name for name, gpu in GPU_TYPES.items() if any(p.sm_count for p in gpu.profiles)}
+    assert {gpu_type(entry["key"]).name for entry in listed} == with_figures
     for entry in listed:
         ours = {
             p.name: (p.compute_slices, p.memory_slices, list(p.starts), p.max_count, p.sm_count, p.memory_gib)

@@ -82,6 +82,8 @@ def test_nvidias_own_configs_are_read(shared_data):
     for name in GPU_TYPES:
         (spec,), _ = read_parted(default, "all-balanced", name)
         assert len(spec.slices) == (3 if name in ("a30", "rtx-pro-6000") else 4)
+    named = {f"all-{p.name}" for gpu in GPU_TYPES.values() for p in gpu.plain_profiles}
+    assert named <= yaml.safe_load(default.read_text())["mig-configs"].keys()
     assert read_parted(default, "all-1g.10gb", "a100-40gb")[0][0].slices == ("1g.10gb",) * 4
     example = shared_data / "nvidia" / "mig-parted-example-config.yaml"
     assert [len(w.slices) for w in read_parted(example, "custom-config", "a100-40gb")[0]] == [1] * 4 + [

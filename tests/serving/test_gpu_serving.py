@@ -139,7 +139,8 @@ def test_the_embedded_backend_reports_what_onnx_runtime_left_on_the_cpu(tmp_path
     class Session(onnxruntime.InferenceSession):
         def __init__(self, path, options, providers):
             super().__init__(path, options, providers=["CPUExecutionProvider"])
-            self.get_providers = lambda: providers
+            self.get_providers = lambda: [providers[0][0]]
+            assert providers[0][1] == {"cudnn_conv_algo_search": "HEURISTIC"}
 
     source, result = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [4]) for name in "xy")
     nodes = [helper.make_node("Neg", ["x"], ["n"], "flip"), helper.make_node("Sin", ["n"], ["y"], "wave")]
@@ -153,6 +154,7 @@ def test_the_embedded_backend_reports_what_onnx_runtime_left_on_the_cpu(tmp_path
     )
     backend = runpy.run_path(ROOT / "loadtest/migload/serving/backends/onnx_runtime.py")["TritonPythonModel"]
     config = {"name": "m", "input": [], "output": []}
+    config["parameters"] = {"cudnn_conv_algo_search": {"string_value": "1"}}
     backend().initialize({"model_config": json.dumps(config), "model_instance_kind": "GPU"})
     (warning,) = fallback_warnings(capsys.readouterr().out, ["m"])
     assert warning.startswith("Part of 'm' runs on the CPU, as the GPU has no kernel for Sin 'wave'.")

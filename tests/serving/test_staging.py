@@ -47,6 +47,15 @@ def test_threads_share_out_the_slices_cores_and_a_gpu_gets_one(cores, settings, 
     assert tune("", cores, **settings).parameters["intra_op_thread_count"].string_value == threads
 
 
+def test_a_gpu_plans_convolutions_by_heuristic_unless_the_model_chooses():
+    key = "cudnn_conv_algo_search"
+    own = f'parameters {{ key: "{key}" value {{ string_value: "0" }} }}'
+    accelerator = f'gpu_execution_accelerator {{ parameters {{ key: "{key}" value: "DEFAULT" }} }}'
+    configs = [tune(""), tune(own), tune(f"optimization {{ execution_accelerators {{ {accelerator} }} }}")]
+    found = [config.parameters[key].string_value for config in (*configs, tune("", cores=2))]
+    assert found == ["1", "0", "", ""]
+
+
 def test_a_models_own_thread_count_stays():
     config = tune('parameters { key: "intra_op_thread_count" value { string_value: "3" } }')
     assert config.parameters["intra_op_thread_count"].string_value == "3"

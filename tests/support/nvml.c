@@ -27,7 +27,7 @@ typedef struct {
   char name[64];
   num pci_id, has_mig, has_gpm, has_counter, has_power, has_instant, mode, pending, activation, resets_limit;
   num limit_mw, default_mw, min_mw, max_mw, locked_mhz, clock_events, hidden_mib, read_error;
-  num architecture, persistence, passthrough, held_open, mode_changes, capability, compute_mode;
+  num architecture, persistence, passthrough, held_open, mode_changes, capability, compute_mode, given;
   double base_w, swing_w, period_s, zero_j, work_j, latched_j, latched_work_j, work_w;
   num tick;
   Profile profiles[GPU_ENUMS];
@@ -68,6 +68,8 @@ static int unpack(Handle h) {
 #define ROOT NEED(state->root, NO_PERMISSION)
 /* Root in a container may set power, and needs one more capability to manage MIG. */
 #define MIG_ROOT NEED(state->root && !state->no_mig_config, NO_PERMISSION)
+/* A job or a pod sees only the instances whose starts are in the mask `given`, and is told little else. */
+#define UNCONFINED NEED(!gpu->given, NO_PERMISSION)
 #define SENSOR ON_DEVICE; NEED(kind == GPU, NOT_SUPPORTED); NEED(!gpu->read_error, gpu->read_error)
 #define EACH(item, array) for (__typeof__(&(array)[0]) item = array; item < array + sizeof array / sizeof *item; item++)
 
@@ -144,8 +146,8 @@ int nvmlDeviceGetCudaComputeCapability(Handle h, int *major, int *minor) {
   ON(GPU); *major = gpu->capability / 10, *minor = gpu->capability % 10;
   return OK;
 }
-int nvmlDeviceGetComputeMode(Handle h, unsigned *out) { ON(GPU); *out = gpu->compute_mode; return OK; }
-int nvmlDeviceGetPciInfo_v3(Handle h, unsigned *out) { ON(GPU); out[7] = gpu->pci_id; return OK; }
+int nvmlDeviceGetComputeMode(Handle h, unsigned *out) { ON(GPU); UNCONFINED; *out = gpu->compute_mode; return OK; }
+int nvmlDeviceGetPciInfo_v3(Handle h, unsigned *out) { ON(GPU); UNCONFINED; out[7] = gpu->pci_id; return OK; }
 
 /* MIG mode. A mode that cannot be activated comes back as a status, and stays pending. Ampere must reset,
  * which a virtual machine may not do, and which persistence mode and any open handle prevent. */
@@ -188,7 +190,7 @@ static Profile *by_id(unsigned id) {
   return 0;
 }
 int nvmlDeviceGetGpuInstanceProfileInfoV(Handle h, unsigned enumeration, GiProfile *out) {
-  ON(GPU); NEED(enumeration < GPU_ENUMS, INVALID); NEED(out->version == (2 << 24 | sizeof *out), WRONG_VERSION);
+  ON(GPU); UNCONFINED; NEED(enumeration < GPU_ENUMS, INVALID); NEED(out->version == (2 << 24 | sizeof *out), WRONG_VERSION);
   EACH(p, gpu->profiles) if (gpu->mode && p->slices && p->enumeration == enumeration) {
     out->id = p->id, out->slices = p->slices, out->count = p->max_count, out->sms = p->sms;
     out->memory = p->memory_mib;
@@ -306,6 +308,7 @@ int nvmlDeviceGetMigDeviceHandleByIndex(Handle h, unsigned index, Handle *out) {
   ON(GPU); NEED(gpu->mode, NOT_SUPPORTED); NEED(index < 8, INVALID);
   unsigned next = 7;
   EACH(i, gpu->instances) EACH(p, i->parts) if (i->live && p->live) {
+    if (gpu->given && !(gpu->given >> (i - gpu->instances) & 1)) continue;
     if (next == index) return *out = pack(MIG, gpu, i, p), OK;
     next -= next == 7 ? 2 : 1;
   }
@@ -387,10 +390,10 @@ int nvmlDeviceGetTemperature(Handle h, unsigned sensor, unsigned *out) {
 int nvmlDeviceGetCurrentClocksEventReasons(Handle h, uint64_t *out) { SENSOR; *out = gpu->clock_events; return OK; }
 
 /* Settings. */
-int nvmlDeviceGetPowerManagementLimit(Handle h, unsigned *out) { ON(GPU); *out = gpu->limit_mw; return OK; }
+int nvmlDeviceGetPowerManagementLimit(Handle h, unsigned *out) { ON(GPU); UNCONFINED; *out = gpu->limit_mw; return OK; }
 int nvmlDeviceGetEnforcedPowerLimit(Handle h, unsigned *out) { ON(GPU); *out = gpu->limit_mw; return OK; }
 int nvmlDeviceGetPowerManagementLimitConstraints(Handle h, unsigned *low, unsigned *high) {
-  ON(GPU); *low = gpu->min_mw, *high = gpu->max_mw;
+  ON(GPU); UNCONFINED; *low = gpu->min_mw, *high = gpu->max_mw;
   return OK;
 }
 int nvmlDeviceSetPowerManagementLimit(Handle h, unsigned limit) {
@@ -426,7 +429,7 @@ int nvmlDeviceResetGpuLockedClocks(Handle h) { ON(GPU); ROOT; gpu->locked_mhz = 
 typedef struct { double time_s; unsigned id; } Sample;
 typedef struct { unsigned id, code; double value; char *names[3]; } Metric;
 typedef struct { unsigned version, count; Sample *first, *second; Metric metrics[]; } Request;
-int nvmlGpmQueryDeviceSupport(Handle h, unsigned *out) { ON(GPU); out[1] = gpu->has_gpm; return OK; }
+int nvmlGpmQueryDeviceSupport(Handle h, unsigned *out) { ON(GPU); UNCONFINED; out[1] = gpu->has_gpm; return OK; }
 int nvmlGpmSampleAlloc(Sample **out) { ENTER; state->buffers++; *out = calloc(1, sizeof(Sample)); return OK; }
 int nvmlGpmSampleFree(Sample *sample) { ENTER; state->buffers--; free(sample); return OK; }
 int nvmlGpmSampleGet(Handle h, Sample *out) { SENSOR; *out = (Sample){now_s(), 0}; return OK; }

@@ -55,6 +55,7 @@ class Gpu(ctypes.Structure):
         ),
         *_fields("limit_mw default_mw min_mw max_mw locked_mhz clock_events hidden_mib read_error"),
         *_fields("architecture persistence passthrough held_open mode_changes capability compute_mode"),
+        *_fields("given"),
         *_fields("base_w swing_w period_s zero_j work_j latched_j latched_work_j work_w", ctypes.c_double),
         *_fields("tick"),
         ("profiles", Profile * 18),
@@ -145,6 +146,8 @@ class Host:
     def __init__(self, folder, monkeypatch, *types):
         import pynvml
 
+        from migload.gpu.given import JOB_VARIABLES
+
         library = _build()[1]
         folder = Path(tempfile.mkdtemp(prefix="host-", dir=folder))
         path = folder / "nvml-state"
@@ -164,9 +167,17 @@ class Host:
         self.drm_module, self.device_file = folder / "nvidia_drm", folder / "nvidia7"
         monkeypatch.setattr("migload.gpu.mode._DRM_MODULE", self.drm_module)
         monkeypatch.setattr("migload.gpu.mode._DEVICE_FOLDER", folder)
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        for name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", *JOB_VARIABLES):
+            monkeypatch.delenv(name, raising=False)
+        self._monkeypatch = monkeypatch
         monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(library)))
         monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+
+    def give(self, start, variable="CUDA_VISIBLE_DEVICES"):
+        """Become a job that has the first GPU's instance at `start`, and no root."""
+        self.state.root, self.gpu.given = 0, 1 << start
+        if variable:
+            self._monkeypatch.setenv(variable, uuid(0, start))
 
     def journals(self):
         return list(self.state_folder.glob("*.json"))

@@ -7,11 +7,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from migload.common import progress
 from migload.common.errors import MigloadError
 from migload.common.extras import require
+from migload.common.files import cache_path
 from migload.common.processes import usable_cpus
 from migload.gpu.notation import WHOLE_GPU
 from migload.gpu.nvml import why_no_gpu
@@ -69,7 +68,7 @@ def _fitted(layouts: dict[str, Any]) -> Scenario:
     content: dict[str, Any] = {
         "duration": "10s",
         "warmup": "1s",
-        "model_repository": str(platformdirs.user_cache_path("migload") / "demo-models"),
+        "model_repository": str(cache_path("demo-models", grows=True)),
         "models": {
             _IMAGES: {"source": _IMAGES, "inputs": {"pixel_values": "float32:batch,3,128,128"}},
             _TEXT: _TEXT,

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+import platformdirs
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from migload.common.errors import BadInput, CannotMeasure
@@ -112,6 +114,24 @@ def _file_hash(path: Path, *_version: int) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+
+
+def cache_path(name: str, *, grows: bool = False) -> Path:
+    """A place in the user's cache, or among the temporary files if that is read-only and lacks it.
+
+    What `grows` is written to again, so a read-only copy of it will not do.
+    """
+    usual = platformdirs.user_cache_path("migload") / name
+    nearest = next(place for place in (usual, *usual.parents) if os.access(place, os.F_OK))
+    if os.access(nearest, os.W_OK) or (nearest == usual and not grows):
+        return usual
+    spare = Path(tempfile.gettempdir(), f"migload-cache-{os.getuid()}")
+    with suppress(OSError):
+        spare.mkdir(mode=0o700, exist_ok=True)
+        # Programs are run from it, and anyone could have made it.
+        if (status := spare.lstat()).st_uid == os.getuid() and not status.st_mode & 0o022:
+            return spare / name
+    raise CannotMeasure(f"Cannot write to {usual.parent}. Set XDG_CACHE_HOME to another folder.")
 
 
 def safe_name(name: str) -> str:

@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
+from migload.common.cgroups import cpu_quota
 from migload.common.errors import CannotMeasure
 from migload.common.signals import shielded
 
@@ -146,7 +147,9 @@ def own_command() -> list[str]:
 
 
 def usable_cpus() -> list[int]:
-    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    """Under a quota, only as many as it lets work without a pause."""
+    cpus = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    return cpus[-max(1, int(cpu_quota() or len(cpus))) :]
 
 
 def describe_exit(status: int) -> str:

@@ -20,6 +20,10 @@ class MigProfile:
     memory_gib: float | None = None
 
     @property
+    def named_gb(self) -> int:
+        return int(self.name.partition(".")[2].partition("gb")[0])
+
+    @property
     def variant(self) -> str:
         """What follows the memory size, such as `+me` or `+gfx`."""
         return self.name.partition("gb")[2]
@@ -65,6 +69,7 @@ _FOUR_OF_TWELVE = ((1, 3, (0, 3, 6, 9)), (2, 6, (0, 6)), (4, 12, (0,)))
 
 _A100_SMS = (14, 14, 28, 42, 56, 98)
 _HOPPER_SMS = (16, 26, 32, 60, 64, 132)
+_UNKNOWN = (None,) * len(_SEVEN)
 
 
 def _gpu(
@@ -111,10 +116,20 @@ GPU_TYPES = {gpu.name: gpu for gpu in (
          (12, 24, 24, 47, 47, 94), (10.75, 21.62, 21.62, 46.38, 46.38, 93.12), _HOPPER_SMS),
     _gpu("gh200", "GH200 96GB", [0x2342],
          (12, 24, 24, 48, 48, 96), (11.0, 23.0, 23.0, 46.5, 46.5, 93.0), _HOPPER_SMS),
+    _gpu("gh200-144gb", "GH200 144GB", [0x2348],
+         (18, 36, 36, 72, 72, 144), _UNKNOWN, _UNKNOWN),
+    _gpu("h20", "H20 96GB", [0x2329],
+         (12, 24, 24, 48, 48, 96), _UNKNOWN, _UNKNOWN),
     _gpu("h200", "H200 141GB", [0x2335, 0x233B],
          (18, 35, 35, 71, 71, 141), (16.0, 32.25, 32.25, 69.5, 69.5, None), _HOPPER_SMS),
     _gpu("b200", "B200 180GB", [0x2901],
          (23, 45, 45, 90, 90, 180), (20.5, 44.25, 44.25, None, None, None), (18, 30, 36, None, None, None)),
+    _gpu("gb200", "GB200 186GB", [0x2941],
+         (23, 47, 47, 93, 93, 186), _UNKNOWN, _UNKNOWN),
+    _gpu("b300", "B300 269GB", [0x3182],
+         (34, 67, 67, 135, 135, 269), _UNKNOWN, _UNKNOWN),
+    _gpu("gb300", "GB300 278GB", [0x31C2],
+         (35, 70, 70, 139, 139, 278), _UNKNOWN, _UNKNOWN),
     _gpu("rtx-pro-6000", "RTX PRO 6000 Blackwell", [0x2BB5],
          (24, 48, 96), (23.62, 47.38, 95.12), (46, 94, 188), _FOUR_OF_TWELVE, _RTX_VARIANTS),
 )}
@@ -129,8 +144,13 @@ _SPELLINGS = {
     "h100-80gb-pcie": r"h[18]00((80(gb?)?)?pcie|pcie80(gb?)?)",
     "h100-nvl": r"h100((94gb?)?nvl|(nvl)?94gb?)",
     "gh200": r"gh200(96gb?|480gb)?",
+    "gh200-144gb": r"gh200144gb?(hbm3e)?",
+    "h20": r"h20(96gb?)?",
     "h200": r"h200(141gb?)?(sxm5?|nvl)?",
     "b200": r"b200(180gb?)?",
+    "gb200": r"gb200(186gb?)?",
+    "b300": r"b300(sxm6(ac|pc)?|269gb?)?",
+    "gb300": r"gb300(278gb?)?",
     "rtx-pro-6000": r"rtxpro6000(blackwell.*|96gb?)?",
 }
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from migload.common.errors import BadInput, CannotMeasure
+from migload.common.text import comma_list
 from migload.gpu.catalogue import type_name
 from migload.gpu.devices import mig_devices
 from migload.gpu.nvml import Gpu, gpus, visible_devices
@@ -23,7 +24,7 @@ class ChosenGpu:
 
 
 def choose(devices: Sequence[int | str]) -> list[ChosenGpu]:
-    """The GPUs in `devices`, or else in CUDA_VISIBLE_DEVICES, or else the host's only one."""
+    """The GPUs in `devices`, or else those that the environment names, or else the host's only one."""
     present = gpus()
     if not present:
         raise CannotMeasure("The NVIDIA driver reports no GPU. Run `migload doctor`.")
@@ -64,7 +65,15 @@ def assign(specs: Sequence[GpuSpec], choices: Sequence[ChosenGpu]) -> list[Chose
 
 
 def _named_by_environment(present: Sequence[Gpu]) -> list[str]:
-    if (names := visible_devices()) is None:
+    names = visible_devices()
+    # A container renumbers its GPUs, so of NVIDIA_VISIBLE_DEVICES only UUIDs mean anything inside it.
+    mounted = comma_list(os.getenv("NVIDIA_VISIBLE_DEVICES", ""))
+    if mounted and all(name.startswith(("GPU-", "MIG-")) for name in mounted):
+        if names is None:
+            return mounted
+        if names and all(name.isdecimal() and int(name) < len(mounted) for name in names):
+            return [mounted[int(name)] for name in names] if mounted[0].startswith("MIG-") else names
+    if names is None:
         return []
     if not names:
         raise CannotMeasure("CUDA_VISIBLE_DEVICES hides every GPU. Unset it, or name a GPU with --devices.")

@@ -75,7 +75,7 @@ def _device_name(gpu: Gpu, handle: Any, attributes: Any) -> str:
     size, gib = attributes.gpuInstanceSliceCount, attributes.memorySizeMB / 1024
     known = find_gpu_type(gpu.name, gpu.pci_id)
     alike = [p for p in known.plain_profiles if p.compute_slices == size] if known else []
-    closest = min(alike, key=lambda profile: abs((profile.memory_gib or 0) - gib), default=None)
+    closest = min(alike, key=lambda p: abs((p.memory_gib or p.named_gb) - gib), default=None)
     part = attributes.computeInstanceSliceCount
     return ("" if part == size else f"{part}c.") + (closest.name if closest else f"{size}g.{round(gib)}gb")
 
@@ -122,6 +122,21 @@ def occupant(gpu: Gpu, device: MigDevice | None = None, own_pids: Collection[int
         return None
     used = max(memory_used_bytes(handle) or 0 for handle in handles)
     return f"a hidden process that holds {used >> 20} MiB" if used > _HIDDEN_TENANT_BYTES else None
+
+
+def may_hide_tenants(gpu: Gpu) -> bool:
+    """Whether there is room for MIG instances that we cannot see, as a job or a pod sees only its own."""
+    if not mig_enabled(gpu) or memory_used_bytes(gpu.handle) is not None:
+        return False
+    devices, known = mig_devices(gpu), find_gpu_type(gpu.name, gpu.pci_id)
+    profiles = {profile.name: profile for profile in known.profiles} if known else {}
+    if not known or any(device.name not in profiles for device in devices):
+        return True
+    seen = [profiles[device.name] for device in devices]
+    return (
+        sum(profile.compute_slices for profile in seen) < known.compute_slices
+        and sum(profile.memory_slices for profile in seen) < known.memory_slices
+    )
 
 
 def wait_for_exits(gpu: Gpu) -> None:

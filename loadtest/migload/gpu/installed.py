@@ -1,6 +1,7 @@
 """The installed build of ONNX Runtime, read from its files. Importing it would load CUDA."""
 
 import mmap
+import os
 import runpy
 import struct
 from importlib import metadata
@@ -40,6 +41,23 @@ def installed_build() -> CudaBuild | None:
         return None
     major, minor = runpy.run_path(str(folder / "build_and_package_info.py"))["cuda_version"].split(".")[:2]
     return CudaBuild((int(major), int(minor)), kernels_in(library))
+
+
+def cudnn_first(search_path: str) -> str:
+    """An LD_LIBRARY_PATH that leads to the cuDNN beside migload before any other.
+
+    cuDNN loads its parts by name at the first convolution, and fails on those of another version.
+    """
+    nvidia = find_spec("nvidia")
+    folders = (Path(place, "cudnn", "lib") for place in (nvidia and nvidia.submodule_search_locations) or ())
+    own = next((str(folder) for folder in folders if folder.is_dir()), None)
+    return os.pathsep.join(filter(None, [own, search_path]))
+
+
+def cudnn_env() -> dict[str, str]:
+    """For a child that computes with migload's own torch."""
+    search_path = cudnn_first(os.getenv("LD_LIBRARY_PATH", ""))
+    return {"LD_LIBRARY_PATH": search_path} if search_path else {}
 
 
 def kernels_in(library: Path) -> set[str]:

@@ -19,7 +19,10 @@ from migload.gpu.mode import reset_advice
 from migload.gpu.nvml import UNAVAILABLE, Gpu, NvmlCode, NvmlFailure, call, session
 from migload.gpu.spec import GpuSpec, PowerSetting
 
-CONTAINER_FLAGS = "--cap-add SYS_ADMIN --env NVIDIA_MIG_CONFIG_DEVICES=all"
+CONTAINER_FLAGS = (
+    "--cap-add SYS_ADMIN --env NVIDIA_MIG_CONFIG_DEVICES=all (or --privileged, with NVIDIA's container "
+    "toolkit 1.18 to 1.20.0)"
+)
 
 
 class Journal(Document):
@@ -84,6 +87,7 @@ class GpuLease:
             raise
 
     def _remember(self, **earlier: object) -> Journal:
+        self._lock.require_real()
         journal = self._journal or Journal(boot_id=boot_id(), power_limit_mw=power_limit_mw(self.gpu))
         journal = journal.model_copy(update=earlier)
         if journal != self._journal:

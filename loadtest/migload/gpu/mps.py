@@ -15,6 +15,7 @@ from migload.common.files import safe_name
 from migload.common.processes import Child, answer_of
 
 CONTROL = "nvidia-cuda-mps-control"
+THREADS = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 _PIPES = "CUDA_MPS_PIPE_DIRECTORY"
 _START_S = 10.0
 _ANSWER_S = 3.0
@@ -29,7 +30,7 @@ class Mps:
     def client_env(self, threads: int | None = None) -> dict[str, str]:
         """The daemon renumbers devices, so its clients too must name theirs by UUID."""
         env = {"CUDA_VISIBLE_DEVICES": self.uuid, _PIPES: str(self.pipe_folder)}
-        return env | ({"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": str(threads)} if threads else {})
+        return env | ({THREADS: str(threads)} if threads else {})
 
     def check_clients(self, pids: Mapping[str, Collection[int]]) -> None:
         """Stop unless a process of each server is a client: one that misses the daemon runs on in silence."""
@@ -52,6 +53,11 @@ def terminate_clients(env: Mapping[str, str], pids: Collection[int]) -> bool:
     answers = [_ask(env, f"terminate_client {server} {client}") for client, server in own.items()]
     # The answer is CUDA's status.
     return all((answer or "").strip() == "0" for answer in answers)
+
+
+def inherited_threads() -> str:
+    """The percentage that each client gets from a daemon which the environment names. Empty with none."""
+    return (_ask({}, "get_default_active_thread_percentage") or "").strip() if os.getenv(_PIPES) else ""
 
 
 def _clients(env: Mapping[str, str]) -> dict[int, int]:

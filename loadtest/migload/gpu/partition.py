@@ -7,11 +7,12 @@ from typing import Any
 
 from migload.common.errors import BadInput, CannotMeasure
 from migload.common.progress import step
+from migload.gpu.caps import check_uncapped
 from migload.gpu.choice import ChosenGpu, assign, choose
 from migload.gpu.consent import ask
 from migload.gpu.devices import MigDevice, mig_devices, mig_enabled, mig_mode, occupant, wait_for_exits
 from migload.gpu.geometry import place, placement_name
-from migload.gpu.lease import GpuLease, lease, taken_by_another
+from migload.gpu.lease import CONTAINER_FLAGS, GpuLease, lease, taken_by_another
 from migload.gpu.limits import check_setting, power_range
 from migload.gpu.locks import Lock, held_alone
 from migload.gpu.mig import detect_type, instance_start, type_name
@@ -87,6 +88,7 @@ def partition(
 
 @contextmanager
 def _planned(specs: Sequence[GpuSpec] | None, devices: Sequence[int | str]) -> Iterator[list[_GpuWork]]:
+    check_uncapped()
     with session(), ExitStack() as stack:
         choices = choose(devices) if specs is None else assign(specs, choose(devices))
         leases = [stack.enter_context(lease(choice.gpu)) for choice in choices]
@@ -214,7 +216,7 @@ def _occupy(job: _GpuWork, stack: ExitStack) -> list[GpuSlice]:
     if devices is None:
         raise CannotMeasure(
             f"{gpu} does not show {', '.join(job.spec.slices)} as idle devices. Someone else has taken them, "
-            "or this container cannot see new MIG devices: start it with NVIDIA_MIG_CONFIG_DEVICES=all."
+            f"or this container cannot see new MIG devices: start it with {CONTAINER_FLAGS}."
         )
     if not all(stack.enter_context(Lock(device.uuid)).acquire() for device in devices):
         raise taken_by_another(gpu)

@@ -54,7 +54,8 @@ def _obstacle(gpu: Gpu, crowded: bool, own_runtime: bool) -> str | None:
     if mode != ComputeMode.DEFAULT and crowded:
         return (
             f"{gpu} is in the compute mode {mode.name}, which admits one process, and this layout has "
-            f"several. The embedded Triton alone is two. {mode_fix(gpu)}"
+            f"several. The embedded Triton alone is two. Use `sharing: mps`, or change the mode. "
+            f"{mode_fix(gpu)}"
         )
     if own_runtime and (reason := runtime_obstacle(host := cuda_host([gpu]))):
         return f"The embedded Triton cannot serve on {gpu}. {reason} {way_forward(host)}"

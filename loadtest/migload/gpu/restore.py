@@ -27,7 +27,7 @@ def restore(*, yes: bool = False, dry_run: bool = False) -> None:
         for uuid in uuids:
             try:
                 if uuid not in present:
-                    raise CannotMeasure(f"This host has no {uuid}.")
+                    raise CannotMeasure(f"This host has no {uuid}. Restore it on the host that has.")
                 _restore(present[uuid], yes=yes, dry_run=dry_run)
             except MigloadError as error:
                 failures.append(f"{error}\nTo leave it as it is, delete {journal_path(uuid)}")
@@ -40,6 +40,7 @@ def _restore(gpu: Gpu, *, yes: bool, dry_run: bool) -> None:
     with Lock(gpu.uuid) as lock:
         if not lock.acquire():
             raise taken_by_another(gpu)
+        lock.require_real()
         journal = read_document(path, Journal)
         changes = [f"{gpu} goes back to: {_describe(journal)}."]
         if dry_run:

@@ -11,6 +11,7 @@ from migload.common.errors import BadInput, CannotMeasure, did_you_mean
 from migload.common.extras import require
 from migload.common.files import safe_name
 from migload.common.torch_process import TorchProcess
+from migload.gpu.installed import cudnn_env
 from migload.models.specs import check_spec
 from migload.scenario.schema import Scenario
 from migload.scenario.servers import ModelSpec
@@ -47,7 +48,7 @@ class Trainer(TorchProcess):
     def __init__(self, name: str, spec: ModelSpec, where: Slice, log_folder: Path) -> None:
         log_folder.mkdir(parents=True, exist_ok=True)
         log = log_folder / f"training-{safe_name(name)}-{safe_name(where.name)}.log"
-        super().__init__("migload.run.training_child", where.env, log, where.cpus)
+        super().__init__("migload.run.training_child", cudnn_env() | dict(where.env), log, where.cpus)
         self._failing = f"Cannot train '{name}'"
         self.send((spec, "cuda" if where.uuid else "cpu"))
 

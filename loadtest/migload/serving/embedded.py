@@ -10,12 +10,11 @@ import zipfile
 from importlib.util import find_spec
 from pathlib import Path
 
-import platformdirs
-
 from migload.common.errors import CannotMeasure
-from migload.common.files import exclusive
+from migload.common.files import cache_path, exclusive
 from migload.common.processes import Child
 from migload.common.progress import step
+from migload.gpu.installed import cudnn_first
 
 REQUIREMENT = "nvidia-pytriton==0.7.0"
 WHEEL_SHA256 = {
@@ -29,7 +28,7 @@ _SERVER = Path("pytriton", "tritonserver")
 _STUB = "triton_python_backend_stub"
 _NUMPY_FIX = Path(__file__).with_name("backends") / "numpy2.py"
 _ELSEWHERE = (
-    "Use NVIDIA's container with `server: {launcher: docker}`, "
+    "Use NVIDIA's container with `server: {launcher: docker}` or `server: {launcher: apptainer}`, "
     "or test a Triton that already runs with `-H HOST:PORT`."
 )
 
@@ -55,7 +54,7 @@ def install_folder() -> Path:
     """Where the server lies once it is installed. The folder appears whole or not at all."""
     fix = hashlib.sha256(_NUMPY_FIX.read_bytes()).hexdigest()[:8]
     name = f"{REQUIREMENT.replace('==', '-')}-{platform.machine()}-py{_PYTHON}-{fix}"
-    return platformdirs.user_cache_path("migload") / name
+    return cache_path(name)
 
 
 def ensure_installed() -> Path:
@@ -77,7 +76,7 @@ def stub_environment() -> dict[str, str]:
     assert libpython is not None
     return {
         "PATH": _prepended(Path(sys.executable).parent, "PATH"),
-        "LD_LIBRARY_PATH": _prepended(libpython.parent, "LD_LIBRARY_PATH"),
+        "LD_LIBRARY_PATH": cudnn_first(_prepended(libpython.parent, "LD_LIBRARY_PATH")),
     }
 
 

@@ -19,6 +19,7 @@ from migload.models.entries import Entry, has_versions
 from migload.scenario.layout import SliceSpec
 
 _KIND = pb.ModelInstanceGroup
+_CONV_SEARCH, _HEURISTIC = "cudnn_conv_algo_search", "1"
 
 
 def tuned_entries(entries: Mapping[str, Entry], spec: SliceSpec, cores: int | None) -> list[Entry]:
@@ -42,6 +43,7 @@ def _tuned(entry: Entry, spec: SliceSpec, cores: int | None) -> Entry:
     if entry.backend == ONNX_BACKEND:
         config.backend = ONNX_BACKEND
         _size_threads(config, cores)
+        _plan_convolutions_quickly(config)
     return replace(entry, config=config)
 
 
@@ -99,6 +101,14 @@ def _size_threads(config: ModelConfig, cores: int | None) -> None:
     if cores or any(group.kind == _KIND.KIND_GPU for group in groups):
         threads = max(1, (cores or 1) // sum(group.count or 1 for group in groups))
         config.parameters["intra_op_thread_count"].string_value = str(threads)
+
+
+def _plan_convolutions_quickly(config: ModelConfig) -> None:
+    """ONNX Runtime plans each convolution anew at every change of shape, by default in cuDNN's slow way."""
+    accelerators = config.optimization.execution_accelerators.gpu_execution_accelerator
+    chosen = any(_CONV_SEARCH in section.parameters for section in (config, *accelerators))
+    if not chosen and any(group.kind == _KIND.KIND_GPU for group in config.instance_group):
+        config.parameters[_CONV_SEARCH].string_value = _HEURISTIC
 
 
 def stage(repository: Path, entries: Iterable[Entry]) -> None:

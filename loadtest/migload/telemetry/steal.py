@@ -1,4 +1,4 @@
-"""Time that a hypervisor took from this machine."""
+"""Time that a hypervisor or a CPU quota took from this machine."""
 
 import time
 from collections.abc import Iterator
@@ -6,9 +6,12 @@ from contextlib import contextmanager
 
 import psutil
 
+from migload.common.cgroups import cpu_quota, throttled_periods
 from migload.common.warning_codes import CodedWarning, WarningCode
 
 _NOTICEABLE_SHARE = 0.05
+# A quota is counted in periods, and a stop in more than this share of them shows in a P99.
+_PERIOD_S, _NOTICEABLE_STOPS = 0.1, 0.01
 
 STOLEN = CodedWarning.of(
     WarningCode.CPU_STEAL,
@@ -19,11 +22,17 @@ STOLEN = CodedWarning.of(
 
 @contextmanager
 def watching_steal(warnings: list[str]) -> Iterator[None]:
-    started_s, before_s = time.monotonic(), _stolen_s()
+    started_s, before_s, stops = time.monotonic(), _stolen_s(), throttled_periods()
     yield
     core_s = (time.monotonic() - started_s) * (psutil.cpu_count() or 1)
     if _stolen_s() - before_s > _NOTICEABLE_SHARE * core_s:
         warnings.append(STOLEN)
+    if (throttled_periods() - stops) * _PERIOD_S > _NOTICEABLE_STOPS * (time.monotonic() - started_s):
+        stopped = (
+            f"This job's quota of {cpu_quota() or 0:g} cores ran out during the run, and the pauses can pass "
+            "as the server's latency. Raise its CPU limit."
+        )
+        warnings.append(CodedWarning.of(WarningCode.CPU_STEAL, stopped))
 
 
 def _stolen_s() -> float:

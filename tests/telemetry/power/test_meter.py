@@ -2,6 +2,7 @@
 
 import codecs
 import http.server
+import itertools
 import json
 import os
 import threading
@@ -20,7 +21,7 @@ from migload.results.manifest import EndpointInfo, Manifest
 from migload.results.power import collect_power
 from migload.results.power_file import merge_log, seal_power
 from migload.scenario.servers import PowerSpec
-from migload.telemetry.power.dcgm import parse_dcgm
+from migload.telemetry.power.dcgm import DcgmSource, parse_dcgm
 from migload.telemetry.power.meter import LOG_NAME, PowerMeter
 from migload.telemetry.power.smi import read_smi_log
 from support.nvml import uuid
@@ -217,6 +218,40 @@ def test_dcgm_rows_that_repeat_the_board_are_not_added_up(tmp_path):
     assert result.watts == {"GPU-0": pytest.approx([300] * 4)}
     assert result.power is None and "-c 1000" in result.absent
     assert "Cannot reach" in PowerMeter.open(spec, [0], list).absent
+
+
+def test_an_address_that_leads_to_any_nodes_exporter_is_refused(monkeypatch):
+    pages = itertools.cycle([instance_rows()] * 5 + [instance_rows().replace("GPU-", "GPU-b")])
+    with exporter(lambda: next(pages)) as spec, pytest.raises(BadInput, match="several nodes"):
+        PowerMeter.open(spec, [0], list)
+    monkeypatch.setattr(DcgmSource, "_scrape", lambda _: parse_dcgm(instance_rows()))
+    service = PowerSpec(source="dcgm", url="http://exporter.gpu-operator.svc.invalid:9400")
+    with pytest.raises(BadInput, match="by UUID"):
+        PowerMeter.open(service, [0], list)
+    assert PowerMeter.open(service, ["GPU-1"], list).absent is None
+
+
+@pytest.mark.parametrize(
+    ("slices", "who", "shared"),
+    [
+        (["1g.10gb"], "job", True),
+        (["3g.40gb", "3g.40gb"], "job", True),
+        (["3g.40gb", "3g.40gb"], "user", False),
+        (["7g.80gb"], "job", False),
+        (["1g.10gb"], "root", False),
+    ],
+)
+def test_energy_is_ours_only_if_no_neighbour_can_be_hidden(host, tmp_path, slices, who, shared):
+    host.gpu.cut(**{f"at{4 * at}": name for at, name in enumerate(slices)})
+    host.state.root = who == "root"
+    if who == "job":
+        host.give(0)
+    with PowerMeter.open(None, [0], list) as meter:
+        for _ in range(2):
+            with meter.record(tmp_path):
+                manifest = manifest_of()
+            manifest.warn(meter.take_warnings())
+            assert (meter.shared, manifest.warning_codes) == (shared, ["shared_gpu"] * shared)
 
 
 def test_nvidias_dcgm_sample_gives_the_boards_power(shared_data):

@@ -16,6 +16,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from migload.cli.checkup.diagnosis import Diagnosis
 from migload.common.errors import MigloadError
 from migload.gpu.faults import GpuFault, find_fault
+from migload.gpu.installed import cudnn_env
 from migload.gpu.partition import partition
 from migload.load.protocols.grpc.client import infer_arrays
 from migload.scenario.files import build_scenario
@@ -106,7 +107,7 @@ def _failure(name: str, message: str, embedded: bool) -> Diagnosis:
 def _torch(label: str, uuid: str) -> Diagnosis:
     """In a process of its own, since CUDA reads CUDA_VISIBLE_DEVICES once and may crash."""
     argv = [sys.executable, "-P", str(_TORCH_PROBE), "cuda" if uuid else "cpu"]
-    name, env = f"torch on {label}", os.environ | {"CUDA_VISIBLE_DEVICES": uuid}
+    name, env = f"torch on {label}", os.environ | cudnn_env() | {"CUDA_VISIBLE_DEVICES": uuid}
     try:
         done = subprocess.run(
             argv, env=env, capture_output=True, text=True, errors="replace", timeout=_PROBE_S

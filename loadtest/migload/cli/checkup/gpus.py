@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from contextlib import closing
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from migload.cli.checkup.diagnosis import Diagnosis
 from migload.gpu.builds import BRANCHES, way_forward
-from migload.gpu.devices import mig_devices, mig_mode, occupant
+from migload.gpu.devices import may_hide_tenants, mig_devices, mig_enabled, mig_mode, occupant
+from migload.gpu.given import is_administrator, may_cut
 from migload.gpu.installed import runtime_obstacle
 from migload.gpu.lease import CONTAINER_FLAGS
 from migload.gpu.limits import power_range
-from migload.gpu.mig import read_state, type_name
+from migload.gpu.mig import type_name
 from migload.gpu.mode import reset_advice
 from migload.gpu.nvml import Gpu, NvmlCode, NvmlFailure, driver_versions, session, why_no_gpu
 from migload.gpu.readiness import ComputeMode, capability, compute_mode, cuda_host, mode_fix
@@ -115,6 +115,11 @@ def _mig(gpu: Gpu) -> tuple[str, str | None]:
 def _tenants(gpu: Gpu) -> tuple[str, str | None]:
     if other := occupant(gpu):
         return f"in use by {other}", "migload takes only idle slices. Wait, or choose other --devices."
+    if may_hide_tenants(gpu):
+        return (
+            "idle as far as it can be seen",
+            "For energy, measure as root, or on all of its slices.",
+        )
     return "idle", None
 
 
@@ -129,21 +134,10 @@ def _power(gpu: Gpu) -> tuple[str, str | None]:
 
 def _permissions(gpu: Gpu) -> tuple[str, str | None]:
     fix = f"To change layouts or power, run migload under sudo; in a container, add {CONTAINER_FLAGS}."
-    try:
-        may_cut = read_state(gpu).enabled
-    except NvmlFailure as failure:
-        if failure.code != NvmlCode.NO_PERMISSION:
-            raise
+    if mig_enabled(gpu) and not may_cut(gpu):
         return "may use existing instances, but not change them", fix
-    if _is_administrator():
+    if is_administrator():
         return "may change MIG and power settings", None
-    return (
-        "may change instances, but not the mode or power" if may_cut else "may use it, but not change it",
-        fix,
-    )
-
-
-def _is_administrator() -> bool:
-    """The driver asks for CAP_SYS_ADMIN, which root in a container usually lacks."""
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return bool(int(status["CapEff"], 16) >> 21 & 1)
+    if mig_enabled(gpu):
+        return "may change instances, but not the mode or power", fix
+    return "may use it, but not change it", fix

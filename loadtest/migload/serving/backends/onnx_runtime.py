@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 # What the native backend gives a model that can batch and whose configuration says nothing.
 _DEFAULT_MAX_BATCH = 4
+_CONV_SEARCHES = ("EXHAUSTIVE", "HEURISTIC", "DEFAULT")
 _TYPE_NAMES = {"float": "FP32", "float16": "FP16", "double": "FP64", "bfloat16": "BF16"}
 
 
@@ -71,7 +72,7 @@ def _open_session(config: dict[str, Any], *, on_gpu: bool, optimise: bool = True
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    asked = int(config.get("parameters", {}).get("intra_op_thread_count", {}).get("string_value", 0))
+    asked = _parameter(config, "intra_op_thread_count")
     options.intra_op_num_threads = asked or (1 if on_gpu else len(os.sched_getaffinity(0)))
     # A spinning thread takes its core from Triton's own threads, and from other models on the slice.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -81,15 +82,21 @@ def _open_session(config: dict[str, Any], *, on_gpu: bool, optimise: bool = True
     provider = "CUDAExecutionProvider" if on_gpu else "CPUExecutionProvider"
     if provider not in onnxruntime.get_available_providers():
         raise RuntimeError("this ONNX Runtime has no CUDA. Install migload's extra `gpu` in place of `cpu`.")
+    tuning = {}
     if on_gpu:
         onnxruntime.preload_dlls()
-    session = onnxruntime.InferenceSession(str(_model_file(config)), options, providers=[provider])
+        tuning["cudnn_conv_algo_search"] = _CONV_SEARCHES[_parameter(config, "cudnn_conv_algo_search")]
+    session = onnxruntime.InferenceSession(str(_model_file(config)), options, providers=[(provider, tuning)])
     if session.get_providers()[0] != provider:
         raise RuntimeError(
             "ONNX Runtime could not use the GPU and fell back to the CPU. Run `migload doctor`."
         )
     session.disable_fallback()
     return session
+
+
+def _parameter(config: dict[str, Any], name: str) -> int:
+    return int(config.get("parameters", {}).get(name, {}).get("string_value", 0))
 
 
 def _report_cpu_nodes(model: str, session: Any) -> None:

@@ -14,6 +14,8 @@ from migload.common.errors import BadInput, CannotMeasure
 from migload.telemetry.power.remote_gpus import pick_gpus
 
 _TIMEOUT_S = 3.0
+# A Service hands each connection to any node's exporter. Two nodes would pass for one once in 2,000 times.
+_TRIES = 12
 _MAX_PAGE_BYTES = 16 << 20
 # DCGM marks a value that it could not read with a number near the top of its type.
 _BLANK_32, _BLANK = 0x7FFFFFF0, 2.0**47
@@ -76,7 +78,19 @@ class DcgmSource:
                 f"{self._url} has no DCGM_FI_DEV_POWER_USAGE. Check that it is dcgm-exporter's page, "
                 "and that its list of counters has that field."
             )
-        self._gpus = pick_gpus({row["gpu"]: row["gpu_index"] for row in rows}, gpus, self._url)
+        offered = {row["gpu"]: row["gpu_index"] for row in rows}
+        if any(offered.keys().isdisjoint(row["gpu"] for row in self._scrape()) for _ in range(_TRIES - 1)):
+            raise BadInput(
+                f"{self._url} answers for several nodes in turn, as a Service does. Give 'power.url' the "
+                "address of the exporter's pod on your servers' node."
+            )
+        self._gpus = pick_gpus(offered, gpus, self._url)
+        by_uuid = gpus and not any(str(name).isdecimal() for name in gpus)
+        if "svc" in (parts.hostname or "").split(".") and not by_uuid:
+            raise BadInput(
+                f"{self._url} is a Service, which may lead to another node than your servers'. It shows "
+                f"{', '.join(self._gpus)}. Name your GPUs by UUID, as nvidia-smi -L in their pod gives them."
+            )
 
     def read(self) -> list[dict[str, Any]]:
         rows = self._scrape()

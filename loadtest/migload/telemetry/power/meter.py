@@ -11,6 +11,7 @@ from typing import Any, Protocol, Self
 
 from migload.common.errors import CannotMeasure, prefixed
 from migload.common.progress import warn
+from migload.common.warning_codes import CodedWarning, WarningCode
 from migload.scenario.servers import PowerSpec
 from migload.telemetry.power.energy import EnergyCurve, samples_by_gpu, table_of
 
@@ -44,6 +45,8 @@ class Window:
 class PowerMeter(AbstractContextManager["PowerMeter"]):
     def __init__(self) -> None:
         self.absent: str | None = None
+        self.shared = False
+        """Other people's work has been in the readings, or may have been."""
         self._source: PowerSource | None = None
         self._log_to_merge: Path | None = None
         self._sinks: list[Sink] = []
@@ -144,6 +147,7 @@ class PowerMeter(AbstractContextManager["PowerMeter"]):
 
     def _warn(self, message: str) -> None:
         self._warnings[message] = None
+        self.shared |= isinstance(message, CodedWarning) and message.code == WarningCode.SHARED_GPU
 
     @contextmanager
     def _watching_the_clock(self) -> Iterator[None]:

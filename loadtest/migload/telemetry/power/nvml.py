@@ -10,7 +10,7 @@ from typing import Any
 from migload.common.errors import CannotMeasure
 from migload.common.warning_codes import CodedWarning, WarningCode
 from migload.gpu.choice import choose
-from migload.gpu.devices import name_processes
+from migload.gpu.devices import may_hide_tenants, name_processes
 from migload.gpu.nvml import NvmlFailure, session
 from migload.gpu.sensors import Sensor
 from migload.telemetry.tenants import with_descendants
@@ -39,6 +39,7 @@ class NvmlSource:
             self._sensors = [stack.enter_context(closing(Sensor(choice.gpu))) for choice in choose(gpus)]
             for sensor in self._sensors:
                 self._check_sensor(sensor)
+            self._partly_seen = [sensor.gpu for sensor in self._sensors if may_hide_tenants(sensor.gpu)]
             self._stack = stack.pop_all()
 
     def _check_sensor(self, sensor: Sensor) -> None:
@@ -49,9 +50,16 @@ class NvmlSource:
 
     def begin(self) -> None:
         self._told_of_tenants.clear()
+        self._conditions_read_s = -math.inf
 
     def read(self) -> list[dict[str, Any]]:
         """A row for each GPU that answers. One that fails does not silence the others."""
+        for gpu in self._partly_seen:
+            hidden = (
+                f"The rest of {gpu} cannot be seen from here. Its power includes whatever runs there, so "
+                "there is no energy for each request. For that, measure as root, or on all of its slices."
+            )
+            self._warn(CodedWarning.of(WarningCode.SHARED_GPU, hidden))
         rows = []
         slow_too = time.monotonic() - self._conditions_read_s >= _CONDITIONS_PERIOD_S
         if slow_too:
@@ -65,6 +73,7 @@ class NvmlSource:
             if slow_too:
                 with suppress(NvmlFailure):
                     row |= sensor.conditions()
+                with suppress(NvmlFailure):
                     self._look_for_tenants(sensor)
             rows.append(row | {"gpu": sensor.gpu.uuid, "gpu_index": sensor.gpu.index})
         return rows
