@@ -1,6 +1,6 @@
 """The simulator's speed, and its batcher against a real Triton's. Run it on an idle machine.
 
-    python benchmarks/simulator.py [--short] [--only speed|emulated]
+    python benchmarks/simulator.py [--short] [--only speed|tokens|emulated]
 
 The emulated server is profiled once by `migload profile run`. Between the scored runs, a run at saturation
 gauges its speed, and each scored run is simulated from the profile, scaled by the gauges before and after
@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from migload.profiles.curves import Profile
+from migload.profiles.rows import ProfileRow
 from migload.run.options import RunOptions
 from migload.run.testbed import open_testbed
 from migload.scenario.files import build_scenario, load_scenario
@@ -61,6 +62,31 @@ def speed(short):
             yield row(
                 f"Speed, {name}, {plays}", "1 M requests a CPU second", f"{rate / 1e6:.1f} M", rate >= 1e6
             )
+
+
+def token_speed():
+    """From the scenario to its summary, with its ranges, on made-up times. The least of three tries."""
+    point = {"model": "chat", "gpu_type": "a100-80gb", "slice": "1g", "batch": 64, "origin": "made-up"}
+    engine = {"engine": "vllm", "max_batch_tokens": 2048, "kv_tokens": 200_000}
+    times = {"step_ms": 8, "prefill_ms": 0.03, "decode_ms": 0.05, "context_ms": 3e-5, "fit_error": 0.05}
+    profile = Profile([ProfileRow(**point, **engine, **times)])
+    chat = {"model": "chat", "slo": {"ttft": {"p99": "1s"}, "tpot": {"p99": "50ms"}}}
+    chat["prompt_tokens"] = {"lognormal": {"median": 600, "sigma": 0.8, "max": 4000}}
+    chat["output_tokens"] = {"lognormal": {"median": 150, "sigma": 0.7, "max": 1000}}
+    sessions = {"rate": 2.5, "turns": 4, "think": "10s", "shared_prefix": 100}
+
+    def took_s(workload, times):
+        layout = {"slices": "1g", "count": times}
+        content = {"duration": 3600, "workloads": [chat | workload], "layouts": {"one": layout}}
+        scenario, started = build_scenario(content).scaled(times), time.process_time()
+        simulate(scenario, profile).summary()
+        return time.process_time() - started
+
+    for name, workload in {"requests": {"rate": 10}, "sessions of four turns": sessions}.items():
+        hour_s, tenfold_s = (min(took_s(workload, times) for _ in range(3)) for times in (1, 10))
+        yield row(f"Tokens, {name}: an hour of 10 requests a second", "1 s", f"{hour_s:.2f} s", hour_s < 1)
+        ratio = tenfold_s / hour_s
+        yield row(f"Tokens, {name}: ten times the traffic", "10 times", f"{ratio:.1f} times", ratio <= 10)
 
 
 def validate(name, content, emulate, work, short):
@@ -122,7 +148,7 @@ def emulated(work, short):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--short", action="store_true", help="short runs, to try it")
-    parser.add_argument("--only", choices=["speed", "emulated"])
+    parser.add_argument("--only", choices=["speed", "tokens", "emulated"])
     parser.add_argument("--keep", type=Path, metavar="DIR", help="an empty folder to keep the runs in")
     args = parser.parse_args()
     print("| Case | Target | Measured | |\n|---|---|---|---|")
@@ -131,6 +157,7 @@ def main():
         work.mkdir(parents=True, exist_ok=True)
         parts = {
             "speed": speed(args.short),
+            "tokens": token_speed(),
             "emulated": emulated(work, args.short),
         }
         results = [met for name, part in parts.items() if args.only in (None, name) for met in part]

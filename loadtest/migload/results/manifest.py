@@ -90,6 +90,8 @@ class PredictedRange(Record):
     """The SLO is met throughout the range, or missed throughout."""
     end_to_end_ms: dict[str, tuple[float, float]] | None = None
     end_to_end_ttft_ms: dict[str, tuple[float, float]] | None = None
+    ttft_ms: dict[str, tuple[float, float]] | None = None
+    tpot_ms: dict[str, tuple[float, float]] | None = None
     origin: Literal["measured", "assumed"] = "measured"
     """Assumed where the profile shows no drift."""
 
@@ -128,6 +130,8 @@ class Manifest(Warned, Document):
     power_absent: str | None = None
     """Why no power was read."""
     idle_w: float | None = None
+    estimated_w: float | None = None
+    """For a simulated run: the mean power of its GPUs, by the profile and how busy their slices were."""
     predicted_ranges: dict[str, PredictedRange] = Field(default_factory=dict)
     """By workload, for a simulated run."""
     command: list[str] = Field(default_factory=list)

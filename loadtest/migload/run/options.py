@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Literal
 
 from migload.common.errors import BadInput
-from migload.scenario.limits import require_triton
 from migload.scenario.schema import Scenario
 from migload.serving.factory import ServerFactory
 
@@ -31,7 +30,11 @@ class RunOptions:
             return ServerFactory()
         if scenario.endpoints:
             raise BadInput("--emulate is about servers that migload starts. Give the scenario 'layouts'.")
-        require_triton(scenario, "emulated")
+        for workload in (w for w in scenario.workloads if w.api or w.model in scenario.own_servers):
+            raise BadInput(
+                f"'{workload.name}' cannot be emulated, since only Triton's models can. Predict it with "
+                "`migload simulate`, or remove --emulate."
+            )
         # The simulator takes most of a second to import.
         from migload.simulation.batcher.emulation import emulation
 

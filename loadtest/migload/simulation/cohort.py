@@ -18,6 +18,7 @@ from migload.simulation.chains import Chains, Schedule
 from migload.simulation.luck import Luck, Stalls
 from migload.simulation.records import as_records, gathered, joined, picked
 from migload.simulation.seam import Answers, Calls, Column, Requests, SimulatedServer, Tangle, Waits
+from migload.simulation.sessions import in_order, sessions_of
 
 _BY_LOAD = "least-outstanding"
 # Where chains come back to servers that cannot make calls: the plays in which their load settles.
@@ -102,12 +103,22 @@ class Cohort:
         seed: int,
         luck: Luck,
     ) -> tuple[list[tuple[Schedule, Records]], Sequence[float]]:
-        counts = [len(schedule.at_s) for schedule in arrivals]
         sent = [self._sent(at, servers, schedule, seed, luck) for at, schedule in enumerate(arrivals)]
+        sessions, end_s = [sessions_of(asked) for asked, _ in sent], 0.0
+        arrivals = list(arrivals)
+        for at, (rows, schedule) in enumerate(zip(sessions, arrivals, strict=True)):
+            if rows is not None:
+                end_s = max(end_s, schedule.end_s or schedule.at_s.max(initial=0))
+                arrivals[at], sent[at] = (
+                    Schedule(schedule.at_s[rows]),
+                    (sent[at][0], picked(sent[at][1], rows)),
+                )
+        counts = [len(schedule.at_s) for schedule in arrivals]
         at_s = luck.clock.skipped(np.asarray(joined([schedule.at_s for schedule in arrivals], counts)))
         keys = {key for asked, _ in sent for key in asked}
         asks = {key: joined([asked.get(key, 0) for asked, _ in sent], counts) for key in keys}
-        requests, routes = Requests(at_s, asks), joined([routed for _, routed in sent], counts)
+        requests = Requests(at_s, asks, float(luck.clock.skipped(np.array([end_s]))[0]))
+        routes = joined([routed for _, routed in sent], counts)
         seed += MAX_SERVERS * luck.repeat
         if self._tangled:
             answers, routes, arrivals = self._together(
@@ -116,10 +127,15 @@ class Cohort:
         else:
             answers = self._apart(servers, requests, routes, seed)
         played = []
-        for place, schedule, first in zip(self._places, arrivals, np.cumsum([0, *counts]), strict=False):
+        firsts = np.cumsum([0, *counts[:-1]])
+        for place, schedule, begun, first in zip(self._places, arrivals, sessions, firsts, strict=True):
             rows = slice(first, first + len(schedule.at_s))
             columns = {"workload": place, "endpoint": self._endpoints[picked(routes, rows)]}
-            own = as_records(schedule.at_s, answers, rows, self._timeout_s, luck.clock, **columns)
+            sent_s = schedule.at_s
+            if begun is not None and answers.sent_s is not None:
+                sent_s = np.maximum(sent_s, luck.clock.restored(answers.sent_s[rows]))
+            own = as_records(sent_s, answers, rows, self._timeout_s, luck.clock, **columns)
+            own = own if begun is None else in_order(own, begun, sent_s)
             played.append((schedule, own))
         return played, answers.busy_s
 
@@ -184,4 +200,5 @@ class Cohort:
 
 
 def _taken(requests: Requests, rows: NDArray[np.intp]) -> Requests:
-    return Requests(requests.at_s[rows], {key: picked(column, rows) for key, column in requests.asks.items()})
+    asks = {key: picked(column, rows) for key, column in requests.asks.items()}
+    return Requests(requests.at_s[rows], asks, requests.end_s)

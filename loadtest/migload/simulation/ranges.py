@@ -15,7 +15,7 @@ from migload.results.figures import percentiles
 from migload.results.manifest import PredictedRange
 from migload.results.records import Records
 from migload.results.verdict import attains
-from migload.scenario.slo import CHAIN_METRICS, LATENCY
+from migload.scenario.slo import CHAIN_METRICS, LATENCY, TOKEN_METRICS
 from migload.scenario.workload import Workload
 from migload.simulation.luck import NO_STALLS, SLOW_END, Doubt, Luck
 
@@ -26,6 +26,7 @@ _REPEATS = 79
 # Past this, only the two ends are played, and a run's chance is estimated from its own requests.
 _MOST_REPEATED_REQUESTS = 50_000
 _TYPICAL_REPEATS = 5
+_OTHERS = (*CHAIN_METRICS, *TOKEN_METRICS)
 
 
 @dataclass
@@ -53,10 +54,10 @@ class Runs:
         assumed = any(doubt.assumed for doubt in self.doubts)
         return {w.name: _range(low[at], high[at], assumed=assumed) for at, w in enumerate(self.workloads)}
 
-    def typical(self) -> Records:
-        """Of a few runs at the usual speed, the one that is nearest to the middle of all."""
+    def typical(self, usual: Records) -> Records:
+        """Of a few runs at the usual speed, the nearest to the middle of all. `usual` is one of no luck."""
         if self.requests > _MOST_REPEATED_REQUESTS:
-            return self.play(Luck())
+            return usual
         middle = np.median(np.log(self._many[:, :, :-1]), axis=0)
         runs = (self.play(Luck(repeat=repeat, stalls=NO_STALLS)) for repeat in range(_TYPICAL_REPEATS))
         return min(runs, key=lambda run: np.nansum((np.log(self._figures(run)[:, :-1]) - middle) ** 2))
@@ -76,13 +77,15 @@ class Runs:
         return np.array([self._figures(self.play(luck)) for luck in self._lucks])
 
     def _figures(self, records: Records, outwards: int = 0) -> Floats:
-        """By workload: the percentiles in ms, those of its chains, and then 1 if the SLO is met."""
+        """By workload: the percentiles in ms, those of `_OTHERS`, and then 1 if the SLO is met."""
         records, rows = records.between(*self.window_s), []
         for index, workload in enumerate(self.workloads):
             played = WorkloadRecords.of(records, self.workloads, index)
-            whole = np.full((len(CHAIN_METRICS), len(LEVELS)), np.nan)
+            whole = np.full((len(_OTHERS), len(LEVELS)), np.nan)
             for metric in workload.chain_metrics:
-                whole[CHAIN_METRICS.index(metric)] = _levels_ms(played.chains, outwards, metric)
+                whole[_OTHERS.index(metric)] = _levels_ms(played.chains, outwards, metric)
+            for metric in TOKEN_METRICS if workload.streams_tokens else ():
+                whole[_OTHERS.index(metric)] = _levels_ms(played.own, outwards, metric)
             met = all(attains(played.under(bound), bound) for bound in workload.bounds)
             rows.append([*_levels_ms(played.own, outwards), *whole.flat, float(met)])
         return np.array(rows)
@@ -104,6 +107,7 @@ def range_warnings(ranges: Mapping[str, PredictedRange]) -> list[str]:
 def _levels_ms(records: Records, outwards: int, metric: str = LATENCY) -> list[float]:
     """With `outwards` at -1 or 1, as low or as high as another run at this speed may have them by chance."""
     values_ns = records.values_ns(metric)[records.ok]
+    values_ns = values_ns[values_ns > 0] if metric in TOKEN_METRICS else values_ns
     seen = percentiles(values_ns)
     levels_ms = [getattr(seen, level) or np.nan for level in LEVELS]
     if not outwards or not len(values_ns):
@@ -122,7 +126,7 @@ def _range(low: Floats, high: Floats, *, assumed: bool) -> PredictedRange:
         ends = zip(LEVELS, low[first:], high[first:], strict=False)
         return {level: (float(min(a, b)), float(max(a, b))) for level, a, b in ends if not np.isnan(a + b)}
 
-    whole = {f"{metric}_ms": by_level(at * len(LEVELS)) or None for at, metric in enumerate(CHAIN_METRICS, 1)}
+    whole = {f"{metric}_ms": by_level(at * len(LEVELS)) or None for at, metric in enumerate(_OTHERS, 1)}
     return PredictedRange(
         latency_ms=by_level(0),
         one_verdict=bool(low[-1] == high[-1]),

@@ -33,13 +33,16 @@ def joined(parts: Sequence[Column], counts: Sequence[int]) -> Column:
 def gathered(parts: Sequence[tuple[NDArray[np.intp], Answers]], count: int) -> Answers:
     """The answers of several servers, each in the rows of its requests."""
     done_s, observed = np.empty(count), dict[str, NDArray[Any]]()
+    sent_s = np.zeros(count) if any(answers.sent_s is not None for _, answers in parts) else None
     for rows, answers in parts:
         done_s[rows] = answers.done_s
+        if sent_s is not None and answers.sent_s is not None:
+            sent_s[rows] = answers.sent_s
         for name, column in answers.observed.items():
             if name not in observed:
                 observed[name] = np.full(count, NEVER, column.dtype)
             observed[name][rows] = column
-    return Answers(done_s, [busy_s for _, answers in parts for busy_s in answers.busy_s], observed)
+    return Answers(done_s, [busy_s for _, answers in parts for busy_s in answers.busy_s], observed, sent_s)
 
 
 def as_ns(times_s: Floats) -> Times:

@@ -9,6 +9,8 @@ from migload.scenario.schema import Scenario
 from migload.simulation.kinds import kind_of
 
 MAX_SIMULATED_REQUESTS = 50_000_000
+TOKEN_EFFORT = 5
+"""How many times the time and memory of those a request to a token server takes."""
 
 _MEASURE = "measure it with `migload capacity`"
 
@@ -26,11 +28,10 @@ def check_simulable(scenario: Scenario) -> None:
             raise BadInput(f"'{workload.name}' has '{key}', which needs a live run. Give it a 'rate'.")
 
 
-def check_request_count(count: float) -> None:
-    if count > MAX_SIMULATED_REQUESTS:
+def check_request_count(count: float, effort: int = 1) -> None:
+    if count > (most := MAX_SIMULATED_REQUESTS // effort):
         raise BadInput(
-            f"This would simulate {count:,.0f} requests, and the limit is {MAX_SIMULATED_REQUESTS:,}. "
-            "Shorten the duration."
+            f"This would simulate {count:,.0f} requests, and the limit is {most:,}. Shorten the duration."
         )
 
 

@@ -1,5 +1,6 @@
 """What the loop and the planner know of a server. Each kind of server fills this in, in its own folder."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,13 +20,18 @@ from migload.simulation.luck import Doubt, Luck
 Column = NDArray[Any] | int
 """A value for each request. A plain number stands for the same value in all."""
 
+TURN = "turn"
+"""The column that counts a session's turns from 0, where an arrival begins a session."""
+
 
 class Requests(NamedTuple):
-    """In order of arrival."""
+    """In order of arrival. A session's turns follow each other, and all have the time of its first."""
 
     at_s: Floats
     asks: Mapping[str, Column]
     """The columns of `ServerModel.asks`."""
+    end_s: float = math.inf
+    """No later turn is sent after this."""
 
 
 class Answers(NamedTuple):
@@ -35,6 +41,8 @@ class Answers(NamedTuple):
     """How long each server was at work. Work at half of its strength counts half."""
     observed: Mapping[str, NDArray[Any]] = {}
     """Any optional columns of `Records`, such as `first_ns`."""
+    sent_s: Floats | None = None
+    """Where there are later turns: when each request was sent, which is infinite if it never was."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -78,6 +86,16 @@ class Setting(ABC):
     def work_s(self) -> float:
         """The most that one request adds to `busy_s`."""
         return self.unloaded_s
+
+    @property
+    def idle_w(self) -> float:
+        """Its GPU's draw at rest, or 0 where the profile has none."""
+        return (self.power and self.power.idle_w) or 0.0
+
+    @property
+    def added_w(self) -> float:
+        """What the slice adds to that while it is at work."""
+        return max(0.0, ((self.power and self.power.power_w) or 0.0) - self.idle_w)
 
     def between_stalls(self) -> Self:
         """Without the profile's stalls, if its times hold them."""
@@ -165,7 +183,10 @@ class ServerModel(ABC):
         """
 
     def asks(self, workload: Workload, numbers: NDArray[Any], seed: int) -> Mapping[str, Column]:
-        """What these of a workload's requests ask for, by their places in its schedule."""
+        """What these of a workload's requests ask for, by their places in its schedule.
+
+        With a column `TURN`, each number is a session, and has a row for each of its turns.
+        """
         return {}
 
     def slowdown(self, run: Run, endpoints: Sequence[str], keys: Mapping[str, Any]) -> tuple[float, float]:

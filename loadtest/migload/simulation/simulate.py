@@ -2,20 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import numpy as np
 
 from migload.common.units import NS_PER_S
+from migload.load.inputs.asks import Asks
 from migload.load.inputs.lengths import length_warnings
 from migload.load.schedules.description import describe_traces, trace_warnings
+from migload.load.schedules.rows import logged_arrivals
 from migload.load.schedules.schedule import arrival_times, check_size, run_length_s
 from migload.models.fingerprint import model_hashes
 from migload.profiles.curves import Profile
 from migload.results.collect import summarise
 from migload.results.filling import longer_warmup_s
 from migload.results.manifest import Manifest, Origin
-from migload.results.records import Records
+from migload.results.records import Records, Times
 from migload.results.summary import Summary
 from migload.scenario.files import scenario_content
 from migload.scenario.limits import timeout_warnings
@@ -23,9 +25,10 @@ from migload.scenario.schema import Scenario
 from migload.scenario.workload import Workload
 from migload.simulation.chains import Schedule
 from migload.simulation.luck import Luck
-from migload.simulation.play import SimulatedFleet
+from migload.simulation.play import Played, SimulatedFleet
+from migload.simulation.power import estimated_power
 from migload.simulation.ranges import Runs, any_doubt, range_warnings
-from migload.simulation.refusals import check_backend, check_request_count, check_simulable
+from migload.simulation.refusals import TOKEN_EFFORT, check_backend, check_request_count, check_simulable
 from migload.simulation.servers import fleet_of
 from migload.simulation.slices import chosen_layout, slices_of
 from migload.simulation.warnings import NO_DRIFT, setting_warnings
@@ -58,7 +61,10 @@ def simulate(
     check_simulable(scenario)
     layout_name = scenario.layout_name(layout_name)
     duration_s = run_length_s(scenario)
-    check_request_count(count := check_size(scenario, duration_s))
+    asks = {workload.name: Asks(workload, scenario.seed) for workload in scenario.workloads if workload.api}
+    count = check_size(scenario, duration_s) * max((own.mean_turns for own in asks.values()), default=1)
+    check_request_count(count, effort := TOKEN_EFFORT if asks else 1)
+    by_row = {name for name, own in asks.items() if own.by_row}
     layout = chosen_layout(scenario, layout_name)
     slices = slices_of(layout, scenario, profile, gpu_type)
     fleet, endpoints = fleet_of(scenario, profile, slices, emulated=emulated)
@@ -68,16 +74,22 @@ def simulate(
         check_backend(scenario, [row for setting in settings for row in setting.rows], backends)
     warnings = [text for workload in scenario.workloads for text in length_warnings(workload)]
     warnings += setting_warnings(settings) + trace_warnings(scenario, duration_s) + timeout_warnings(scenario)
-    while not live and (warmup_s := _longer_warmup_s(scenario, fleet)):
+    while not live and (warmup_s := _longer_warmup_s(scenario, fleet, by_row)):
         scenario = scenario.model_copy(update={"warmup": warmup_s})
-    play = _player(scenario, fleet, duration_s, live.workers if live else 1)
-    doubts = [setting.doubt for setting in settings]
-    if ranged and any_doubt(doubts):
-        runs = Runs(play, scenario.workloads, (scenario.warmup, scenario.warmup + duration_s), doubts, count)
-        ranges, records = runs.ranges(), runs.typical()
-        warnings += [NO_DRIFT] * any(doubt.assumed for doubt in doubts)
-    else:
-        ranges, records = {}, play(Luck())
+    play = _player(scenario, fleet, by_row, duration_s, live.workers if live else 1)
+    doubts, end_s = [setting.doubt for setting in settings], scenario.warmup + duration_s
+    runs = Runs(
+        lambda luck: play(luck).records(),
+        scenario.workloads,
+        (scenario.warmup, end_s),
+        doubts,
+        count * effort,
+    )
+    ranges = runs.ranges() if ranged and any_doubt(doubts) else {}
+    warnings += [NO_DRIFT] * (bool(ranges) and any(doubt.assumed for doubt in doubts))
+    usual = play(Luck())
+    records = runs.typical(usual.records()) if ranges else usual.records()
+    mean_w, idle_w = estimated_power(fleet.servers, endpoints, usual.busy_s / end_s)
     manifest = Manifest(
         scenario=scenario_content(scenario),
         layout=layout_name,
@@ -89,34 +101,40 @@ def simulate(
         complete=True,
         warnings=list(dict.fromkeys(warnings)) + range_warnings(ranges),
         traffic=describe_traces(scenario),
-        power_absent="A simulation reads no power.",
+        power_absent=None if mean_w else "A simulation takes it from its profile, which lacks some or all.",
+        idle_w=idle_w,
+        estimated_w=mean_w,
         predicted_ranges=ranges,
     )
     return Simulation(manifest, records)
 
 
-def _longer_warmup_s(scenario: Scenario, fleet: SimulatedFleet) -> float | None:
+def _longer_warmup_s(scenario: Scenario, fleet: SimulatedFleet, by_row: set[str]) -> float | None:
     if not scenario.warmup:
         return None
-    records = _player(scenario, fleet, 0)(Luck())
+    records = _player(scenario, fleet, by_row, 0)(Luck()).records()
     return longer_warmup_s(scenario, records.take(records.scheduled_ns < scenario.warmup * NS_PER_S))
 
 
 def _player(
-    scenario: Scenario, fleet: SimulatedFleet, duration_s: float, workers: int = 1
-) -> Callable[[Luck], Records]:
-    share = partial(
-        arrival_times, seed=scenario.seed, warmup_s=scenario.warmup, duration_s=duration_s, workers=workers
-    )
+    scenario: Scenario, fleet: SimulatedFleet, by_row: set[str], duration_s: float, workers: int = 1
+) -> Callable[[Luck], Played]:
+    """The workloads `by_row` take their lengths from the rows of their traces."""
+    end_s = scenario.warmup + duration_s
+
+    def share(workload: Workload, worker: int) -> tuple[Times, Times]:
+        """Each worker numbers every nth request."""
+        run: dict[str, Any] = {"seed": scenario.seed, "warmup_s": scenario.warmup, "duration_s": duration_s}
+        if workload.name in by_row:
+            return logged_arrivals(workload, worker=worker, workers=workers, **run)
+        at_ns = arrival_times(workload, worker=worker, workers=workers, **run)
+        return at_ns, np.arange(worker, len(at_ns) * workers, workers)
 
     def schedule(workload: Workload) -> Schedule:
-        """Each worker numbers every nth request."""
-        shares = [share(workload, worker=worker) for worker in range(workers)]
-        numbers = np.concatenate(
-            [worker + workers * np.arange(len(own)) for worker, own in enumerate(shares)]
-        )
-        order = np.argsort(at_ns := np.concatenate(shares), stable=True)
-        return Schedule(at_ns[order] / NS_PER_S, numbers[order] if workers > 1 else None)
+        at_ns, numbers = map(np.concatenate, zip(*(share(workload, n) for n in range(workers)), strict=True))
+        order = np.argsort(at_ns, stable=True)
+        counted = workers == 1 and workload.name not in by_row
+        return Schedule(at_ns[order] / NS_PER_S, None if counted else numbers[order], end_s=end_s)
 
     schedules = {workload.name: schedule(workload) for workload in scenario.workloads if not workload.after}
-    return lambda luck: fleet.play(schedules, scenario.seed, luck).records()
+    return lambda luck: fleet.play(schedules, scenario.seed, luck)

@@ -80,7 +80,7 @@ def test_a_traces_hash_ids_are_found_in_the_cache(tmp_path):
         for at, ids in enumerate(blocks)
     ]
     (tmp_path / "t.jsonl").write_text("\n".join(lines))
-    chat = {"model": "chat", "arrivals": {"trace": str(tmp_path / "t.jsonl")}}
+    chat = {"model": "chat", "arrivals": {"trace": {"file": str(tmp_path / "t.jsonl"), "kind": "timestamps"}}}
     records = played(scenario(chat, warmup=0, duration=9)).records
     assert records.cached_tokens.tolist() == [0, 512, 1024, 0, 1488]
     assert records.output_tokens.tolist() == [2, 3, 4, 5, 6]
@@ -155,3 +155,26 @@ def test_a_token_servers_row_is_refused_for_tensors():
     given = build_scenario({"workloads": [{"model": "chat", "rate": 1}], "layouts": {"l": "1g"}})
     with pytest.raises(BadInput, match="as a token server"):
         played(given)
+
+
+@pytest.mark.parametrize("routing", ["round-robin", "least-outstanding"])
+def test_a_session_thinks_between_its_turns_on_one_replica_until_the_run_ends(routing):
+    talk = CHAT | {"name": "talk", "turns": 3, "think": "2s", "arrivals": "poisson"}
+    records = played(scenario(CHAT, talk, layout="3x1g", routing=routing, warmup=0)).records
+    assert (np.diff(records.scheduled_ns) >= 0).all() and records.scheduled_ns[-1] < 20e9 and records.ok.all()
+    own = records.take(records.workload == 1)
+    own = own.take(np.lexsort((own.turn, own.session)))
+    later = np.flatnonzero(own.turn > 1)
+    assert own.scheduled_ns[later] - own.done_ns[later - 1] == pytest.approx(2e9, abs=2)
+    assert np.array_equal(own.endpoint[later], own.endpoint[later - 1]) and len(set(own.endpoint)) == 3
+    lengths = set(zip(own.turn, own.turns, own.prompt_tokens, own.cached_tokens, strict=True))
+    assert lengths == {(1, 3, 100, 0), (2, 3, 211, 96), (3, 3, 322, 208)}
+    last = np.append(own.turn[1:] == 1, True)
+    assert np.array_equal(own.turn[last] < 3, (own.turn[last] < 3) & (own.done_ns[last] > 18e9))
+    assert (own.turn[last] < 3).any()
+
+
+def test_a_chain_can_come_back_to_its_token_server():
+    again = {"name": "again", "model": "chat", "after": "chat", "prompt_tokens": 200, "output_tokens": 1}
+    result = played(scenario(CHAT, again)).summary().workloads["again"]
+    assert (result.end_to_end_ttft_ms.p50, result.chain.failed) == (pytest.approx(124 + 33), 0)

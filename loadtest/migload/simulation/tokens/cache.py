@@ -5,24 +5,24 @@ As in vLLM, that which has been unused for longest goes first, from its end.
 
 from typing import Any
 
-from migload.simulation.compiled import compiled
+from migload.simulation.compiled import compiled_in_place
 from migload.simulation.tokens.state import NONE, Table
 
 
-@compiled
+@compiled_in_place
 def unlink(rows: Table, at: int) -> None:
     rows[rows[at].older].newer = rows[at].newer
     rows[rows[at].newer].older = rows[at].older
 
 
-@compiled
+@compiled_in_place
 def append(rows: Table, ring: int, at: int) -> None:
     rows[at].older, rows[at].newer = rows[ring].older, ring
     rows[rows[ring].older].newer = at
     rows[ring].older = at
 
 
-@compiled
+@compiled_in_place
 def evict(server: Any, nodes: Table) -> None:
     """Catch up with what running requests have overwritten."""
     while server.idle and server.used + server.idle > server.room:
@@ -34,7 +34,7 @@ def evict(server: Any, nodes: Table) -> None:
             unlink(nodes, at)
 
 
-@compiled
+@compiled_in_place
 def look_up(nodes: Table, at: int, tokens: int) -> tuple[int, int]:
     """Of a request's first `tokens`: how many need no computing, and how many no other request holds."""
     found = needed = 0
@@ -47,7 +47,7 @@ def look_up(nodes: Table, at: int, tokens: int) -> tuple[int, int]:
     return found, needed
 
 
-@compiled
+@compiled_in_place
 def hold(server: Any, nodes: Table, at: int, tokens: int) -> None:
     while at != NONE:
         node = nodes[at]
@@ -62,7 +62,7 @@ def hold(server: Any, nodes: Table, at: int, tokens: int) -> None:
         tokens, at = tokens - size, node.parent
 
 
-@compiled
+@compiled_in_place
 def release(server: Any, nodes: Table, at: int, computed: int) -> None:
     """The first `computed` tokens stay."""
     while at != NONE:

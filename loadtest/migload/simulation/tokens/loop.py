@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from migload.simulation.compiled import compiled
+from migload.simulation.compiled import compiled_in_place
 from migload.simulation.tokens.cache import append, evict, hold, look_up, release, unlink
 from migload.simulation.tokens.slots import mark_slot, take_slot
 from migload.simulation.tokens.state import AS_BEFORE, DECODING, NONE, PROMPTING, WAITING, Table
@@ -20,7 +20,7 @@ _NO_END = 2**62
 _LATE_S = 1e-6
 
 
-@compiled
+@compiled_in_place
 def run(servers: Table, requests: Table, nodes: Table, sent: Table, choices: Table, log: Table) -> None:
     """Play the rows `sent`, in that order, and the turns that follow them.
 
@@ -51,7 +51,7 @@ def run(servers: Table, requests: Table, nodes: Table, sent: Table, choices: Tab
         _advance(servers[at], requests, nodes, np.inf, log)
 
 
-@compiled
+@compiled_in_place
 def _advance(server: Any, requests: Table, nodes: Table, until: float, log: Table) -> None:
     """Begin the steps that begin before `until`, and end those that end by then."""
     while True:
@@ -72,7 +72,7 @@ def _advance(server: Any, requests: Table, nodes: Table, until: float, log: Tabl
             _begin_steps(server, requests, nodes, min(until, turn_at, deadline), log)
 
 
-@compiled
+@compiled_in_place
 def _enqueue(server: Any, requests: Table, at: int) -> None:
     if requests[at].prompt + requests[at].output > server.longest:
         requests[at].done = np.inf
@@ -87,7 +87,7 @@ def _enqueue(server: Any, requests: Table, at: int) -> None:
         server.prompting = at
 
 
-@compiled
+@compiled_in_place
 def _begin_steps(server: Any, requests: Table, nodes: Table, horizon: float, log: Table) -> None:
     """One step, or as many that only decode as begin before `horizon` with nothing to tell them apart."""
     preempted = False
@@ -136,7 +136,7 @@ def _begin_steps(server: Any, requests: Table, nodes: Table, horizon: float, log
         row.context, row.sequences, row.held = server.context, server.running, held - server.block // 2
 
 
-@compiled
+@compiled_in_place
 def _take_prompts(server: Any, requests: Table, nodes: Table, known_by: float) -> tuple[int, int, int]:
     """A step's tokens of prompts, their pairs with earlier tokens, and the whole length of those prompts."""
     tokens = pairs = lengths = 0
@@ -174,7 +174,7 @@ def _take_prompts(server: Any, requests: Table, nodes: Table, known_by: float) -
     return tokens, pairs, lengths
 
 
-@compiled
+@compiled_in_place
 def _end_steps(server: Any, requests: Table, nodes: Table) -> None:
     server.step += server.steps
     server.context += server.steps * server.decodes
@@ -207,12 +207,12 @@ def _end_steps(server: Any, requests: Table, nodes: Table) -> None:
         server.next_end = next_end
 
 
-@compiled
+@compiled_in_place
 def _transit_s(server: Any, request: Any) -> Any:
     return server.transit_s + server.transit_token_s * request.prompt
 
 
-@compiled
+@compiled_in_place
 def _stop(server: Any, requests: Table, nodes: Table, at: int, reusable: bool) -> None:
     """A running request gives up its place in the batch and its hold on the cache."""
     request = requests[at]
@@ -234,7 +234,7 @@ def _stop(server: Any, requests: Table, nodes: Table, at: int, reusable: bool) -
         mark_slot(server, np.int64(request.slot), server.now)
 
 
-@compiled
+@compiled_in_place
 def _leave(server: Any, requests: Table, nodes: Table, at: int, done_s: float) -> None:
     request = requests[at]
     if request.phase != WAITING:
@@ -249,13 +249,15 @@ def _leave(server: Any, requests: Table, nodes: Table, at: int, done_s: float) -
     _follow(server, requests, at, server.now if done_s == np.inf else request.done)
 
 
-@compiled
+@compiled_in_place
 def _follow(server: Any, requests: Table, at: int, ended_s: float) -> None:
     """A session goes on after a failure too, with an answer in its history that the server has not seen."""
     request = requests[at]
     if request.next_turn != NONE:
         turn, deadline = requests[request.next_turn], request.at + server.timeout
         turn.at += min(ended_s, deadline)
+        if turn.at >= server.last_turn:
+            return
         if request.done > deadline:
             turn.most_cached = min(turn.most_cached, request.prompt)
         turn.server, turn.node, turn.prefix = request.server, request.node, request.prefix
@@ -263,7 +265,7 @@ def _follow(server: Any, requests: Table, at: int, ended_s: float) -> None:
         server.turns = _merged(requests, server.turns, np.int64(request.next_turn))
 
 
-@compiled
+@compiled_in_place
 def _merged(requests: Table, one: int, other: int) -> int:
     """Of two skew heaps by `at`, whose branches are `older` and `newer`."""
     root = parent = np.int64(NONE)

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from migload.common.errors import BadInput
 from migload.common.wording import listing, percent
 from migload.load.inputs.asks import Asks
+from migload.profiles.requests import SeenRequests
 from migload.profiles.rows import ProfileRow
+from migload.results.folder import Run
 from migload.scenario.layout import SliceSpec
 from migload.scenario.schema import Scenario
 from migload.scenario.workload import Workload
@@ -21,6 +23,7 @@ from migload.simulation.luck import SLOW_END, Doubt, Luck
 from migload.simulation.seam import Answers, Column, Requests, ServerModel, Setting, Tangle
 from migload.simulation.tokens.command import SEQUENCES, STEP_TOKENS, limit_in
 from migload.simulation.tokens.engine import EngineLimits, StepTimes
+from migload.simulation.tokens.fit import slowness
 from migload.simulation.tokens.playing import Replica, TokenRequests, play, play_replicas
 from migload.simulation.tokens.traffic import columns_of, recorded, token_requests
 
@@ -96,8 +99,6 @@ class TokenServer(ServerModel):
 
     @staticmethod
     def takes(scenario: Scenario, workload: Workload) -> bool:
-        if workload.turns:
-            raise BadInput(f"'{workload.name}' has 'turns', which needs a live run.")
         return bool(workload.api)
 
     @cached_property
@@ -113,26 +114,30 @@ class TokenServer(ServerModel):
         return columns_of(asks, numbers, place)
 
     def setting(self, where: Slice, *, emulated: bool) -> Setting:
-        rows, wanted = self._rows, (self._adjustable and where.spec.max_batch) or self._own_limit
-        wanted = wanted or rows[-1].batch
-        for row in (row for row in self.profile.tried(self.site) if row.batch == wanted and row not in rows):
-            raise BadInput(
-                f"{self.profile.name} shows that {self.site} does not work with a max_batch of {wanted} "
-                f"({row.note or row.status}). It has {listing([str(row.batch) for row in rows])}."
-            )
-        return self._setting(next((row for row in rows if row.batch >= wanted), rows[-1]), wanted)
+        return self._limited(where.spec.max_batch if self._adjustable else None)
 
     def settings(self, within_s: float, max_instances: int | None, *, margin: bool) -> Iterator[Setting]:
         """The profiled limits, the largest first. A lone one is halved, since that can shorten the steps."""
         rows = self._rows
         if not self._adjustable:
-            wanted = self._own_limit or rows[-1].batch
-            row = next((row for row in rows if row.batch >= wanted), rows[-1])
-            yield self._setting(row, wanted, margin=margin)
+            yield self._limited(None, margin=margin)
             return
         for row in reversed(rows):
             for halvings in range(1 if rows[1:] else row.batch.bit_length()):
                 yield self._setting(row, row.batch >> halvings, margin=margin)
+
+    def slowdown(self, run: Run, endpoints: Sequence[str], keys: Mapping[str, Any]) -> tuple[float, float]:
+        """By the times that clients saw. A server counts as at work for the whole run."""
+        records, setting = run.records(), self._limited(keys.get("max_batch"))
+        prefixes = np.array(
+            [w.shared_prefix.tokens if w.shared_prefix else 0 for w in run.scenario.workloads]
+        )
+        places = [at for at, endpoint in enumerate(run.manifest.endpoints) if endpoint.name in endpoints]
+        own = (records.take(records.endpoint == at) for at in places)
+        runs = [SeenRequests.of(each, run.summary.warmup_s, prefixes) for each in own]
+        row = setting.rows[0].model_copy(update={"batch": setting.replica.limits.max_batch})
+        spent_s = run.summary.duration_s * len(places)
+        return spent_s, spent_s / slowness(row, runs)
 
     @staticmethod
     def serve_together(tangle: Tangle, seed: int, timeout_s: float) -> Answers:
@@ -195,7 +200,20 @@ class TokenServer(ServerModel):
                 )
         return rows
 
-    def _setting(self, row: ProfileRow, max_batch: int, *, margin: bool = True) -> TokenSetting:
+    def _limited(self, max_batch: int | None, *, margin: bool = True) -> TokenSetting:
+        """By default, as the command or else the profile has it. The nearest row above gives its times."""
+        rows = self._rows
+        wanted = max_batch or self._own_limit or rows[-1].batch
+        for row in (row for row in self.profile.tried(self.site) if row.batch == wanted and row not in rows):
+            raise BadInput(
+                f"{self.profile.name} shows that {self.site} does not work with a max_batch of {wanted} "
+                f"({row.note or row.status}). It has {listing([str(row.batch) for row in rows])}."
+            )
+        return self._setting(
+            next((row for row in rows if row.batch >= wanted), rows[-1]), wanted, margin=margin
+        )
+
+    def _setting(self, row: ProfileRow, max_batch: int, *, margin: bool) -> TokenSetting:
         limits = EngineLimits.of(row)._replace(max_batch=max_batch)
         return TokenSetting(
             model=self,

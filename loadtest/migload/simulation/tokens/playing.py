@@ -43,10 +43,13 @@ class TokenRequests(NamedTuple):
     least_cached: Column = 0
     most_cached: Column = MAX_TOKENS
     """These bound the tokens of its prompt that are found in the cache, where a run has shown them."""
+    end_s: float = math.inf
+    """No later turn is sent after this."""
 
 
 class TokenAnswers(NamedTuple):
     at_s: Floats
+    """Infinite for a turn that was never sent."""
     first_s: Floats
     """Infinite if no token came."""
     done_s: Floats
@@ -109,8 +112,9 @@ def play_replicas(
         own["server"] = AS_BEFORE
         own["server"][firsts] = routes
     turns = np.flatnonzero(later)
-    own["next_turn"][turns - 1] = turns
+    own["next_turn"][turns - 1], own["server"][turns] = turns, NONE
     servers, nodes = _tables(replicas, requests, asked.tree, timeout_s)
+    servers["last_turn"] = asked.end_s
     table = np.full((len(choices), max(map(len, choices), default=0)), NONE)
     for row, among in zip(table, choices, strict=True):
         row[: len(among)] = among
@@ -121,6 +125,9 @@ def play_replicas(
         # Rounding may differ by a step here and there between the two ways.
         steps = np.zeros(2 * counted["step"][0] + 1, STEP)
     run(servers, requests, nodes, *given, steps)
+    unsent = turns[own["server"][turns] == NONE]
+    own["at"][unsent] = own["done"][unsent] = np.inf
+    own["server"][unsent] = 0
     if firsts is not None:
         done_s, own = np.maximum.reduceat(own["done"], firsts), own[firsts]
         own["done"] = done_s

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from migload.simulation.compiled import compiled
+from migload.simulation.compiled import compiled_in_place
 from migload.simulation.tokens.state import NONE, Table
 
 # The default of --slot-prompt-similarity.
 _SIMILAR = 0.1
 
 
-@compiled
+@compiled_in_place
 def take_slot(server: Any, requests: Table, at: int, shared: int, found: int) -> None:
     """The first that is most like its prompt, or else the one that has been idle for longest.
 
@@ -34,7 +34,7 @@ def take_slot(server: Any, requests: Table, at: int, shared: int, found: int) ->
     mark_slot(server, best, np.inf)
 
 
-@compiled
+@compiled_in_place
 def mark_slot(server: Any, slot: int, freed: float) -> None:
     """A busy slot is freed at an infinite time."""
     server.freed[slot] = freed

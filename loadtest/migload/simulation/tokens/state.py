@@ -53,7 +53,7 @@ NODE = _record("", "", "parent start have users older newer")
 #   slots     How many have a cache of their own. Each has its last request, and when that `freed` it.
 SERVER = _record(
     "step_s prefill_step_s prefill_s decode_s context_s attention_s transit_s transit_token_s "
-    "free_tokens trusted crowding weight timeout now began busy",
+    "free_tokens trusted crowding weight timeout last_turn now began busy",
     "max_batch budget kv room longest block fails slots ahead "
     "steps step passes next_end context used idle running "
     "decodes open picked ring prompting waiting free turns",

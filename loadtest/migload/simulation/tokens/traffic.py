@@ -10,24 +10,22 @@ from migload.common.units import NS_PER_S
 from migload.load.inputs.asks import Asks
 from migload.load.inputs.blocks import Blocks
 from migload.load.outcomes import NEVER
-from migload.simulation.seam import Answers, Column, Requests
+from migload.simulation.seam import TURN, Answers, Column, Requests
 from migload.simulation.tokens.playing import PrefixTree, TokenAnswers, TokenRequests
 from migload.simulation.tokens.state import NONE
 
-TURN = "turn"
-
 
 def columns_of(asks: Asks, numbers: NDArray[Any], place: int) -> dict[str, Column]:
-    """For the workload at `place` in its scenario. One that is left out is 0."""
+    """For the workload at `place` in its scenario."""
     workload, asked = asks.workload, asks.of(numbers.astype(np.int64))
     columns: dict[str, Column] = {"prompt": asked.prompt_tokens, "output": asked.output_tokens}
-    columns |= {"workload": place, "texts": workload.batch, "start": 0, TURN: 0, "think_s": 0, "history": 0}
+    columns |= {"workload": place, "texts": workload.batch, "start": 0, TURN: 0, "think_s": 0}
     if asks.blocks:
         columns["start"] = numbers
     elif workload.shared_prefix:
         columns["start"] = asked.blocks.ids
     if workload.turns:
-        columns |= {TURN: asked.turn, "think_s": asked.think_s, "history": asked.history_tokens}
+        columns |= {TURN: asked.turn, "think_s": asked.think_s}
     return columns
 
 
@@ -41,7 +39,8 @@ def token_requests(requests: Requests, traffic: Mapping[int, Asks]) -> TokenRequ
             rows = np.flatnonzero(np.broadcast_to(asked["workload"] == place, count))
             prefix[rows], tree = _grown(tree, _blocks(asks, np.broadcast_to(asked["start"], count)[rows]))
     at_s = np.where(asked[TURN], asked["think_s"], requests.at_s)
-    return TokenRequests(at_s, asked["prompt"], asked["output"], asked["texts"], asked[TURN], prefix, tree)
+    lengths = (asked["prompt"], asked["output"], asked["texts"])
+    return TokenRequests(at_s, *lengths, asked[TURN], prefix, tree, end_s=requests.end_s)
 
 
 def _blocks(asks: Asks, starts: NDArray[Any]) -> Blocks:
@@ -63,7 +62,7 @@ def _grown(tree: PrefixTree, blocks: Blocks) -> tuple[NDArray[Any], PrefixTree]:
 
 def recorded(asked: TokenRequests, got: TokenAnswers, timeout_s: float) -> Answers:
     """A server counts the tokens of a whole answer only. A stream that is cut off still shows its pace."""
-    count, whole = len(got.done_s), (got.done_s - got.at_s <= timeout_s) & (got.done_s < np.inf)
+    count, whole = len(got.done_s), (got.done_s <= got.at_s + timeout_s) & (got.done_s < np.inf)
     prompts = np.full(count, asked.prompt_tokens, np.int32)
     observed = {"asked_prompt_tokens": prompts, "prompt_tokens": np.where(whole, prompts, NEVER)}
     if (streams := np.broadcast_to(asked.output_tokens, count) > 0).any():
@@ -78,7 +77,8 @@ def recorded(asked: TokenRequests, got: TokenAnswers, timeout_s: float) -> Answe
             "cached_tokens": np.where(whole & streams, got.cached_tokens, NEVER),
             "asked_output_tokens": np.where(streams, asked.output_tokens, NEVER).astype(np.int32),
         }
-    return Answers(np.ascontiguousarray(got.done_s), got.busy_s, observed)
+    sent_s = got.at_s if np.any(asked.follows) else None
+    return Answers(np.ascontiguousarray(got.done_s), got.busy_s, observed, sent_s)
 
 
 def _ns(times_s: NDArray[Any], known: NDArray[np.bool_]) -> NDArray[np.int64]:
