@@ -9,7 +9,7 @@ from migload.report.blocks import Cell, Grid, Toned, verdict_cell
 from migload.results.folder import Run
 from migload.results.records import OTHER_ERRORS
 from migload.results.summary import BoundResult, ChainTimes, Figures, Percentiles, Summary
-from migload.scenario.slo import METRICS, REQUEST_METRICS
+from migload.scenario.slo import METRICS, REQUEST_METRICS, TOKEN_METRICS
 
 _LEVELS = ("p50", "p90", "p95", "p99")
 _ASSUMED = "Assumed range"
@@ -50,6 +50,8 @@ def percentile_intervals(summary: Summary) -> Grid:
 
 def predicted_ranges(summary: Summary) -> Grid:
     ranges = {name: w.latency_range_ms for name, w in summary.workloads.items()}
+    for (name, w), metric in itertools.product(summary.workloads.items(), TOKEN_METRICS):
+        ranges[f"{name}, {METRICS[metric].label}"] = getattr(w, f"{metric}_range_ms")
     ranges |= {label: times.range_ms for label, times in _end_to_end(summary).items()}
     return _ranges(_ASSUMED if _assumed(summary) else "95% of live runs", ranges)
 
@@ -195,6 +197,9 @@ def prediction(run: Run) -> Grid:
         if simulated is None or (expected := simulated.workloads.get(name)) is None:
             continue
         pairs = {"": (expected.latency_ms, expected.latency_range_ms, seen.latency_ms)}
+        for metric in TOKEN_METRICS:
+            if (guess := getattr(expected, f"{metric}_ms")) and (truth := getattr(seen, f"{metric}_ms")):
+                pairs[f", {METRICS[metric].label}"] = (guess, getattr(expected, f"{metric}_range_ms"), truth)
         for metric, whole in expected.end_to_end().items():
             if live := seen.end_to_end().get(metric):
                 pairs[f", {METRICS[metric].label}"] = (whole.figures, whole.range_ms, live.figures)

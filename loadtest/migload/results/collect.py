@@ -75,7 +75,6 @@ class Collector:
             workloads={},
             endpoints={info.name: EndpointResult(**dict(info)) for info in manifest.endpoints},
             generator=Generator(send_lag_ms=lag, workers=manifest.workers, transport=manifest.transport),
-            power_absent=manifest.power_absent or "No power was recorded.",
         )
         self._set_aside_replicas()
         self._add_triton()
@@ -83,8 +82,7 @@ class Collector:
             self._add_workload(index, workload)
         self._add_good_chains()
         self._add_metrics()
-        if folder:
-            self._add_power(folder)
+        self._add_power(folder)
         if manifest.events:
             self._add_outages()
         self.summary.warnings += silence_warnings(manifest, records)
@@ -234,7 +232,7 @@ class Collector:
                     "clients share it. Its figures include their load. Test an idle server."
                 )
 
-    def _add_power(self, folder: Path) -> None:
+    def _add_power(self, folder: Path | None) -> None:
         summary = self.summary
         busy_s = {name: sum(s.busy_s for s in end.triton.values()) for name, end in summary.endpoints.items()}
         power = collect_power(

@@ -36,7 +36,7 @@ class PowerResult:
 
 
 def collect_power(
-    folder: Path,
+    folder: Path | None,
     manifest: Manifest,
     start_s: float,
     end_s: float,
@@ -45,6 +45,20 @@ def collect_power(
     edges_s: Sequence[float] | Floats,
 ) -> PowerResult:
     """The figures between `start_s` and `end_s`, in which `good` requests met their SLOs."""
+    if mean_w := manifest.estimated_w:
+        energy_j = mean_w * (end_s - start_s)
+        each_j = energy_j / good if good else None
+        return PowerResult(
+            Power(
+                source="estimated from the profile",
+                energy_j=energy_j,
+                mean_w=mean_w,
+                j_per_good_request=each_j,
+                idle_w=manifest.idle_w,
+            )
+        )
+    if not folder:
+        return PowerResult(absent=manifest.power_absent or "No power was recorded.")
     table = read_samples(folder / FILE_NAME)
     if not len(table):
         stored = (table.schema.metadata or {}).get(b"absent", b"").decode()

@@ -145,6 +145,8 @@ class WorkloadResult(Figures):
     attainment_interval: Interval | None = None
     latency_interval_ms: dict[str, tuple[float | None, float | None]] = Field(default_factory=dict)
     latency_range_ms: dict[str, Interval] | None = None
+    ttft_range_ms: dict[str, Interval] | None = None
+    tpot_range_ms: dict[str, Interval] | None = None
     """Of a prediction: where 95% of live runs should have each percentile."""
     range_origin: Literal["measured", "assumed"] | None = None
     """Assumed where the profile shows no drift: the ranges are then a margin, with no odds."""

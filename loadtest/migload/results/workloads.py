@@ -69,6 +69,7 @@ def workload_result(
         )
     if predicted := manifest.predicted_ranges.get(workload.name):
         result.latency_range_ms, result.range_origin = predicted.latency_ms, predicted.origin
+        result.ttft_range_ms, result.tpot_range_ms = predicted.ttft_ms, predicted.tpot_ms
         result.conclusive &= predicted.one_verdict
     for metric in REQUEST_METRICS:
         applies = METRICS[metric].tokens in (None, workload.streams_tokens)

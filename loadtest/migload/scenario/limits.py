@@ -29,14 +29,3 @@ def timeout_warnings(scenario: Scenario) -> list[str]:
         f"The 'timeout' of {timeout} is shorter than the SLO of {listing(list(cut))} allows, so it can cut "
         f"off requests that would have met it. Set it above {loosest}, or remove it."
     ]
-
-
-def require_triton(scenario: Scenario, action: str) -> None:
-    """For whatever rests on the simulator. `action` completes "cannot be ..."."""
-    for workload in scenario.workloads:
-        if workload.api or workload.model in scenario.own_servers:
-            what = "streams of tokens" if workload.streams_tokens else "other servers"
-            raise BadInput(
-                f"'{workload.name}' cannot be {action}: the simulator models Triton's batcher, and not "
-                f"{what}. Measure its layouts with `migload compare --target-rate`."
-            )

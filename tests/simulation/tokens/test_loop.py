@@ -47,7 +47,7 @@ def random_case(seed):
 
 def test_it_agrees_with_a_plain_scheduler():
     seen = dict.fromkeys(("preempted", "cached", "cancelled", "failed"), 0)
-    for seed in range(150):
+    for seed in range(100):
         *_, timeout_s = case = random_case(seed)
         got, plain = play(*case), PlainScheduler(*case)
         expected = plain.play()

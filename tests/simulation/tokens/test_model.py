@@ -6,6 +6,8 @@ import pytest
 from migload.common.errors import BadInput
 from migload.profiles.curves import Profile
 from migload.profiles.rows import ProfileRow, read_profile, write_profile
+from migload.results.folder import save_run
+from migload.run.options import RunOptions
 from migload.scenario.files import build_scenario
 from migload.simulation.kinds import server_model
 from migload.simulation.luck import SLOW_END, Luck
@@ -54,8 +56,31 @@ def test_a_prediction_has_a_live_runs_figures(slo, verdict):
 
 
 def test_the_fits_error_widens_the_ranges():
-    ranges = played(scenario(CHAT), row(drift=0.03, fit_error=0.04)).manifest.predicted_ranges["chat"]
-    assert ranges.latency_ms["p50"] == pytest.approx(124 * np.exp([-0.098, 0.098]), rel=0.001)
+    chat = played(scenario(CHAT), row(drift=0.03, fit_error=0.04)).summary().workloads["chat"]
+    ranges = [chat.latency_range_ms["p50"], chat.ttft_range_ms["p50"], chat.tpot_range_ms["p50"]]
+    assert ranges == pytest.approx(np.outer([124, 23, 10.1], np.exp([-0.098, 0.098])), rel=0.001)
+
+
+def test_power_is_each_gpus_rest_and_each_slices_share_of_work():
+    given = scenario(CHAT, layout={"slices": "2x1g", "count": 2})
+    power = played(given, row(idle_w=50, power_w=90)).summary().power
+    watts = 2 * 50 + 40 * 2 * 0.121
+    assert (power.mean_w, power.j_per_output_token) == pytest.approx((watts, watts / 22), rel=0.002)
+    assert played(given).summary().power is None
+
+
+def test_a_run_shows_how_much_slower_than_the_profile_it_was(tmp_path):
+    given = scenario(CHAT | {"rate": 10, "arrivals": "poisson"}, duration=5)
+    slow = played(given, row(step_ms=15, prefill_ms=0.15, transit_ms=4.5))
+    spent_s, expected_s = model_of(given).slowdown(
+        save_run(tmp_path, slow.manifest, slow.records), ["1g.10gb-0"], {}
+    )
+    assert spent_s / expected_s == pytest.approx(1.5, rel=0.03)
+
+
+def test_it_cannot_be_emulated(tmp_path):
+    with pytest.raises(BadInput, match="migload simulate"):
+        RunOptions(emulate=tmp_path).server_factory(scenario(CHAT), None)
 
 
 def test_the_slow_end_gains_nothing_from_batches_far_beyond_the_fit():
@@ -170,8 +195,7 @@ def test_a_session_thinks_between_its_turns_on_one_replica_until_the_run_ends(ro
     lengths = set(zip(own.turn, own.turns, own.prompt_tokens, own.cached_tokens, strict=True))
     assert lengths == {(1, 3, 100, 0), (2, 3, 211, 96), (3, 3, 322, 208)}
     last = np.append(own.turn[1:] == 1, True)
-    assert np.array_equal(own.turn[last] < 3, (own.turn[last] < 3) & (own.done_ns[last] > 18e9))
-    assert (own.turn[last] < 3).any()
+    assert own.done_ns[last & (own.turn < 3)].min() > 18e9
 
 
 def test_a_chain_can_come_back_to_its_token_server():

@@ -51,13 +51,11 @@ class Offer:
 
     @property
     def idle_w(self) -> float:
-        """Its GPU's draw at rest, or 0 where the profile has none."""
-        return ((row := self.setting.power) and row.idle_w) or 0.0
+        return self.setting.idle_w
 
     @property
     def added_w(self) -> float:
-        """What the slice adds to that while it is at work."""
-        return max(0.0, (((row := self.setting.power) and row.power_w) or 0.0) - self.idle_w)
+        return self.setting.added_w
 
     @cached_property
     def limits(self) -> list[list[Bound]]:

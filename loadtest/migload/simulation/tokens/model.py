@@ -104,7 +104,13 @@ class TokenServer(ServerModel):
     @cached_property
     def traffic(self) -> dict[int, Asks]:
         """By the workload's place in the scenario."""
-        return {self._place(workload): Asks(workload, self.scenario.seed) for workload in self.workloads}
+        traffic = {self._place(workload): Asks(workload, self.scenario.seed) for workload in self.workloads}
+        for asks in (asks for asks in traffic.values() if asks.images.any()):
+            raise BadInput(
+                f"'{asks.workload.name}' sends images, and a profile does not show what those cost. Measure "
+                "its layouts with `migload compare --target-rate`."
+            )
+        return traffic
 
     def asks(self, workload: Workload, numbers: NDArray[Any], seed: int) -> Mapping[str, Column]:
         """Another seed than the live run's plays the same sessions in another order, but not a trace's."""
@@ -237,7 +243,7 @@ class TokenServer(ServerModel):
             name, prompts = asks.workload.name, (asks.history + asks.new_tokens) / asks.workload.batch
             yield from asks.warnings
             if asks.data:
-                yield f"The prompts of '{name}' are counted at four bytes a token, without any images."
+                yield f"The prompts of '{name}' are counted at four bytes a token, which is a guess."
             if share := float(np.mean(prompts + asks.outputs > limits.longest)):
                 yield (
                     f"{percent(share, 1)} of the requests of '{name}' have more than the {limits.longest:,} "
