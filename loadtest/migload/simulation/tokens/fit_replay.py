@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,7 @@ _CLOSED_SHARE = 0.8
 _CLOSED_REQUESTS = 12
 # Runs are played on one clock, with this many times a run's length between it and the next.
 _APART = 20
+_SHORTEST_S, _LONGEST_S = 1e-6, 1e6
 
 
 class Replay:
@@ -78,6 +80,25 @@ class Replay:
         answers = play(limits, times, requests)
         with np.errstate(invalid="ignore"):
             return token_times_s(answers.at_s, answers.first_s, answers.done_s, seen.output_tokens)
+
+    def errors(self, limits: EngineLimits, times: StepTimes, shared_prefix: int) -> Floats:
+        """In logarithms: of each request, and of each rank within a run, which is far less noisy."""
+        played, errors = self.times_s(limits, times, shared_prefix), []
+        for metric, (rows, apart, seen, ranked) in self._logarithms.items():
+            own = np.log(np.fmin(played[metric][rows], _LONGEST_S).clip(_SHORTEST_S)) + apart
+            errors += [own - seen, np.sort(own) - ranked]
+        return np.concatenate(errors)
+
+    @cached_property
+    def _logarithms(self) -> dict[str, tuple[NDArray[Any], ...]]:
+        """Those of each run are raised above those of the run before, so that one sort ranks them all."""
+        found = {}
+        for metric, times_s in self.seen.times_s().items():
+            rows = np.flatnonzero(times_s > 0)
+            apart = self.runs[rows] * np.log(_LONGEST_S / _SHORTEST_S)
+            seen = np.log(times_s[rows]) + apart
+            found[metric] = (rows, apart, seen, np.sort(seen))
+        return found
 
 
 def _clients(run: SeenRequests) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:

@@ -4,13 +4,14 @@ A small change can move a request to another step or preempt another request, so
 are therefore taken over wide differences first, and then over narrower ones (Kelley's implicit filtering).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Self
 
 import numpy as np
-from scipy.optimize import least_squares, minimize_scalar
+from numpy.typing import NDArray
+from scipy.optimize import lsq_linear, minimize_scalar
 
 from migload.common.arrays import Floats
 from migload.profiles.requests import open_at
@@ -28,24 +29,30 @@ _GUESSES = {
     "context_ms": (0.1, 0.5),
     "attention_ms": (0.05, 0.2),
     "transit_ms": (0.0, 0.5),
-    "transit_token_ms": (0.0, 0.1),
+    "transit_token_ms": (0.0, 0.2),
     "prefix": (0.0, 1.0),
 }
 _FIRST, _SPREAD = np.array(list(_GUESSES.values())).T
 _NAMES = np.array(list(_GUESSES))
+# A step takes some time, tokens are free only while the weights are read, and a prefix is part of a prompt.
+_LEAST = np.where(np.isin(_NAMES, ("step_ms", "prefill_ms")), 1e-3, 0)
+_MOST = np.where(np.isin(_NAMES, ("free_tokens", "prefix")), 1, np.inf)
 _STARTS: tuple[dict[str, float], ...] = (
     {},
     {"step_ms": 0.5, "context_ms": 0.5, "prefix": 0.3},
     {"step_ms": 0.5, "decode_ms": 0.4, "prefill_ms": 0.4, "free_tokens": 0.1, "prefix": 0.7},
 )
 _ROUGH, _FINE = (0.1, 0.04), (0.06, 0.02, 0.007)
-_TRIES = 8
+_MOVES = 6
+_LEAST_GAIN = 0.01
+# The damping of each step that is tried, and its multiple.
+_STEPS = ((0, 2), (0, 1), (30, 1), (1000, 1))
+# Waiting must not pass for time outside the server.
+_SLOW_NETWORK_MS, _SLOW_TOKENIZER_MS = 50, 0.05
 # Errors beyond this share count less and less, as those of a stall or of a server that was cold.
 _USUAL_ERROR = 0.03
 # Requests that share steps share their errors, so a run tells about as much as this many lone readings.
 _READINGS = 30
-_SHORTEST_S = 1e-6
-_LONGEST_S = 1e6
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,121 +73,121 @@ class Search:
 
     @cached_property
     def loss(self) -> float:
-        return float(np.mean(np.log1p((self._errors(*self._engine(self.point)) / _USUAL_ERROR) ** 2)))
+        """Cauchy's, on average."""
+        return float(np.log1p(self._errors**2).mean())
 
-    @cached_property
+    @property
     def cost(self) -> float:
-        """The loss, with the guesses as a prior."""
-        return float(np.sum(self._residuals(self.point) ** 2))
+        """With the guesses as a prior."""
+        return _READINGS * self.loss + float(np.sum(((self.point - _FIRST) / _SPREAD)[self._free] ** 2))
 
     def descended(self, widths: tuple[float, ...] = _FINE) -> Self:
-        point, free = self.point.copy(), self._units > 0
-        # Tokens are free only while the weights are read, and a prefix is part of a prompt.
-        most = np.where(np.isin(_NAMES, ("free_tokens", "prefix")), 1, np.inf)[free]
-
-        def residuals(values: Floats) -> Floats:
-            point[free] = values
-            return self._residuals(point)
-
+        search = self
         for width in widths:
-            found = least_squares(
-                residuals,
-                point[free].clip(width / 10, most - width / 10),
-                lambda values, width=width: _slopes(residuals, values, width),
-                bounds=(0, most),
-                max_nfev=_TRIES,
-                ftol=1e-3,
-                xtol=width / 30,
-            )
-            point[free] = found.x
-        return replace(self, point=point)
+            for _ in range(_MOVES):
+                before, search = search, cheapest(search, *search._moves(width))
+                if search.cost > (1 - _LEAST_GAIN) * before.cost:
+                    break
+        return search
 
     def on(self, replay: Replay) -> Self:
         """The same engine, held against other requests."""
         other = replace(self, replay=replay, shared_prefix=self.prefix)
-        return replace(
-            other, point=self.point * self._units / np.where(other._units > 0, other._units, np.inf)
-        )
+        return replace(other, point=self.point * self._units / np.maximum(other._units, 1e-300))
 
     def slowness(self, times: StepTimes) -> float:
         """The factor on all of these times that fits best."""
 
         def loss(log_factor: float) -> float:
-            return float(np.abs(self._errors(times.slowed(np.exp(log_factor)), self.prefix)).mean())
+            return float(np.abs(self._errors_at(times.slowed(np.exp(log_factor)), self.prefix)).mean())
 
         return float(np.exp(minimize_scalar(loss, bounds=(-3, 3), options={"xatol": 1e-3}).x))
 
     def doubts(self, figures: Callable[[StepTimes], Floats]) -> Floats:
         """The standard deviation that the fit leaves in the logarithm of each of these figures."""
-        point, free = self.point.copy(), self._units > 0
+        curvature, _ = self._quadratic(_FINE[0])
+        slopes, _ = self._slopes(lambda times, _: np.log(figures(times)), _FINE[0])
+        return np.sqrt(np.einsum("if,ij,jf->f", slopes, np.linalg.inv(curvature), slopes))
 
-        def slopes(function: Callable[[Floats], Floats]) -> Floats:
-            def of_free(values: Floats) -> Floats:
-                point[free] = values
-                return function(point)
+    def _moves(self, width: float) -> Iterator[Self]:
+        """Levenberg and Marquardt's steps, from long to short, and beyond the longest."""
+        curvature, slope = self._quadratic(width)
+        free = self._free
+        for damping, stride in _STEPS:
+            root = np.linalg.cholesky(curvature + damping * np.eye(len(slope))).T
+            bounds = (-self.point[free], (_MOST - self.point)[free])
+            point = self.point.copy()
+            point[free] += stride * lsq_linear(root, -np.linalg.solve(root.T, slope), bounds, "bvls").x
+            yield replace(self, point=point.clip(_LEAST, _MOST))
 
-            return _slopes(of_free, self.point[free], _ROUGH[1])
+    def _quadratic(self, width: float) -> tuple[Floats, Floats]:
+        """The cost's curvature and slope, both halved. An error that jumps about has little say in them."""
+        slopes, middles = self._slopes(self._errors_at, width)
+        jumps = np.mean((middles - self._errors) ** 2, axis=0)
+        weighted = slopes * (_READINGS / len(jumps) / (1 + self._errors**2 + jumps))
+        prior, off = _SPREAD[self._free] ** -2, (self.point - _FIRST)[self._free]
+        # On sums this small, the threads of BLAS cost more than they gain, and einsum starts none.
+        curvature = np.einsum("ie,je->ij", weighted, slopes) + np.diag(prior)
+        return curvature, np.einsum("ie,e->i", weighted, self._errors) + prior * off
 
-        known = slopes(self._residuals)
-        moved = slopes(lambda point: np.log(figures(self._engine(point)[0])))
-        return np.sqrt(np.einsum("fi,ij,fj->f", moved, np.linalg.inv(known.T @ known), moved))
-
-    def _residuals(self, point: Floats) -> Floats:
-        """Their squares add up to Cauchy's loss, with the guesses as a prior."""
-        errors = self._errors(*self._engine(point)) / _USUAL_ERROR
-        damped = np.sign(errors) * np.sqrt(np.log1p(errors**2) * _READINGS / len(errors))
-        return np.append(damped, ((point - _FIRST) / _SPREAD)[self._units > 0])
-
-    def _errors(self, times: StepTimes, prefix: int) -> Floats:
-        """In logarithms: of each request, and of each rank within a run, which is far less noisy."""
-        played, errors = self.replay.times_s(self.limits, times, prefix), []
-        for metric, (rows, apart, seen, ranked) in self._seen.items():
-            own = np.log(np.fmin(played[metric][rows], _LONGEST_S).clip(_SHORTEST_S)) + apart
-            errors += [own - seen, np.sort(own) - ranked]
-        return np.concatenate(errors)
+    def _slopes(self, function: Callable[[StepTimes, int], Floats], width: float) -> tuple[Floats, Floats]:
+        """For each unknown: the slopes over a difference, and the values here on those straight lines."""
+        slopes, middles = [], []
+        for at in np.flatnonzero(self._free):
+            above, below = self.point.copy(), self.point.copy()
+            above[at], below[at] = above[at] + width, max(below[at] - width, _LEAST[at])
+            high, low = function(*self._engine(above)), function(*self._engine(below))
+            slopes.append((high - low) / (above[at] - below[at]))
+            middles.append(high - slopes[-1] * width)
+        return np.array(slopes), np.array(middles)
 
     @cached_property
-    def _seen(self) -> dict[str, tuple[Floats, ...]]:
-        found = {}
-        for metric, times_s in self.replay.seen.times_s().items():
-            rows = np.flatnonzero(times_s > 0)
-            apart = self.replay.runs[rows] * np.log(_LONGEST_S / _SHORTEST_S)
-            seen = np.log(times_s[rows]) + apart
-            found[metric] = rows, apart, seen, np.sort(seen)
-        return found
+    def _errors(self) -> Floats:
+        return self._errors_at(*self._engine(self.point))
+
+    def _errors_at(self, times: StepTimes, prefix: int) -> Floats:
+        return self.replay.errors(self.limits, times, prefix) / _USUAL_ERROR
 
     def _engine(self, point: Floats) -> tuple[StepTimes, int]:
         values = dict(zip(_GUESSES, (point * self._units).tolist(), strict=True))
-        values["free_tokens"] *= values["step_ms"] / max(values["prefill_ms"], 1e-9)
+        values["free_tokens"] *= values["step_ms"] / values["prefill_ms"]
         prefix = round(values.pop("prefix"))
         return StepTimes(**values), prefix if self.shared_prefix is None else self.shared_prefix
 
     @cached_property
+    def _free(self) -> NDArray[np.bool_]:
+        return (self._units > 0) & ((_NAMES != "prefix") | (self.shared_prefix is None))
+
+    @property
     def _units(self) -> Floats:
-        """0 for what is not an unknown here."""
-        seen = self.replay.seen.take(self.replay.seen.timed)
-        first_s, tpot_s = np.fmin(seen.first_s, seen.done_s), seen.times_s()["tpot"]
-        first_ms = 1000 * (first_s - seen.at_s)
-        new = np.maximum(seen.prompt_tokens - np.maximum(seen.cached_tokens, 0), 1)
-        soonest_ms, token_ms = np.quantile(first_ms, 0.02), np.quantile(first_ms / new, 0.05)
-        streams = (tpot_s > 0).any()
-        step_ms = 1000 * np.quantile(tpot_s[tpot_s > 0], 0.1) if streams else soonest_ms / 2
-        batch = np.quantile(open_at(first_s, first_s, seen.done_s), 0.95) + 1
-        context = batch * np.mean(seen.prompt_tokens + seen.output_tokens / 2)
-        longest = np.quantile(seen.prompt_tokens, 0.95)
-        units = {
-            "step_ms": step_ms,
-            "prefill_ms": token_ms,
-            "free_tokens": 1,
-            "prefill_step_ms": streams * step_ms,
-            "decode_ms": streams * step_ms / batch,
-            "context_ms": streams * step_ms / context,
-            "attention_ms": 2 * token_ms / longest,
-            "transit_ms": min(soonest_ms, step_ms),
-            "transit_token_ms": token_ms,
-            "prefix": (self.shared_prefix is None) * np.quantile(seen.prompt_tokens, 0.05),
-        }
-        return np.array([units[name] for name in _GUESSES])
+        return _units(self.replay)
+
+
+@lru_cache(maxsize=2)
+def _units(replay: Replay) -> Floats:
+    """0 for a term that these requests do not have."""
+    seen = replay.seen.take(replay.seen.timed)
+    first_s, tpot_s = np.fmin(seen.first_s, seen.done_s), seen.times_s()["tpot"]
+    first_ms = 1000 * (first_s - seen.at_s)
+    new = np.maximum(seen.prompt_tokens - np.maximum(seen.cached_tokens, 0), 1)
+    soonest_ms, token_ms = np.quantile(first_ms, 0.02), np.quantile(first_ms / new, 0.05)
+    streams = (tpot_s > 0).any()
+    step_ms = 1000 * np.quantile(tpot_s[tpot_s > 0], 0.1) if streams else soonest_ms / 2
+    batch = np.quantile(open_at(first_s, first_s, seen.done_s), 0.95) + 1
+    context = batch * np.mean(seen.prompt_tokens + seen.output_tokens / 2)
+    units = {
+        "step_ms": step_ms,
+        "prefill_ms": token_ms,
+        "free_tokens": 1,
+        "prefill_step_ms": streams * step_ms,
+        "decode_ms": streams * step_ms / batch,
+        "context_ms": streams * step_ms / context,
+        "attention_ms": 2 * token_ms / np.quantile(seen.prompt_tokens, 0.95),
+        "transit_ms": min(soonest_ms, _SLOW_NETWORK_MS),
+        "transit_token_ms": min(token_ms, _SLOW_TOKENIZER_MS),
+        "prefix": np.quantile(seen.prompt_tokens, 0.05),
+    }
+    return np.array([units[name] for name in _GUESSES])
 
 
 def best_of(replay: Replay, engines: Sequence[EngineLimits], shared_prefix: int | None) -> Search:
@@ -195,11 +202,3 @@ def best_of(replay: Replay, engines: Sequence[EngineLimits], shared_prefix: int 
 
 def cheapest(*searches: Search) -> Search:
     return min(searches, key=lambda search: search.cost)
-
-
-def _slopes(function: Callable[[Floats], Floats], values: Floats, width: float) -> Floats:
-    columns = []
-    for step in width * np.eye(len(values)):
-        above, below = values + step, np.maximum(values - step, 0)
-        columns.append((function(above) - function(below)) / (above - below).sum())
-    return np.array(columns).T
