@@ -71,7 +71,9 @@ def set_up(host, tmp_path, monkeypatch):
 def test_doctor_passes_only_what_can_serve_and_its_advice_leads_there(set_up, monkeypatch):
     # These two start a Triton, which would fail here on any build.
     monkeypatch.setattr(examine, "compute_checks", lambda *_, **__: ())
-    monkeypatch.setattr(examine, "_embedded_check", lambda: examine.Diagnosis("Embedded Triton", "ok", ""))
+    monkeypatch.setattr(
+        examine, "_embedded_check", lambda **_: examine.Diagnosis("Embedded Triton", "ok", "")
+    )
 
     def fixes(*machine):
         set_up(*machine)

@@ -47,6 +47,18 @@ case $1 in
 esac
 """
 
+# As Apptainer's manual has it: --cleanenv leaves only what has the prefix APPTAINERENV_.
+APPTAINER = f"""exec {sys.executable} -c '
+import json, os, sys
+json.dump(sys.argv[1:], open(os.environ["CALLS"] + "/" + sys.argv[1], "w"))
+if sys.argv[1] == "pull":
+    sys.exit(open(sys.argv[-2], "w").close())
+env = {{k[13:]: v for k, v in os.environ.items() if k.startswith("APPTAINERENV_")}}
+argv = sys.argv[[word.endswith(".sif") for word in sys.argv].index(True) + 1 :]
+os.execve(argv[0], argv, env)
+' "$@"
+"""
+
 
 def own(*words, **keys):
     return {"models": {"m": {"command": [*COMMAND, *words], **keys}}}
@@ -98,6 +110,30 @@ def test_an_image_runs_in_a_container_that_is_removed(fleet_of, put_on_path, tmp
     assert {"HF_TOKEN", "NVIDIA_VISIBLE_DEVICES=void", "vllm/vllm-openai:v1", "--cpuset-cpus"} <= set(run)
     assert f"type=bind,source={tmp_path},target=/models,readonly" in run
     assert "s3cret" not in str(run) and (tmp_path / "removed").exists()
+
+
+def test_apptainer_runs_an_image_where_docker_does_not_answer(fleet_of, put_on_path, tmp_path, monkeypatch):
+    put_on_path("docker", "exit 1")
+    put_on_path("apptainer", APPTAINER)
+    for name, value in {"CALLS": tmp_path, "XDG_CACHE_HOME": tmp_path, "OURS": "s3cret $(id)"}.items():
+        monkeypatch.setenv(name, str(value))
+    host = Host(tmp_path, monkeypatch, "a100-80gb")
+    host.gpu.cut(at4="3g.40gb")
+    host.give(4)
+    keys = own(image="vllm/vllm-openai:v1", env={"HF_TOKEN": "${OURS}"}, mounts=".:/models:ro")
+    with fleet_of(None, **keys) as fleet:
+        (server,), inside = fleet.servers, seen(fleet.servers[0].url)
+        assert inside["pids"][0] in server.pids()
+    assert (inside["env"]["HF_TOKEN"], inside["env"]["CUDA_VISIBLE_DEVICES"]) == (
+        "s3cret $(id)",
+        server.where.uuid,
+    )
+    pull, run = (json.loads((tmp_path / name).read_text()) for name in ("pull", "exec"))
+    (file,) = (tmp_path / "migload").glob("*.sif")
+    assert pull[-1] == "docker://vllm/vllm-openai:v1" and "s3cret" not in str(run)
+    mount = f"type=bind,source={tmp_path},target=/models,readonly"
+    assert run[:8] == ["exec", "--cleanenv", "--no-eval", "--nv", "--mount", mount, str(file), sys.executable]
+    wait_until(lambda: gone(inside["pids"]))
 
 
 @pytest.mark.slow

@@ -4,17 +4,19 @@ import csv
 import os
 import platform
 import shlex
+import subprocess
 
 import numpy as np
 import psutil
 import pytest
 
+from migload.cli.checkup import examine
 from migload.common.errors import BadInput, CannotMeasure
 from migload.scenario.layout import SliceSpec
 from migload.scenario.servers import ServerSpec
-from migload.serving.docker import DEFAULT_IMAGE, docker_cause
+from migload.serving.docker import DEFAULT_IMAGE, DockerImage, docker_cause
 from migload.serving.fleet import FleetOptions
-from migload.serving.launchers import Docker, Launch, Recipe, choose_launcher
+from migload.serving.launchers import InImage, Launch, Recipe, choose_launcher
 from migload.serving.layout import Slice
 from support.nvml import Host, uuid
 from support.triton import echo_model, embedded_command, infer, onnx_model
@@ -167,6 +169,36 @@ def test_auto_prefers_a_native_server_on_a_gpu_and_pulls_nothing(calls, tmp_path
     assert not recorded(calls, "pull")
 
 
+def test_auto_and_doctor_find_the_image_that_apptainer_has_pulled(put_on_path, tmp_path, monkeypatch):
+    put_on_path("apptainer", 'touch "$2"')
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a cache"))
+    path = os.environ["PATH"]
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    assert choose_launcher(ServerSpec(), [], on_gpu=True).name == "embedded"
+    subprocess.run(examine._apptainer_check().fix.partition("run: ")[2], shell=True, env={"PATH": path})
+    assert choose_launcher(ServerSpec(), [], on_gpu=True).name == "apptainer"
+    assert examine._apptainer_check().status == "ok"
+
+
+@pytest.mark.slow
+def test_apptainer_runs_triton_from_a_file_beside_the_scenario(
+    fleet_of, models, put_on_path, calls, tmp_path
+):
+    record = 'printf \'%s\\t\' "$@" > "$CALLS/docker-apptainer-$$"'
+    put_on_path("apptainer", f'{record}; while [ "$1" != tritonserver ]; do shift; done; exec "$@"')
+    folder, server = echo_model(models, "m"), {"image": "triton.sif"}
+    for keys, refusal in (({}, "is no file"), ({"launcher": "docker"}, "Only Apptainer runs")):
+        with pytest.raises(BadInput, match=refusal), fleet_of("1cpu", server=server | keys):
+            pass
+    (tmp_path / "triton.sif").touch()
+    with fleet_of("1cpu", server=server) as fleet:
+        (one,) = fleet.servers
+        assert infer(one.url, "m", INPUT=ROW) and (one.launcher, one.backend) == ("apptainer", "native")
+    (run,) = recorded(calls, "apptainer")
+    assert values(run, str(tmp_path / "triton.sif")) == ["tritonserver"] and "--nv" not in run
+    assert f"type=bind,source={folder},target={folder},readonly" in values(run, "--mount")
+
+
 def test_a_docker_engine_that_is_down_is_reported_in_its_own_words(fleet_of, models, put_on_path):
     echo_model(models, "m")
     put_on_path("docker", "echo 'Is the docker daemon running?' >&2; exit 1")
@@ -179,7 +211,7 @@ def test_a_docker_engine_that_is_down_is_reported_in_its_own_words(fleet_of, mod
 
 def docker_argv(tmp_path, env=None, cpus=None):
     where = Slice(SliceSpec(slice="1g"), "1g", 1, cpus=cpus, env=env or {})
-    recipe = Recipe(Docker(None), [], tmp_path / "log", where)
+    recipe = Recipe(InImage(None, DockerImage), [], tmp_path / "log", where)
     return recipe.launcher.command(Launch(recipe, "token", tmp_path, 9001, None)).argv
 
 
@@ -215,4 +247,4 @@ def test_names_cannot_add_options_to_dockers_command_line(tmp_path):
     (mount,) = csv.reader(values(docker_argv(folder), "--mount"))
     assert mount == ["type=bind", f"source={folder}", f"target={folder}", "readonly"]
     with pytest.raises(BadInput, match="not the name of an image"):
-        Docker("--privileged")
+        InImage("--privileged", DockerImage)

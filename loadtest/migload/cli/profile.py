@@ -1,4 +1,4 @@
-"""`profile run`, `profile fit` and `profile import`."""
+"""`profile run`, `profile fit`, `profile import` and `profile merge`."""
 
 import re
 from collections.abc import Mapping
@@ -177,6 +177,19 @@ def import_(
         raise BadInput(f"Give one of {FORMATS[kind].name}'s tables, or one folder that holds them all.")
     said = {"slice": slice_, "model": model, "batch": batch, "length": length, "instances": instances}
     _save(out, *import_profile(kind, paths[0], gpu_type, **said), as_json=as_json)
+
+
+@profile.command("merge")
+def merge(
+    paths: Annotated[list[Path], typer.Argument(metavar="PROFILE...", help="Profiles, or sweeps' folders.")],
+    out: ProfileOut,
+    as_json: options.Json = False,
+) -> None:
+    """Join profiles, such as those of jobs that each had one size of slice."""
+    from migload.profiles.merging import merge_profiles
+
+    _check_new(out)
+    _save(out, *merge_profiles(paths), as_json=as_json)
 
 
 def _refuse(flags: Mapping[str, object], kind: str) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from migload.gpu.choice import ChosenGpu, choose
-from migload.gpu.devices import mig_devices, mig_enabled
+from migload.gpu.devices import mig_devices, mig_enabled, occupant, wait_for_exits
 from migload.gpu.mig import read_state, type_name
 from migload.gpu.notation import WHOLE_GPU
 from migload.gpu.nvml import Gpu, NvmlCode, NvmlFailure, session, why_no_gpu
@@ -20,31 +20,28 @@ class GivenSlice(NamedTuple):
     name: str
     uuid: str
 
-    def __str__(self) -> str:
-        return f"{self.name} of {self.gpu_type}"
-
 
 def given_slices(devices: Sequence[int | str]) -> list[GivenSlice]:
     """What `devices` hold, if none of them can be cut anew. Otherwise, nothing."""
     if why_no_gpu():
         return []
     with session():
-        found = [_given(choice) for choice in choose(devices)]
+        found = [given_on(choice) for choice in choose(devices)]
     return [entry for entries in found for entry in entries] if all(found) else []
 
 
-def _given(choice: ChosenGpu) -> list[GivenSlice]:
+def given_on(choice: ChosenGpu) -> list[GivenSlice]:
     gpu, kind = choice.gpu, type_name(choice.gpu)
     if not mig_enabled(gpu):
         in_job = any(map(os.getenv, JOB_VARIABLES)) and not is_administrator()
         return [GivenSlice(kind, WHOLE_GPU, gpu.uuid)] if in_job else []
     if choice.only is None and may_cut(gpu):
         return []
-    return [
-        GivenSlice(kind, device.name, device.uuid)
-        for device in mig_devices(gpu)
-        if choice.only is None or device.uuid in choice.only
-    ]
+    wait_for_exits(gpu)
+    own = [device for device in mig_devices(gpu) if choice.only is None or device.uuid in choice.only]
+    # If all are busy, the run that tries one names who uses it.
+    idle = [device for device in own if not occupant(gpu, device)] or own
+    return [GivenSlice(kind, device.name, device.uuid) for device in idle]
 
 
 def may_cut(gpu: Gpu) -> bool:

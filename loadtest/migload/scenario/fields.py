@@ -89,6 +89,15 @@ def _located_source(source: Any, info: ValidationInfo) -> Any:
     return str(_beside_scenario(Path(source), info)) if is_file else source
 
 
+def is_sif(image: str) -> bool:
+    """Whether an image is a file of Apptainer's, and not a name in a registry."""
+    return image.lower().endswith(".sif")
+
+
+def _located_image(image: str, info: ValidationInfo) -> str:
+    return str(_beside_scenario(Path(image), info)) if is_sif(image) else image
+
+
 def _located_folder(name: str, info: ValidationInfo) -> str:
     folder = _beside_scenario(Path(name), info)
     return str(folder) if not is_stored(info) and folder.is_dir() else name
@@ -146,6 +155,7 @@ Megahertz = Annotated[int, Field(gt=0), BeforeValidator(parse_mhz), _TEXT_OR_NUM
 Count = Annotated[int, Field(ge=1, le=1_000_000), BeforeValidator(_not_a_flag)]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 ModelSource = Annotated[Name, BeforeValidator(_located_source)]
+ImageName = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_located_image)]
 NameOrFolder = Annotated[str, Field(min_length=1), AfterValidator(_located_folder)]
 Names = Annotated[tuple[Name, ...], OneOrMany]
 FilePath = Annotated[Path, AfterValidator(_beside_scenario)]

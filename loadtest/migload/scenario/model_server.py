@@ -20,7 +20,7 @@ from pydantic import (
 from migload.common.errors import BadInput
 from migload.common.yaml_files import lower_keys
 from migload.scenario.credentials import Header
-from migload.scenario.fields import AnyCase, Count, FilePath, Name, OneOrMany, Seconds, Section
+from migload.scenario.fields import AnyCase, Count, FilePath, ImageName, OneOrMany, Seconds, Section
 from migload.scenario.protocols import DEFAULT_TEXT_PROTOCOL, PROTOCOLS
 from migload.scenario.servers import ModelSpec
 
@@ -65,7 +65,7 @@ class ModelServer(Section):
 
     command: tuple[str, ...] = ()
     """The program and its arguments. No shell reads them."""
-    image: Name | None = None
+    image: ImageName | None = None
     """Run in a container of this image. With no `command`, the image's own runs."""
     protocol: Annotated[Literal[*PROTOCOLS], AnyCase] = DEFAULT_TEXT_PROTOCOL  # type: ignore[valid-type]
     ready: str | None = None

@@ -12,6 +12,7 @@ from migload.scenario.fields import (
     AnyCase,
     Count,
     FilePath,
+    ImageName,
     ModelSource,
     Name,
     Names,
@@ -47,8 +48,8 @@ class ModelSpec(Section):
 
 
 class ServerSpec(Section):
-    launcher: Annotated[Literal["auto", "embedded", "local", "docker"], AnyCase] = "auto"
-    image: Name | None = None
+    launcher: Annotated[Literal["auto", "embedded", "local", "docker", "apptainer"], AnyCase] = "auto"
+    image: ImageName | None = None
     args: Annotated[tuple[str, ...], OneOrMany] = ()
     """More arguments for tritonserver."""
 

@@ -21,9 +21,11 @@ from migload.load.protocols.http1.wire import HttpSite
 from migload.load.protocols.kserve.client import Declined
 from migload.scenario.model_server import ModelServer
 from migload.scenario.protocols import PROTOCOLS
+from migload.scenario.schema import Scenario
 from migload.serving import docker
 from migload.serving.command_logs import command_cause
-from migload.serving.launchers import Command, Launch, Launcher
+from migload.serving.containers import Command, Container, Image, mount_flags
+from migload.serving.launchers import Launch, Launcher, image_kind
 
 _MARK = "MIGLOAD_SERVER"
 # A process that leaves the server's group still has its environment, and in that the mark of this launch.
@@ -131,7 +133,7 @@ class OnHost(OwnServer):
         return Command(
             [self._program(), *words],
             {**launch.recipe.where.env, **env, **self._secrets(), _MARK: launch.token},
-            ["/bin/sh", "-c", _END_MARKED, "cleanup", f"{_MARK}={launch.token}"],
+            _ending(launch),
             self.spec.folder,
         )
 
@@ -154,11 +156,11 @@ class OnHost(OwnServer):
 
 class InContainer(OwnServer):
     name = "image"
-    image: docker.Image
+    image: Image
 
-    def __init__(self, model: str, spec: ModelServer) -> None:
+    def __init__(self, model: str, spec: ModelServer, kind: type[Image]) -> None:
         super().__init__(model, spec)
-        self.image = docker.Image(str(spec.image), f"models.{model}.image", "run the command without 'image'")
+        self.image = kind(str(spec.image), f"models.{model}.image", "run the command without 'image'")
 
     def check(self, backends: Mapping[str, str]) -> None:
         self._secrets()
@@ -170,15 +172,29 @@ class InContainer(OwnServer):
         self.image.check()
 
     def _command(self, launch: Launch, argv: list[str], env: dict[str, str]) -> Command:
-        where = replace(launch.recipe.where, env={**launch.recipe.where.env, **env})
-        run = docker.run_command(launch.token, where, [launch.port], host_ipc=launch.recipe.shared_memory)
-        # Docker takes a secret from its own environment, so that no list of processes shows it.
-        run += [flag for name in self._secrets() for flag in ("--env", name)]
-        for mount in self.spec.mounts:
-            run += docker.mount_flags(mount.source, mount.inside, readonly=mount.readonly)
-        run += [f"--entrypoint={argv[0]}"] if argv else []
-        return Command([*run, self.image.name, *argv[1:]], self._secrets(), docker.removal(launch.token))
+        where = replace(launch.recipe.where, env={**launch.recipe.where.env, **env, _MARK: launch.token})
+        container = Container(
+            name=launch.token,
+            where=where,
+            ports=[launch.port],
+            host_ipc=launch.recipe.shared_memory,
+            mounts=[
+                f for m in self.spec.mounts for f in mount_flags(m.source, m.inside, readonly=m.readonly)
+            ],
+            argv=argv,
+            entrypoint=False,
+            secrets=self._secrets(),
+        )
+        command = self.image.command(container)
+        return replace(command, cleanup=command.cleanup or _ending(launch))
 
 
-def own_launcher(model: str, spec: ModelServer) -> OwnServer:
-    return (InContainer if spec.image else OnHost)(model, spec)
+def _ending(launch: Launch) -> list[str]:
+    return ["/bin/sh", "-c", _END_MARKED, "cleanup", f"{_MARK}={launch.token}"]
+
+
+def own_launcher(scenario: Scenario, model: str) -> OwnServer:
+    spec = scenario.own_servers[model]
+    if not spec.image:
+        return OnHost(model, spec)
+    return InContainer(model, spec, image_kind(spec.image, scenario.server.launcher))

@@ -1,7 +1,5 @@
 """A container on a slice, through Docker's command-line client."""
 
-import csv
-import io
 import os
 import platform
 import shutil
@@ -11,17 +9,21 @@ from pathlib import Path
 
 from migload.common.errors import BadInput, CannotMeasure
 from migload.common.progress import step
+from migload.scenario.fields import is_sif
+from migload.serving.containers import Command, Container, Image, mount_flags
 from migload.serving.layout import Slice
+from migload.telemetry.tenants import container_pid
 
 DEFAULT_IMAGE = "nvcr.io/nvidia/tritonserver:25.08-py3"
 REGISTER_RUNTIME = "sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl reload docker"
 LOOPBACK = "127.0.0.1"
 
 
-class Image:
+class DockerImage(Image):
+    engine = "docker"
+
     def __init__(self, name: str, key: str, instead: str) -> None:
-        """`key` is where the scenario names it, and `instead` the way to do without Docker."""
-        self.name, self._key, self._instead = check_image(name), key, instead
+        super().__init__(check_image(name), key, instead)
 
     def check(self) -> None:
         if not shutil.which("docker"):
@@ -46,14 +48,34 @@ class Image:
                     f"Docker could not pull {self.name}. Check `{self._key}` and the network."
                 )
 
+    def command(self, container: Container) -> Command:
+        argv = _run_command(container.name, container.where, container.ports, host_ipc=container.host_ipc)
+        # Docker takes a secret from its own environment.
+        argv += [*(flag for name in container.secrets for flag in ("--env", name)), *container.mounts]
+        words = list(container.argv)
+        if words and not container.entrypoint:
+            argv.append(f"--entrypoint={words.pop(0)}")
+        return Command(
+            [*argv, self.name, *words], container.secrets, ["docker", "rm", "--force", container.name]
+        )
+
+    def server_pid(self, name: str, child_pid: int) -> int | None:
+        return container_pid(name)
+
+
+def answers() -> bool:
+    return bool(shutil.which("docker")) and _docker("version").returncode == 0
+
 
 def check_image(image: str) -> str:
+    if is_sif(image):
+        raise BadInput(f"Only Apptainer runs {image}. Name the image in its registry, like {DEFAULT_IMAGE}.")
     if not image[0].isalnum() or any(character.isspace() or character == "$" for character in image):
         raise BadInput(f"'{image}' is not the name of an image. Write it like {DEFAULT_IMAGE}.")
     return image
 
 
-def run_command(name: str, where: Slice, ports: Sequence[int], *, host_ipc: bool) -> list[str]:
+def _run_command(name: str, where: Slice, ports: Sequence[int], *, host_ipc: bool) -> list[str]:
     """`docker run` up to the image, for a container that is confined to a slice."""
     env, cpus = dict(where.env), where.cpus
     argv = ["docker", "run", "--rm", "--name", name, "--ulimit", "memlock=-1"]
@@ -80,19 +102,6 @@ def run_command(name: str, where: Slice, ports: Sequence[int], *, host_ipc: bool
 def listening_address() -> str:
     """Where a server in a container must listen. Only Linux gives it the host's own network."""
     return LOOPBACK if platform.system() == "Linux" else "0.0.0.0"
-
-
-def mount_flags(source: Path, target: str | None = None, *, readonly: bool = False) -> list[str]:
-    """By default at its own path, so that links to it hold. Docker reads the value as a CSV row."""
-    row = io.StringIO()
-    csv.writer(row, lineterminator="").writerow(
-        ["type=bind", f"source={source}", f"target={target or source}", *["readonly"] * readonly]
-    )
-    return ["--mount", row.getvalue()]
-
-
-def removal(name: str) -> list[str]:
-    return ["docker", "rm", "--force", name]
 
 
 def docker_cause(log: str) -> str | None:

@@ -143,7 +143,7 @@ def check_servers(
 
 def _own_launchers(scenario: Scenario, specs: Sequence[SliceSpec]) -> list[Launcher]:
     held = {name for spec in specs for name in scenario.models_on(spec)}
-    return [own_launcher(name, own) for name, own in scenario.own_servers.items() if name in held]
+    return [own_launcher(scenario, name) for name in scenario.own_servers if name in held]
 
 
 def _servers(
@@ -162,7 +162,7 @@ def _servers(
             name = f"{where.name}-{len(servers)}"
             log = (log_folder / f"{'server' if own else 'triton'}-{safe_name(name)}.log").absolute()
             if own:
-                recipe = Recipe(own_launcher(models[0], own), (), log, where)
+                recipe = Recipe(own_launcher(scenario, models[0]), (), log, where)
             else:
                 assert launcher
                 entries = options.factory.entries(scenario, where)

@@ -1,9 +1,9 @@
-"""The ways to start a `tritonserver`: embedded, from the PATH, or in NVIDIA's container."""
+"""The ways to start a `tritonserver`: embedded, from the PATH, or in NVIDIA's image."""
 
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,12 +13,15 @@ from migload.common.processes import is_listening
 from migload.load.protocols.grpc.client import is_ready
 from migload.models.config import ONNX_BACKEND
 from migload.models.entries import Entry
+from migload.scenario.fields import is_sif
 from migload.scenario.protocols import DEFAULT_PROTOCOL
 from migload.scenario.servers import ServerSpec
 from migload.serving import docker, embedded
+from migload.serving.apptainer import ApptainerImage
+from migload.serving.containers import Command, Container, Image, mount_flags
+from migload.serving.docker import DockerImage
 from migload.serving.layout import Slice
 from migload.serving.logs import find_cause
-from migload.telemetry.tenants import container_pid
 
 EMULATED_BACKEND = "emulated"
 _OUR_BACKENDS = {ONNX_BACKEND: "onnx_runtime.py", EMULATED_BACKEND: "emulated.py"}
@@ -70,25 +73,16 @@ class Launch:
         ]
 
 
-@dataclass(frozen=True)
-class Command:
-    argv: Sequence[str]
-    env: Mapping[str, str] = field(default_factory=dict)
-    cleanup: Sequence[str] = ()
-    """What to run once the command has ended, in whatever way."""
-    cwd: Path | None = None
-
-
 class Launcher(ABC):
     """The defaults are Triton's."""
 
-    name: ClassVar[str]
+    name: str
     backend: ClassVar[str | None] = "native"
     """Which ONNX Runtime backend its servers have."""
     title = "Triton"
     protocol = DEFAULT_PROTOCOL
     poll_s, ready_timeout_s = 0.03, 600.0
-    image: docker.Image | None = None
+    image: Image | None = None
     """Set if its servers run in containers."""
 
     def check(self, backends: Mapping[str, str]) -> None:
@@ -106,7 +100,7 @@ class Launcher(ABC):
 
     def server_pid(self, launch: Launch, child_pid: int) -> int | None:
         """The process under which the server's own processes run."""
-        return container_pid(launch.token) if self.image else child_pid
+        return self.image.server_pid(launch.token, child_pid) if self.image else child_pid
 
     def url(self, port: int) -> str:
         return f"{docker.LOOPBACK}:{port}"
@@ -184,20 +178,36 @@ class Local(Launcher):
         return Command(["tritonserver", *launch.triton_args()], launch.recipe.where.env)
 
 
-class Docker(Launcher):
-    name = "docker"
-    image: docker.Image
+class InImage(Launcher):
+    """NVIDIA's own Triton, in a container."""
 
-    def __init__(self, image: str | None) -> None:
-        self.image = docker.Image(image or docker.DEFAULT_IMAGE, "server.image", "use `launcher: embedded`")
+    image: Image
+
+    def __init__(self, image: str | None, kind: type[Image]) -> None:
+        self.image = kind(image or docker.DEFAULT_IMAGE, "server.image", "use `launcher: embedded`")
+        self.name = kind.engine
 
     def command(self, launch: Launch) -> Command:
-        recipe, ports = launch.recipe, [port for port in (launch.port, launch.http_port) if port]
-        argv = docker.run_command(launch.token, recipe.where, ports, host_ipc=recipe.shared_memory)
-        for folder in (launch.workspace, *(entry.folder for entry in recipe.entries if entry.folder)):
-            argv += docker.mount_flags(folder, readonly=True)
-        argv += [self.image.name, "tritonserver", *launch.triton_args(docker.listening_address())]
-        return Command(argv, cleanup=docker.removal(launch.token))
+        recipe = launch.recipe
+        folders = (launch.workspace, *(entry.folder for entry in recipe.entries if entry.folder))
+        container = Container(
+            name=launch.token,
+            where=recipe.where,
+            ports=[port for port in (launch.port, launch.http_port) if port],
+            host_ipc=recipe.shared_memory,
+            mounts=[flag for folder in folders for flag in mount_flags(folder, readonly=True)],
+            argv=["tritonserver", *launch.triton_args(docker.listening_address())],
+        )
+        return self.image.command(container)
+
+
+def image_kind(image: str | None, launcher: str) -> type[Image]:
+    """Docker runs an image, unless the scenario asks for Apptainer, or only Apptainer can."""
+    if launcher == "apptainer" or (image and is_sif(image) and launcher != "docker"):
+        return ApptainerImage
+    if launcher != "docker" and shutil.which("apptainer") and not docker.answers():
+        return ApptainerImage
+    return DockerImage
 
 
 def check_args(args: Sequence[str]) -> None:
@@ -208,14 +218,14 @@ def check_args(args: Sequence[str]) -> None:
 
 def choose_launcher(spec: ServerSpec, backends: Collection[str], *, on_gpu: bool) -> Launcher:
     """`auto` prefers a native server on a GPU, or where the embedded one cannot serve. It pulls no image."""
-    in_docker = Docker(spec.image)
-    if spec.launcher != "auto":
-        return {"embedded": Embedded(), "local": Local(), "docker": in_docker}[spec.launcher]
-    if spec.image:
-        return in_docker
+    if spec.launcher in ("embedded", "local"):
+        return Embedded() if spec.launcher == "embedded" else Local()
+    if spec.image or spec.launcher != "auto":
+        return InImage(spec.image, image_kind(spec.image, spec.launcher))
     if on_gpu or embedded.obstacle() or set(backends) - {ONNX_BACKEND, "python", "ensemble"}:
         if shutil.which("tritonserver"):
             return Local()
-        if in_docker.image.is_here():
-            return in_docker
+        for kind in (DockerImage, ApptainerImage):
+            if (launcher := InImage(None, kind)).image.is_here():
+                return launcher
     return Embedded()

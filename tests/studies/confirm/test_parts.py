@@ -103,6 +103,51 @@ def test_a_refused_command_keeps_the_plan_and_goes_on_in_the_same_folder(
         command(yes=True)
 
 
+@pytest.fixture
+def job(tmp_path, host, cut_and_simulated):
+    """Confirms the plan in a job that has one slice."""
+    host.gpu.cut(at0="2g.20gb", at2="1g.10gb", at3="1g.10gb", at4="3g.40gb")
+
+    def job(start):
+        host.give(start)
+        return confirm(tmp_path / "plan", out=tmp_path / "out", resume=True)
+
+    yield job
+    assert host.state.changes == 0
+
+
+def test_jobs_with_one_slice_each_confirm_a_plan_between_them(tmp_path, job, cut_and_simulated):
+    rows = [row("a", "1g.10gb", latency_ms=10), row("b", "3g.40gb", latency_ms=10)]
+    stored = plan(scenario(tmp_path, a=150, b=20), Profile(rows), out=tmp_path / "plan")
+    with pytest.raises(CannotMeasure, match="none of the plan's slices"):
+        job(0)
+    for start in (2, 3, 0):
+        first = job(start)
+        assert (first.confirmed, first.exit_status(confirming=True), len(cut_and_simulated)) == (None, 3, 1)
+        assert "no such slice: 'b' on 3g.40gb of a100-80gb." in first.warnings[0]
+    (run,) = first.live_runs
+    assert run.workloads["a"].offered_rps == pytest.approx(150 / stored.models["a"].slices, rel=0.15)
+    last = job(4)
+    assert (last.confirmed, len(last.live_runs), len(cut_and_simulated)) == (True, 2, 2)
+    assert not any("Not tried" in warning for warning in last.warnings)
+
+
+def test_after_one_jobs_miss_the_next_job_tries_the_new_plan(tmp_path, job, monkeypatch):
+    def rows(a_ms):
+        return Profile([row("a", "1g.10gb", latency_ms=a_ms), row("b", "3g.40gb", latency_ms=10)])
+
+    def slower(scenario, *, layout, out, options):
+        simulated = simulate(scenario, rows(25), layout)
+        return save_run(out, simulated.manifest, simulated.records)
+
+    monkeypatch.setattr(study, "run_scenario", slower)
+    plan(scenario(tmp_path, a=60, b=20), rows(10), out=tmp_path / "plan")
+    first, last = job(2), job(4)
+    assert (first.confirmed, last.confirmed, last.gpus) == (None, True, first.gpus)
+    assert [run.attempt for run in last.live_runs if "b" in run.workloads] == [last.live_runs[-1].attempt]
+    assert last.models["a"].slices > 1
+
+
 def test_a_plan_for_other_gpus_is_refused_before_anything_is_written(tmp_path, host):
     plan(scenario(tmp_path, m=20), Profile([row(gpu_type="h100-80gb")]), out=tmp_path / "plan")
     with pytest.raises(BadInput, match=r"needs h100-80gb.*--emulate"):

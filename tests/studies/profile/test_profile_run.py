@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from migload import CannotMeasure
 from migload.common.errors import Exit
 from migload.gpu.spec import PowerSetting
 from migload.profiles.curves import Profile
@@ -161,6 +162,23 @@ def test_training_is_swept_over_power_limits_and_the_gpu_is_put_back(tmp_path, h
         assert (row.power_w, row.idle_w) == pytest.approx((80, 80), rel=0.25)
         assert row.energy_j_per_sample == pytest.approx(row.power_w / row.throughput)
     assert (host.gpu.settings(), host.journals()) == (before, [])
+
+
+def test_a_job_profiles_the_slice_that_it_has_and_books_no_power(tmp_path, host):
+    host.gpu.cut(at0="2g.20gb", at4="3g.40gb")
+    host.give(4, "NVIDIA_VISIBLE_DEVICES")
+    echo_model(tmp_path / "model_repository", "m", "instance_group { kind: KIND_CPU }")
+    content = {"server": {"launcher": "embedded"}, "layouts": {"it": "7x1g"}}
+    scenario = build_scenario(content | {"workloads": [{"model": "m", "rate": 1}]}, tmp_path)
+    for sweep in (ProfileSweep(["2g"]), ProfileSweep([], settings=[PowerSetting(200)])):
+        with pytest.raises(CannotMeasure, match=r"has 3g\.40gb, and cannot change"):
+            Profiling(scenario, sweep, None, RunOptions())
+    sweep = ProfileSweep([], [2], duration_s=0.5, rounds=1)
+    done = Profiling(scenario, sweep, tmp_path / "out", RunOptions()).run()
+    (row,) = done.rows
+    assert (row.status, row.gpu_type, row.slice, host.state.changes) == ("ok", "h100-80gb", "3g.40gb", 0)
+    assert (row.power_w, row.energy_j_per_sample) == (None, None)
+    assert "other people's work" in done.power_absent
 
 
 def test_inference_on_a_slice_records_its_power_memory_and_activity(tmp_path, host):

@@ -17,9 +17,10 @@ from migload.gpu.nvml import NvmlFailure, driver_versions, gpus, session, why_no
 from migload.models.config import ONNX_BACKEND
 from migload.run.provenance import host, versions
 from migload.scenario.servers import ServerSpec
-from migload.serving.docker import REGISTER_RUNTIME
+from migload.serving.apptainer import ApptainerImage
+from migload.serving.docker import DEFAULT_IMAGE, REGISTER_RUNTIME, DockerImage
 from migload.serving.embedded import install_folder, obstacle
-from migload.serving.launchers import Docker, Embedded, choose_launcher
+from migload.serving.launchers import Embedded, InImage, choose_launcher
 from migload.serving.round_trip import check_round_trip
 
 _CUDA_USERS = ("torch", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
@@ -42,9 +43,10 @@ def examine(devices: Sequence[str]) -> Iterator[Diagnosis]:
         "Native Triton", "tritonserver", "For `launcher: local`, put Triton's bin folder on the PATH."
     )
     yield _docker_check(with_gpu=has_gpu)
+    yield _apptainer_check()
     if any(can_serve) or not has_gpu:
         yield from compute_checks(devices, on_gpu=has_gpu, embedded=embedded)
-    yield _embedded_check()
+    yield _embedded_check(needed=embedded)
 
 
 def machine_facts() -> dict[str, Any]:
@@ -62,10 +64,10 @@ def machine_facts() -> dict[str, Any]:
     return facts
 
 
-def _embedded_check() -> Diagnosis:
+def _embedded_check(*, needed: bool) -> Diagnosis:
     name = "Embedded Triton"
     if reason := obstacle():
-        return Diagnosis(name, "failed", "cannot run here", reason)
+        return Diagnosis(name, "failed" if needed else "note", "cannot run here", reason)
     if not install_folder().exists():
         return Diagnosis(name, "note", "not fetched yet", "The first run fetches it with pip.")
     try:
@@ -77,7 +79,7 @@ def _embedded_check() -> Diagnosis:
 
 
 def _docker_check(*, with_gpu: bool) -> Diagnosis:
-    image = Docker(None).image
+    image = InImage(None, DockerImage).image
     if not shutil.which("docker"):
         return _on_path("Docker", "docker", "For `launcher: docker`, install Docker.")
     try:
@@ -92,6 +94,16 @@ def _docker_check(*, with_gpu: bool) -> Diagnosis:
         fix = f"To let `launcher: auto` use the native server, run: docker pull {image.name}"
         return Diagnosis("Docker", "note", "answers, but has no Triton image", fix)
     return Diagnosis("Docker", "ok", f"answers, and has {image.name}")
+
+
+def _apptainer_check() -> Diagnosis:
+    image = ApptainerImage(DEFAULT_IMAGE, "server.image", "")
+    if not shutil.which("apptainer"):
+        return _on_path("Apptainer", "apptainer", "For `launcher: apptainer`, load its module or install it.")
+    if not image.is_here():
+        fix = f"To let `launcher: auto` use the native server, run: {image.pull_command}"
+        return Diagnosis("Apptainer", "note", "is here, but has no Triton image", fix)
+    return Diagnosis("Apptainer", "ok", f"has {image.name}")
 
 
 def _on_path(name: str, program: str, fix: str) -> Diagnosis:

@@ -15,6 +15,8 @@ class Confirmation(StudyDocument):
     """Of the fleet that it began with."""
     runs: dict[str, str] = Field(default_factory=dict)
     """The folder of each run that judged its part, by a hash of all that went into it."""
+    untried: list[str] = Field(default_factory=list)
+    """The parts that no job has had the slice for."""
     status: Exit = Exit.NOT_MEASURED
 
     def final_status(self) -> Exit:

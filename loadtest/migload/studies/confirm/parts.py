@@ -1,11 +1,14 @@
 """The live runs that try a plan: its whole fleet, or as much of it as this machine can hold at a time."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from migload.common.errors import BadInput, CannotMeasure
 from migload.common.processes import usable_cpus
+from migload.common.wording import listing
+from migload.gpu.given import GivenSlice, given_slices
 from migload.load.schedules.schedule import on_its_own
 from migload.planning.demand.pool import step_bounds
 from migload.planning.plan import LAYOUT, Plan, PlannedChain, Scope
@@ -23,20 +26,37 @@ from migload.serving.layout import cpu_slices
 class Parts(NamedTuple):
     scope: Scope
     scenarios: list[Scenario]
+    elsewhere: Collection[int] = ()
+    """The places in `scenarios` of those that need a slice which this job was not given."""
+    piecemeal: bool = False
+    """Several jobs may each run some of them."""
+
+    @property
+    def here(self) -> dict[int, Scenario]:
+        return {at: part for at, part in enumerate(self.scenarios) if at not in self.elsewhere}
 
 
 def largest_parts(planned: Scenario, chains: Sequence[PlannedChain], options: RunOptions) -> Parts:
     """The largest parts that fit. If none does, it raises the reason for the smallest."""
-    *larger, smallest = _ways(planned, chains)
+    given = [] if options.emulate or planned.layouts[LAYOUT].on_cpu else given_slices(planned.devices)
+    *larger, smallest = _ways(planned, chains, given)
     for way in larger:
         try:
-            if all(_leaves_a_core(part) and preview_testbed(part, LAYOUT, options) for part in way.scenarios):
+            if all(_fits(part, given) and preview_testbed(part, LAYOUT, options) for part in way.scenarios):
                 return way
         except (BadInput, CannotMeasure):
             continue
-    for part in smallest.scenarios:
+    for part in smallest.here.values():
         preview_testbed(part, LAYOUT, options)
     return smallest
+
+
+def slice_title(part: Scenario) -> str:
+    """For a part that is one slice."""
+    (gpu,) = part.layouts[LAYOUT].gpus
+    (spec,) = gpu.slices
+    models = listing([f"'{name}'" for name in part.models_on(spec)])
+    return f"{models} on {spec.slice}" + (f" of {gpu.type}" if gpu.type else "")
 
 
 def other_types(plan: Plan, runs: Sequence[Run]) -> list[str]:
@@ -51,7 +71,7 @@ def other_types(plan: Plan, runs: Sequence[Run]) -> list[str]:
     )
 
 
-def _ways(planned: Scenario, chains: Sequence[PlannedChain]) -> Iterator[Parts]:
+def _ways(planned: Scenario, chains: Sequence[PlannedChain], given: Sequence[GivenSlice]) -> Iterator[Parts]:
     layout = planned.layouts[LAYOUT]
     # GPUs that are cut alike follow each other, so that the one which stands for them is cut once.
     kinds = sorted((gpu.model_copy(update={"count": 1}) for gpu in layout.gpus), key=_cut, reverse=True)
@@ -62,9 +82,22 @@ def _ways(planned: Scenario, chains: Sequence[PlannedChain]) -> Iterator[Parts]:
     yield Parts("fleet", [planned])
     if sum(gpu.count for gpu in layout.gpus) > 1:
         yield Parts("gpu", parts(kinds))
+    singles = (
+        gpu.model_copy(update={"slices": (spec.model_copy(update={"start": None}),)})
+        for gpu in kinds
+        for spec in gpu.slices
+    )
+    slices = {gpu.model_dump_json(): gpu for gpu in singles}.values()
     if layout.on_cpu and len(cpu_slices(layout)) > 1:
-        specs = {spec.model_dump_json(): spec for gpu in kinds for spec in gpu.slices}.values()
-        yield Parts("slice", parts(kinds[0].model_copy(update={"slices": (spec,)}) for spec in specs))
+        yield Parts("slice", parts(slices))
+    if given:
+        devices = [
+            tuple(g.uuid for g in given if g.name == gpu.slices[0].slice and gpu.type in (None, g.gpu_type))
+            for gpu in slices
+        ]
+        placed = zip(parts(slices), devices, strict=True)
+        elsewhere = {at for at, own in enumerate(devices) if not own}
+        yield Parts("slice", [p.model_copy(update={"devices": own}) for p, own in placed], elsewhere, True)
 
 
 def _cut(gpu: GpuGroup) -> tuple[str, list[tuple[int, str]]]:
@@ -103,7 +136,12 @@ def _weight(layout: Layout, workload: Workload) -> float:
     return sum(gpu.count * own(gpu.slices) for gpu in layout.gpus)
 
 
-def _leaves_a_core(scenario: Scenario) -> bool:
-    """For the load generator."""
+def _fits(scenario: Scenario, given: Sequence[GivenSlice]) -> bool:
+    """It must do with the slices that a job was given, or leave the load generator a core."""
     layout = scenario.layouts[LAYOUT]
+    if given:
+        needed = Counter(
+            s.slice for gpu in layout.gpus for s in gpu.slices for _ in range(gpu.count * s.count)
+        )
+        return needed <= Counter(entry.name for entry in given)
     return not layout.on_cpu or sum(where.size for where in cpu_slices(layout)) < len(usable_cpus())

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import replace
 from pathlib import Path
 
-from migload.common.errors import BadInput, MigloadError
+from migload.common.errors import BadInput, CannotMeasure, MigloadError
 from migload.common.files import PROFILE_FILE, check_unused, short_hash
 from migload.common.progress import note, step
 from migload.common.wording import listing, plural
@@ -23,7 +23,7 @@ from migload.scenario.schema import Scenario
 from migload.studies.confirm.chains import check_chains_live
 from migload.studies.confirm.document import Confirmation
 from migload.studies.confirm.opening import open_plan
-from migload.studies.confirm.parts import Parts, largest_parts, other_types
+from migload.studies.confirm.parts import Parts, largest_parts, other_types, slice_title
 from migload.studies.confirm.refit import blamed_models, replan
 from migload.studies.confirm.report import KIND
 from migload.studies.inputs import Inputs
@@ -73,14 +73,20 @@ class PlanConfirmation(Study[Confirmation]):
             return ["The plan does not hold its traffic, so nothing would be run."]
         parts = self._parts()
         quiet = replace(self._options, quiet=True)
+        others = [slice_title(parts.scenarios[at]) for at in sorted(parts.elsewhere)]
+        if not (parts.here or self.document.runs):
+            raise CannotMeasure(
+                f"This job cannot change its GPU, and has none of the plan's slices: {listing(others)}. "
+                "Ask for one of those, or run as root on a whole GPU."
+            )
         return [
             line
-            for index, scenario in enumerate(parts.scenarios, 1)
+            for at, scenario in parts.here.items()
             for line in (
-                f"It would run {self._describe(parts, index)}:",
+                f"It would run {self._describe(parts, at)}:",
                 *preview_testbed(scenario, LAYOUT, quiet),
             )
-        ]
+        ] + [f"This job has no slice for {title}." for title in others]
 
     def is_retry(self, before: Confirmation, folder: Path) -> bool:
         """A later part, or a later plan, may be the first that needs consent or root."""
@@ -142,8 +148,9 @@ class PlanConfirmation(Study[Confirmation]):
                 "--devices, on a host that has them, or rehearse with --emulate PROFILE."
             ) from None
 
-    def _describe(self, parts: Parts, index: int) -> str:
-        part = "" if parts.scope == "fleet" else f", part {index} of {len(parts.scenarios)}"
+    def _describe(self, parts: Parts, at: int) -> str:
+        part = "" if parts.scope == "fleet" else f", part {at + 1} of {len(parts.scenarios)}"
+        part += f" ({slice_title(parts.scenarios[at])})" if parts.scope == "slice" else ""
         return f"the plan of {plural(self.latest.plan.gpu_count, self.latest.plan.unit)} at its peak{part}"
 
     def _try(self, attempt: int) -> tuple[list[Run], set[str]]:
@@ -153,8 +160,16 @@ class PlanConfirmation(Study[Confirmation]):
         folder = self.folder.resolve() / "confirm" / f"plan-{attempt}"
         folder.mkdir(parents=True, exist_ok=True)
         write_profile(folder / PROFILE_FILE, self.latest.rows)
-        for index, scenario in enumerate(parts.scenarios, 1):
-            runs.append(self._run(scenario, folder, self._describe(parts, index)))
+        stored = [self._stored_run(scenario) for scenario in parts.scenarios]
+        # Each job must come to the same next plan, so after a miss it adds no run to those of this one.
+        settled = parts.piecemeal and any(run and blamed_models(run, plan) for run in stored)
+        untried = []
+        for at, (scenario, run) in enumerate(zip(parts.scenarios, stored, strict=True)):
+            if not run and (settled or at in parts.elsewhere):
+                untried.append(slice_title(scenario))
+                continue
+            note(f"{'Taking the stored run of' if run else 'Running'} {self._describe(parts, at)}.")
+            runs.append(run or self._run(scenario, folder))
             plan.live_runs.append(self._record(runs[-1], attempt, parts.scope))
             self.save()
         missed = {model for run in runs for model in blamed_models(run, plan)}
@@ -165,29 +180,45 @@ class PlanConfirmation(Study[Confirmation]):
             plan.confirmed = False
         elif unjudged := [run.summary for run in runs if not _judged(run)]:
             self._remark(f"The live run could not judge the plan. {' '.join(unjudged[0].reasons)}")
-        else:
+        elif not untried:
             proven, warnings = check_chains_live(
                 build_scenario(self.latest.peak).workloads, plan.chains, runs
             )
             plan.confirmed = proven or None
             self._remark(*warnings)
+        if untried and plan.confirmed is None:
+            self.document.untried = untried
+            self._remark(
+                f"Not tried, as this job has no such slice: {listing(untried, len(untried))}. Run the same "
+                f"command with --resume --out {self.folder} in a job that has one."
+            )
+        if plan.confirmed and parts.piecemeal:
+            self._remark(
+                "Each slice ran without the plan's other slices, with which it will share its GPU's power "
+                "limit and clock, and its host's cores."
+            )
         if plan.confirmed and self._options.emulate:
             self._remark("The live runs were emulated from a profile. Real servers have not run this plan.")
         return runs, missed
 
-    def _run(self, scenario: Scenario, folder: Path, what: str) -> Run:
-        """The stored run of these inputs, or else a new one. A GPU stays cut from one to the next."""
-        key = short_hash(scenario_content(scenario), self.document.input_hashes)
-        if (stored := self.document.runs.get(key)) and (self.folder / stored / MANIFEST_NAME).exists():
-            note(f"Taking the stored run of {what}.")
-            return open_run(self.folder.resolve() / stored)
-        note(f"Running {what}.")
+    def _key(self, scenario: Scenario) -> str:
+        """Of all that goes into a run, but for its devices: each job is given other ones."""
+        anywhere = scenario.model_copy(update={"devices": ()})
+        return short_hash(scenario_content(anywhere), self.document.input_hashes)
+
+    def _stored_run(self, scenario: Scenario) -> Run | None:
+        stored = self.document.runs.get(self._key(scenario))
+        there = stored and (self.folder / stored / MANIFEST_NAME).exists()
+        return open_run(self.folder.resolve() / stored) if stored and there else None
+
+    def _run(self, scenario: Scenario, folder: Path) -> Run:
+        """A GPU stays cut from one run to the next."""
         out = next(path for n in itertools.count(1) if not (path := folder / f"run-{n}").exists())
         predicted = scenario.model_copy(update={"profile": folder / PROFILE_FILE})
         run = run_scenario(predicted, layout=LAYOUT, out=out, options=self._options)
         plan = self.latest.plan
         if (_judged(run) or blamed_models(run, plan)) and not other_types(plan, [run]):
-            self.document.runs[key] = self._place(run)
+            self.document.runs[self._key(scenario)] = self._place(run)
         return run
 
     def _record(self, run: Run, attempt: int, scope: Scope) -> LiveRun:

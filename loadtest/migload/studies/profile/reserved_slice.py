@@ -96,7 +96,7 @@ class ReservedSlice:
     ) -> Figures:
         """Memory, activity and energy. An emulated slice has none of them."""
         figures: Figures = {}
-        if mean_w:
+        if mean_w and not self.meter.shared:
             figures = {
                 "power_w": mean_w,
                 "idle_w": self.idle_w or None,

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import platformdirs
-
 from migload.common.errors import BadInput, CannotMeasure, did_you_mean
-from migload.common.progress import warn_unused
+from migload.common.files import cache_path
+from migload.common.progress import note, warn_unused
+from migload.common.wording import listing
 from migload.gpu.choice import choose
 from migload.gpu.devices import mig_devices, mig_enabled, mig_mode
+from migload.gpu.given import GivenSlice, given_on
 from migload.gpu.limits import check_setting, power_range
 from migload.gpu.mig import detect_type, type_name
 from migload.gpu.notation import WHOLE_GPU, cpu_cores, parse_slices
@@ -66,7 +67,7 @@ def scenario_from_flags(
         spec = spec_from_flags(source, inputs, None, fp16=False, pretrained=False)
         content.setdefault("models", {})[name] = spec.model_dump(mode="json")
     if not file and not stored:
-        content["model_repository"] = str(platformdirs.user_cache_path("migload") / "profiled-models")
+        content["model_repository"] = str(cache_path("profiled-models", grows=True))
     return _with_models(content, list(dict.fromkeys(names.get(model, model) for model in models)))
 
 
@@ -126,7 +127,11 @@ def survey(scenario: Scenario, sweep: ProfileSweep, emulate: Path | None, gpu_ty
         found = Survey([])
     elif not (reason := why_no_gpu()):
         with session():
-            found = _on_gpu(choose(scenario.devices)[0].gpu, others, sweep)
+            choice = choose(scenario.devices)[0]
+            if given := given_on(choice):
+                found = _on_given(given, others if asked else [], sweep)
+            else:
+                found = _on_gpu(choice.gpu, others, sweep)
     elif others or scenario.devices:
         raise CannotMeasure(
             f"{others[0] if others else 'devices'} needs a GPU. {reason} Without one, use --slices 1cpu, "
@@ -159,6 +164,21 @@ def _emulated(profile: Profile, gpu_type: str | None, names: list[str]) -> Surve
     kind = CPU if profile.gpu_types == [CPU] and not names else profile.choose_type(gpu_type)
     names = names or [site.slice for site in profile.sites if site.hardware.gpu_type == kind]
     return Survey([(kind, slice_name(kind, name)) for name in names])
+
+
+def _on_given(given: list[GivenSlice], asked: list[str], sweep: ProfileSweep) -> Survey:
+    kind, own = given[0].gpu_type, list(dict.fromkeys(entry.name for entry in given))
+    limit = f"This job has {listing(own)}, and cannot change its GPU"
+    if sweep.settings:
+        raise CannotMeasure(f"{limit}. Remove --power-limits and --clocks, or run as root on all of it.")
+    way_on = "in jobs that have them, and join the profiles with `migload profile merge`. Or run as root."
+    # A bare 1g is whichever 1g is here.
+    names = [next((n for n in own if name in (n, n.partition(".")[0])), name) for name in asked] or own
+    if missing := [name for name in names if name not in own]:
+        raise CannotMeasure(f"{limit} to {listing(missing)}. Profile other slices {way_on}")
+    if not asked:
+        note(f"{limit}. Profile other slices {way_on}")
+    return Survey([(kind, name) for name in names])
 
 
 def _on_gpu(gpu: Gpu, names: list[str], sweep: ProfileSweep) -> Survey:

@@ -198,9 +198,11 @@ class Profiling(Study[ProfileStudy]):
         scenario, plan = self._scenario_of(points[0]), self._plan(points[0])
         with reserve_slice(scenario, plan, self.folder, yes=self._options.yes) as reserved:
             self.document.hardware |= reserved.held.hardware
-            self.document.power_absent = self._why_no_power(reserved) or self.document.power_absent
-            for alike in _groups(points, self._profiler_key):
-                self._run_on_one_profiler(reserved, alike, number)
+            try:
+                for alike in _groups(points, self._profiler_key):
+                    self._run_on_one_profiler(reserved, alike, number)
+            finally:
+                self.document.power_absent = self._why_no_power(reserved) or self.document.power_absent
 
     def _run_on_one_profiler(self, reserved: ReservedSlice, points: list[ProfilePoint], number: int) -> None:
         """A profiler that failed may be dead or poisoned, so the next point gets a new one."""
@@ -267,6 +269,8 @@ class Profiling(Study[ProfileStudy]):
     def _why_no_power(self, reserved: ReservedSlice) -> str | None:
         if not reserved.held.gpus:
             return "CPU and emulated slices have no power meter, so their power and energy are left empty."
+        if reserved.meter.shared:
+            return "Power and energy are left empty where other people's work may have been in the readings."
         return reserved.meter.absent and f"Power and energy are left empty. {reserved.meter.absent}"
 
     def _scenario_of(self, point: ProfilePoint) -> Scenario:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from migload.common.errors import BadInput, did_you_mean
+from migload.common.warning_codes import WarningCode
 from migload.common.wording import listing, percent
 from migload.gpu.catalogue import gpu_type, type_name
 from migload.gpu.notation import WHOLE_GPU
@@ -167,6 +168,7 @@ def _power(servers: Sequence[LoadedServer]) -> dict[str, float]:
         busy = [server.busy for server in servers if server.run is run]
         power, loaded = run.summary.power, [e for e in run.summary.endpoints.values() if e.workloads]
         alone = len(loaded) == len(busy) and not any(endpoint.sharing for endpoint in loaded)
+        alone &= WarningCode.SHARED_GPU not in run.summary.warning_codes
         if alone and power and power.idle_w and power.mean_w > power.idle_w and np.mean(busy) >= best[0]:
             idle_w = power.idle_w / len(power.gpus)
             added_w = (power.mean_w - power.idle_w) / sum(busy)
