@@ -15,6 +15,7 @@ from migload.gpu.catalogue import find_gpu_type
 from migload.gpu.given import given_slices
 from migload.gpu.partition import partition
 from migload.gpu.spec import GpuSpec
+from migload.simulation.compiled import compiled
 from migload.telemetry.steal import watching_steal
 from support.nvml import uuid
 
@@ -82,6 +83,11 @@ def test_a_read_only_cache_is_read_and_a_private_one_is_written(tmp_path, monkey
     spare.chmod(0o777)
     with pytest.raises(CannotMeasure, match="XDG_CACHE_HOME"):
         cache_path("other")
+
+
+def test_loops_compile_where_no_cache_can_be_written(monkeypatch):
+    monkeypatch.setattr("numba.core.caching.CacheImpl._locator_classes", [])
+    assert compiled(lambda x: x + 1)(1) == 2
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def power(summary: Summary) -> str:
         "no request succeeded within its SLO" if each is None else f"{number(each, 'J')} per good request"
     )
     if WarningCode.SHARED_GPU in summary.warning_codes:
-        per_request = "no energy for each request, since other processes used the GPU"
+        per_request = "no energy for each request, since the GPU may have done other work"
     if figures.j_per_output_token is not None:
         per_request += f", {number(figures.j_per_output_token, 'J')} per output token"
     idle = "" if figures.idle_w is None else f", {number(figures.idle_w, 'W')} idle"

@@ -23,6 +23,7 @@ _THROTTLES = {
 }
 _ANY_THROTTLE = 0xEC
 _MIN_READINGS = 10
+_IDLE_SHARE = 0.01
 # An exporter's reading may be as old as its period, so a run must outlast several.
 _LEAST_REFRESHES = 3
 
@@ -84,7 +85,11 @@ def collect_power(
         gpus[gpu] = _gpu_power(samples[gpu], curve, mean_w, start_s, end_s)
         warnings += _reading_warnings(gpu, source, samples[gpu], curve, start_s, end_s)
     energy_j = sum(figures.energy_j for figures in gpus.values())
-    shared = WarningCode.SHARED_GPU in manifest.warning_codes
+    crowded = [gpu for gpu in gpus if source == "dcgm" and _has_neighbours(manifest, gpu, gpus, samples[gpu])]
+    for gpu in crowded:
+        text = f"More slices of {gpu} were at work than this run has, so there is no energy for each request."
+        warnings.append(CodedWarning.of(WarningCode.SHARED_GPU, text))
+    shared = WarningCode.SHARED_GPU in manifest.warning_codes or bool(crowded)
     power = Power(
         source=source,
         energy_j=energy_j,
@@ -155,6 +160,14 @@ def _is_on(endpoint: EndpointInfo | UpstreamInfo, gpu: str, samples: Samples, *,
     if endpoint.gpu.isdecimal():
         return alone or bool(samples["gpu_index"][0] == int(endpoint.gpu))
     return alone or gpu.lower().startswith(endpoint.gpu.lower())
+
+
+def _has_neighbours(manifest: Manifest, gpu: str, gpus: Mapping[str, GpuPower], samples: Samples) -> bool:
+    """An exporter names no processes, but shows how busy each MIG instance was."""
+    servers: list[EndpointInfo | UpstreamInfo] = [s for e in manifest.endpoints for s in e.behind or (e,)]
+    ours = sum(server.gpu is None or _is_on(server, gpu, samples, alone=len(gpus) == 1) for server in servers)
+    activity = (share for name, share in gpus[gpu].metrics.items() if name.endswith("_engine_active"))
+    return sum(share > _IDLE_SHARE for share in activity) > ours
 
 
 def _apportion(

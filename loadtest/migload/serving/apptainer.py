@@ -57,7 +57,7 @@ class ApptainerImage(Image):
                 return
             draft = file.with_suffix(".part")
             with step(f"Pulling {self.name} into {file.parent}"):
-                pull = ["apptainer", "pull", "--force", str(draft), self._source]
+                pull = ["apptainer", "pull", "--force", "--disable-cache", str(draft), self._source]
                 if subprocess.run(pull, stdout=2, check=False).returncode:
                     raise CannotMeasure(
                         f"Apptainer could not pull {self.name}. Check `{self._key}`. If this node has no "

@@ -9,7 +9,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def compiled(function: F) -> F:
-    return cast(F, numba.njit(cache=True, nogil=True)(function))
+    try:
+        return cast(F, numba.njit(cache=True, nogil=True)(function))
+    except RuntimeError:
+        # In some jobs, neither the installation nor the home can be written.
+        return cast(F, numba.njit(nogil=True)(function))
 
 
 def compiled_in_place(function: F) -> F:

@@ -275,6 +275,14 @@ def test_other_peoples_energy_is_not_booked_to_our_requests(tmp_path):
     assert power.estimated_w_by_endpoint == {}
 
 
+@pytest.mark.parametrize(("other", "each_j"), [(0.0, pytest.approx(20)), (0.5, None)])
+def test_an_exporter_shows_a_neighbour_on_another_slice(tmp_path, other, each_j):
+    columns = {"instance1_engine_active": lambda t: 0.9, "instance2_engine_active": lambda t: other}
+    write_log(tmp_path, np.arange(0, 12, 0.5), source=lambda t: "dcgm", power_w=lambda t: 194 + t, **columns)
+    result = figures(tmp_path, 1, 11, endpoints=[{"name": "a", "gpu": "GPU-a", "slice": "1g.10gb"}])
+    assert (result.power.j_per_good_request, len(result.warnings)) == (each_j, each_j is None)
+
+
 @pytest.mark.parametrize("page", ["<html><p>hello</p></html>", "nv_inference_count 3\n"])
 def test_another_page_than_dcgms_is_named_as_such(page):
     with exporter(lambda: page) as spec:

@@ -13,6 +13,7 @@ import psutil
 
 from migload.common.files import numbered_folder
 from migload.common.units import NS_PER_S
+from migload.common.warning_codes import WarningCode
 from migload.gpu.choice import choose
 from migload.gpu.devices import memory_used_bytes, mig_devices
 from migload.gpu.nvml import NvmlFailure, session
@@ -116,7 +117,8 @@ class ReservedSlice:
         power = run.summary.power
         metrics = next((gpu.metrics for gpu in power.gpus.values()), {}) if power else {}
         window_s = (start_s, start_s + run.summary.duration_s)
-        return self.figures(usage, window_s, throughput, power.mean_w if power else None, metrics)
+        alone = WarningCode.SHARED_GPU not in run.summary.warning_codes
+        return self.figures(usage, window_s, throughput, power.mean_w if power and alone else None, metrics)
 
     def _sample(self, usage: Usage) -> None:
         with suppress(NvmlFailure, psutil.Error):

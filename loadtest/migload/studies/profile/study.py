@@ -126,7 +126,7 @@ class Profiling(Study[ProfileStudy]):
             if factory.origin == "measured":
                 self._leave_out_batches(unbatched_models(self._scenario, spec.models or ()))
         for name in self._owns.keys() & {point.model for point in self._pending()}:
-            own_launcher(name, self._owns[name]).fetch()
+            own_launcher(self._scenario, name).fetch()
 
     def measure(self) -> None:
         self._started_s = time.monotonic()
