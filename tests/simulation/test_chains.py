@@ -3,7 +3,7 @@ import heapq
 import numpy as np
 import pytest
 
-from migload.load.schedules.shares import picks
+from migload.load.schedules.shares import first_chain_id, picks
 from migload.profiles.curves import Profile
 from migload.scenario.files import build_scenario
 from migload.simulation.batcher.model import Batcher
@@ -150,3 +150,21 @@ def test_servers_that_are_played_again_and_again_come_near_those_played_at_once(
         whole = played_steps(steps, duration=100).summary().workloads["again"].end_to_end_ms
         times.append((whole.p50, whole.p99))
     assert times[1] == pytest.approx(times[0], rel=0.05)
+
+
+def test_chains_are_counted_as_a_live_run_counts_them_though_a_traces_rows_repeat(tmp_path):
+    (file := tmp_path / "log.csv").write_text("time_s,prompt_tokens,output_tokens\n0,9,2\n1,30,4\n2,70,3\n")
+    first = {
+        "model": "chat",
+        "api": "chat",
+        "rate": 5,
+        "arrivals": {"trace": {"file": file, "kind": "timestamps"}},
+    }
+    engine = {"engine": "vllm", "max_batch_tokens": 512, "step_ms": 10, "prefill_ms": 0.1, "latency_ms": None}
+    layout = [{"slice": "1g", "models": ["chat"]}, APART[1]]
+    keys = {"layout": layout, "models": {"chat": {"command": ["vllm", "{port}"]}}, "duration": 4}
+    rows = [row("chat").model_copy(update=engine), row("n")]
+    records = played(rows, first, {"model": "n", "after": "chat"}, **keys).records
+    own = records.take(records.workload == 0)
+    assert set(own.prompt_tokens) == {9, 30, 70}
+    assert np.array_equal(own.chain_id, first_chain_id(1, "chat") + np.arange(len(own)))

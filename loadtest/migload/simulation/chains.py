@@ -28,6 +28,8 @@ class Schedule(NamedTuple):
     """For a later step: the index of each one's chain in the first step's schedule."""
     end_s: float | None = None
     """When the run ends, and its sessions with it. By default, at the last arrival."""
+    dealt: NDArray[Any] | None = None
+    """With several workers, what each counts its arrivals as. Unlike `numbers`, these are never a trace's."""
 
 
 class Chains:
@@ -37,8 +39,8 @@ class Chains:
         self._steps = {workload.name: steps_to(workloads, workload) for workload in workloads}
         self._ids: dict[str, NDArray[np.int64]] = {}
         for name in (workload.name for workload in workloads if not workload.after):
-            at_s, numbers, *_ = schedules[name]
-            counted = np.arange(len(at_s)) if numbers is None else numbers.astype(np.int64)
+            own = schedules[name]
+            counted = np.arange(len(own.at_s)) if own.dealt is None else own.dealt
             self._ids[name] = first_chain_id(seed, name) + counted
         self._taken = {name: taken(steps, self._ids[steps[0].name]) for name, steps in self._steps.items()}
         self._done_s: dict[str, Floats] = {}

@@ -122,19 +122,23 @@ def _player(
     """The workloads `by_row` take their lengths from the rows of their traces."""
     end_s = scenario.warmup + duration_s
 
-    def share(workload: Workload, worker: int) -> tuple[Times, Times]:
+    def share(workload: Workload, worker: int) -> tuple[Times, Times, Times]:
         """Each worker numbers every nth request."""
         run: dict[str, Any] = {"seed": scenario.seed, "warmup_s": scenario.warmup, "duration_s": duration_s}
         if workload.name in by_row:
-            return logged_arrivals(workload, worker=worker, workers=workers, **run)
-        at_ns = arrival_times(workload, worker=worker, workers=workers, **run)
-        return at_ns, np.arange(worker, len(at_ns) * workers, workers)
+            at_ns, rows = logged_arrivals(workload, worker=worker, workers=workers, **run)
+        else:
+            at_ns, rows = arrival_times(workload, worker=worker, workers=workers, **run), None
+        dealt = np.arange(worker, len(at_ns) * workers, workers)
+        return at_ns, dealt if rows is None else rows, dealt
 
     def schedule(workload: Workload) -> Schedule:
-        at_ns, numbers = map(np.concatenate, zip(*(share(workload, n) for n in range(workers)), strict=True))
+        shares = (share(workload, worker) for worker in range(workers))
+        at_ns, numbers, dealt = map(np.concatenate, zip(*shares, strict=True))
         order = np.argsort(at_ns, stable=True)
         counted = workers == 1 and workload.name not in by_row
-        return Schedule(at_ns[order] / NS_PER_S, None if counted else numbers[order], end_s=end_s)
+        own = Schedule(at_ns[order] / NS_PER_S, None if counted else numbers[order], end_s=end_s)
+        return own if workers == 1 else own._replace(dealt=dealt[order])
 
     schedules = {workload.name: schedule(workload) for workload in scenario.workloads if not workload.after}
     return lambda luck: fleet.play(schedules, scenario.seed, luck)

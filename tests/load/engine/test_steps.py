@@ -7,8 +7,15 @@ import time
 import numpy as np
 import pytest
 
+from migload.load.engine.flow import EngineState
+from migload.load.engine.recorder import Recorder
+from migload.load.engine.steps import open_flows
 from migload.load.messages import Stop
 from migload.load.outcomes import DropCause, Status
+from migload.load.poller import Poller
+from migload.run.endpoints import given_endpoints
+from migload.run.targets import Targets
+from migload.scenario.files import build_scenario
 from support.engines import drive
 from support.queue_server import queue_server
 
@@ -97,3 +104,25 @@ def test_a_branch_that_fails_ends_its_chain_though_the_other_answers(endpoints):
     *_, far, first = driven.summary.workloads.values()
     assert far.ok == 0 < far.scheduled <= driven.result.chain.failed
     assert driven.result.chain.started == first.scheduled == driven.result.ok + driven.result.chain.failed
+
+
+def test_a_step_forgets_a_chain_once_every_branch_has_told_of_it(endpoints):
+    branches = step("near", "quick", "quick"), step("far", "quick", "quick", share="50%")
+    workloads = [step("last", "quick", ["near", "far"]), *branches, {"model": "quick", "rate": 1}]
+    scenario = build_scenario({"endpoints": endpoints[:1], "workloads": workloads})
+    with Targets(scenario, given_endpoints(scenario)) as targets:
+        targets.probe(scenario)
+        job = targets.job(scenario, 1).model_copy(update={"max_in_flight": 5})
+    state = EngineState(job, 0, 1, poller := Poller(), Recorder([]), [0])
+    last, near, _, first = flows = open_flows(state)
+    first.start()
+    for _ in range(40):
+        first.arrive(time.monotonic_ns())
+    waited, deadline = False, time.monotonic() + 20
+    while any(flow.busy for flow in flows) and time.monotonic() < deadline:
+        poller.poll(time.monotonic_ns() + 1_000_000)
+        waited |= bool(last._joining)
+    for flow in flows:
+        flow.close()
+    poller.close()
+    assert (waited, near.scheduled, last.scheduled, last._joining) == (True, 5, 5, {})

@@ -168,4 +168,4 @@ def _traffic(study: SearchStudy) -> dict[str, object]:
     workloads = stored_scenario(study.scenario).workloads
     total = sum(workload.rate or 0 for workload in workloads) or 1
     peaks = {name: round(t.peak_rps / t.mean_rps, 1) for name, t in study.traffic.items() if t.mean_rps}
-    return {w.name: (round((w.rate or 0) / total, 3), peaks.get(w.name), w.slo) for w in workloads}
+    return {w.name: (round((w.rate or 0) / total, 3), w.share, peaks.get(w.name), w.slo) for w in workloads}
