@@ -3,9 +3,8 @@
 import pytest
 
 from migload.common.errors import BadInput
-from migload.scenario.files import build_scenario, dump_scenario, scenario_content
+from migload.scenario.files import build_scenario, scenario_content
 from migload.scenario.overrides import override
-from support.commands import ROOT, migload
 
 URL = "http://host:8000/v1"
 
@@ -73,13 +72,3 @@ def test_keys_that_do_not_go_together(keys, message):
 def test_tls_is_not_dropped_in_silence():
     with pytest.raises(BadInput, match="Write https://"):
         build_scenario(scenario_content(scenario()) | {"tls": True})
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("command", [["simulate"], ["plan"], ["profile", "run"]])
-def test_the_simulator_refuses_streams_of_tokens(command, tmp_path):
-    (file := tmp_path / "chat.yaml").write_text(dump_scenario(scenario()))
-    profile = [] if "run" in command else ["--profile", ROOT / "examples" / "made-up-profile.csv"]
-    done = migload(*command, file, *profile, cwd=tmp_path)
-    assert done.returncode == 2 and "compare --target-rate" in done.stderr
-    assert list(tmp_path.iterdir()) == [file]

@@ -105,7 +105,7 @@ class Manifest(Warned, Document):
     inputs: dict[str, InputsUnderstood] = Field(default_factory=dict)
     """What the requests of each workload held."""
     model_hashes: dict[str, list[str]] = Field(default_factory=dict)
-    """Of the files of each model that migload served on Triton."""
+    """Of each model that migload served: its files on Triton, or its own server's command."""
     started_at: str | None = None
     """The wall-clock time, with its zone, at which the records' clock reads 0."""
     clock_origin_ns: int | None = None

@@ -5,11 +5,13 @@ import numpy as np
 from migload.common.errors import BadInput, CannotMeasure
 from migload.load.outcomes import NEVER
 from migload.load.protocols.server_limits import ServerLimits
-from migload.profiles.rows import MAX_TOKENS
+from migload.profiles.requests import SeenRequests
+from migload.profiles.rows import MAX_TOKENS, ProfileRow
 from migload.results.folder import Run, open_run
 from migload.results.records import Records
 from migload.scenario.workload import Workload
 from migload.simulation.tokens.command import SEQUENCES, limit_in
+from migload.simulation.tokens.engine import StepTimes
 from migload.simulation.tokens.fit import fit_row, slowness
 from migload.studies.profile.figures import Figures
 from migload.studies.profile.own_server import OwnServerBench, answered_rps
@@ -50,7 +52,7 @@ class TokenProfiler:
             note = f"The longest request has {longest:,} tokens, and the server has room for {context:,}."
             if limits.kv_pool == "split" and limits.max_batch != 1:
                 note += f" It splits its context among its {limits.max_batch} slots."
-            return {"status": "oom", "batch": limits.max_batch, "note": note}
+            return with_assumptions(limits)[0] | {"status": "oom", "note": note}
         base = self._scenario.workloads[0]
         loads = [load.workload(base) for load in designed_loads(self._traffic, limits, context)]
         # The first requests settle how the server counts a prompt, which typical ones show best.
@@ -114,14 +116,30 @@ class TokenProfiler:
 
 
 def _fitted(point: ProfilePoint, limits: ServerLimits, rounds: list[list[Run]]) -> Figures:
-    """One fit to all rounds. How much slower or faster each of them was is the drift."""
+    """One fit to all rounds. How much slower or faster each of them was is the drift.
+
+    Rounds too unlike to be fitted together are the very ones that the speed and its drift must take in.
+    """
     seen = [[LoadedServer.of(run, 0).seen for run in runs] for runs in rounds]
     settings, note = with_assumptions(limits)
+    if not (limits.max_batch_tokens and limits.kv_tokens):
+        note += " For that, give this folder to `migload profile fit`."
     columns = point.columns | settings | {"origin": "measured", "note": note}
-    row = fit_row([run for own in seen for run in own], columns)
-    speeds = np.log([slowness(row, own) for own in seen]) if rounds[1:] else None
-    drift = None if speeds is None else min(1.0, float(speeds.std(ddof=1)))
-    return row.model_dump() | {"drift": drift, "rounds": len(rounds)}
+    row = _fit_to_most(seen, columns)
+    if len(rounds) == 1:
+        return row.model_dump() | {"rounds": 1}
+    slow = np.log([slowness(row, own) for own in seen])
+    usual = StepTimes.of(row).slowed(float(np.exp(slow.mean())))._asdict()
+    return row.model_dump() | usual | {"drift": min(1.0, float(slow.std(ddof=1))), "rounds": len(rounds)}
+
+
+def _fit_to_most(rounds: list[list[SeenRequests]], columns: Figures) -> ProfileRow:
+    try:
+        return fit_row([run for own in rounds for run in own], columns)
+    except BadInput:
+        if len(rounds) == 1:
+            raise
+        return _fit_to_most(rounds[:-1], columns)
 
 
 def _most_streams(records: Records) -> int:
