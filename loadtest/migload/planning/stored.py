@@ -16,6 +16,7 @@ from migload.common.files import (
 )
 from migload.common.progress import step
 from migload.common.yaml_files import dump_yaml
+from migload.load.inputs.asks import asks_of
 from migload.planning.folder import planned_content
 from migload.planning.plan import PLAN_FILE, Plan
 from migload.planning.planner import make_plan
@@ -74,10 +75,10 @@ class WholePlan:
             write_profile(folder / INPUTS / PROFILE_FILE, order.profile.rows)
             stored = StoredOrder(gpu_types=order.gpu_types, folder=str(folder.resolve()))
             write_document(folder / INPUTS / ORDER_FILE, stored)
-        workloads = (order.scenario if order else build_scenario(self.peak)).workloads
-        copies = copy_traces(
-            {w.name: w.arrivals.trace for w in workloads if w.arrivals.trace}, folder / INPUTS
-        )
+        whole = order.scenario if order else build_scenario(self.peak)
+        traces = {w.name: w.arrivals.trace for w in whole.workloads if w.arrivals.trace}
+        lengths = {w.name: asks_of(w, whole.seed).trace_columns for w in whole.workloads if w.api}
+        copies = copy_traces(traces, lengths, folder / INPUTS)
         for file, content in scenarios.items():
             own = [_with_copy(workload, copies, folder / file.parent) for workload in content["workloads"]]
             write_atomically(folder / file, dump_yaml(content | {"workloads": own, "profile": PROFILE_FILE}))

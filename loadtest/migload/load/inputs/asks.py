@@ -1,6 +1,7 @@
 """What each request to a language model asks for, for live and simulated runs alike."""
 
-from functools import cached_property
+from collections.abc import Hashable
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from migload.common.wording import plural
 from migload.load.inputs.blocks import Blocks, Ints, TraceBlocks, bounds_of, read_blocks, runs
 from migload.load.inputs.dialogues import Dialogues, read_dialogues
 from migload.load.inputs.generated import draw_lengths, draw_times
+from migload.load.inputs.processors import marks_of
 from migload.load.schedules.rows import TraceRows
 from migload.load.schedules.schedule import stream_seed
 from migload.readers.prompts.conversations import Text, instructions
@@ -22,6 +24,7 @@ _USUAL_TOKENS = 128
 _USUAL_COUNT = 1024
 _MOST_TOKENS = 1_000_000
 _MOST_TURNS = 2_000_000
+_MOST_LIVE_ROWS = 2_000_000
 # As Azure's, Mooncake's and BurstGPT's traces name them.
 _USUAL_COLUMNS = {
     "prompt_tokens": ("prompt_tokens", "input_tokens", "ContextTokens", "input_length", "Request tokens"),
@@ -97,6 +100,20 @@ class Asks:
             output_tokens=self.outputs[places],
             blocks=self._shared(numbers).take(session),
         )
+
+    @property
+    def trace_columns(self) -> list[Column]:
+        """Those that its requests are made from."""
+        ids = self._rows.table.find("hash_ids") if self._rows and self.blocks else None
+        return [column for column in (*self._columns.values(), ids) if column is not None]
+
+    def check_live(self) -> None:
+        """Each worker of a live run holds every row."""
+        if self._rows and self.by_row and self.count > _MOST_LIVE_ROWS:
+            raise BadInput(
+                f"{self._rows.table.path} gives the lengths of {self.count:,} requests, and a live run's "
+                f"limit is {_MOST_LIVE_ROWS:,}. Play a part of it, with 'start' and 'length'."
+            )
 
     @property
     def mean_turns(self) -> float:
@@ -238,3 +255,14 @@ class Asks:
         return Blocks(
             rng.integers(shared.count, size=len(numbers)), np.arange(len(numbers) + 1), shared.tokens
         )
+
+
+def asks_of(workload: Workload, seed: int) -> Asks:
+    """The same one while its files stay the same, since a plan asks for it many times."""
+    trace = workload.arrivals.trace
+    return _kept(workload, seed, marks_of([*workload.data, *([trace.file] if trace else [])]))
+
+
+@lru_cache(maxsize=64)
+def _kept(workload: Workload, seed: int, marks: Hashable) -> Asks:
+    return Asks(workload, seed)

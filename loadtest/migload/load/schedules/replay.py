@@ -63,7 +63,7 @@ class Replay:
         """The traffic as it is played. A log's requests are counted by the second."""
         if not self.is_log:
             return self.smooth_curve
-        logged_s, smooth = self._logged([0])[0] / self.speed, self.smooth_curve
+        logged_s, smooth = self.logged_s(), self.smooth_curve
         seconds = np.unique(np.floor(logged_s))
         times_s = np.unique(np.concatenate([seconds, seconds + 1, smooth.times_s]))
         times_s = np.append(times_s[times_s < smooth.length_s - 0.5 * (times_s > 0)], smooth.length_s)
@@ -125,6 +125,10 @@ class Replay:
             "trace_period": period,
             "volume": self.volume,
         }
+
+    def logged_s(self) -> Floats:
+        """When the requests of a log are played."""
+        return self._logged([0])[0] / self.speed
 
     def logged_rows(self, seed: list[int]) -> NDArray[np.intp]:
         """The table's row for each request of a log that is played."""

@@ -14,8 +14,6 @@ from migload.load.schedules.schedule import arrival_plan, stream_seed
 from migload.readers.traffic.trace_file import open_trace
 from migload.scenario.workload import Workload
 
-MAX_ROWS = 2_000_000
-
 
 class TraceRows:
     def __init__(self, workload: Workload, seed: int) -> None:
@@ -35,11 +33,6 @@ class TraceRows:
         rows = self._replay.logged_rows(self._seed)
         if not len(rows):
             raise BadInput(f"That part of {self.table.path} has no rows to take lengths from. Move 'start'.")
-        if len(rows) > MAX_ROWS:
-            raise BadInput(
-                f"{self.table.path} gives the lengths of {len(rows):,} requests, and the limit is "
-                f"{MAX_ROWS:,}. Play a part of it, with 'start' and 'length'."
-            )
         return rows
 
 

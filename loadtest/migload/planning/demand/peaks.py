@@ -1,5 +1,6 @@
 """The busiest minutes of recorded traffic. A fleet that holds those holds the rest."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -11,6 +12,7 @@ from migload.common.errors import BadInput
 from migload.load.schedules.replay import Replay
 from migload.load.schedules.schedule import on_its_own, rate_curve, run_length_s
 from migload.planning.demand.stretch import Stretch, at_rate
+from migload.planning.demand.tokens import by_row, token_curves
 from migload.planning.plan import Plan, PlannedStretch
 from migload.readers.traffic.recording import RateCurve
 from migload.scenario.schema import Scenario
@@ -23,17 +25,18 @@ HOUR_S = 3600.0
 # share of its peak that a minute must reach to stand for it.
 _WINDOWS = ((MINUTE_S, 0.99), (10.0, 0.95), (3.0, 0.95), (1.0, 0.95))
 _MOST_STRETCHES = 6
+_MOST_TOKEN_STRETCHES = 12
 _MOST_POINTS = 2_000_000
 
 
 def busiest_stretches(scenario: Scenario, workloads: Sequence[Workload]) -> list[Stretch]:
     """The parts of the traffic that may decide what these workloads need together, the busiest first."""
-    loads = [on_its_own(scenario.workloads, workload) for workload in workloads]
     if any(workload.arrivals.trace for workload in scenario.workloads):
-        busiest, *others = _busiest_minutes(scenario, loads)
+        busiest, *others = _busiest_minutes(scenario, workloads)
     else:
         length_s = run_length_s(scenario)
-        busiest, others = Stretch(None, length_s, [_whole_day(w, length_s) for w in loads], scenario.seed), []
+        days = [_whole_day(on_its_own(scenario.workloads, workload), length_s) for workload in workloads]
+        busiest, others = Stretch(None, length_s, days, scenario.seed), []
     if not busiest.rate:
         fix = "Raise the 'duration'" if busiest.start_s is None else "Raise its traffic"
         raise BadInput(f"'{workloads[0].model}' gets no request in {busiest.length_s:g} s. {fix}.")
@@ -43,17 +46,22 @@ def busiest_stretches(scenario: Scenario, workloads: Sequence[Workload]) -> list
 def _busiest_minutes(scenario: Scenario, workloads: Sequence[Workload]) -> list[Stretch]:
     length_s = min(MINUTE_S, max(rate_curve(workload).length_s for workload in scenario.workloads))
     starts_s: list[float] = []
-    for load in load_curves(workloads):
-        for width_s, enough in _WINDOWS:
-            at_s, rate = load.busiest(width_s)
-            known = (load.between(start_s, start_s + length_s).busiest(width_s)[1] for start_s in starts_s)
-            if max(known, default=-1) < enough * rate:
-                centred_s = at_s - max(0, length_s - width_s) // 2
-                starts_s.append(float(np.clip(centred_s, 0, max(0, load.length_s - length_s))))
-    return [
-        Stretch(start_s, length_s, _cuts(workloads, start_s, length_s), scenario.seed)
-        for start_s in list(dict.fromkeys(starts_s))[:_MOST_STRETCHES]
-    ]
+    for (width_s, enough), load in itertools.product(_WINDOWS, load_curves(scenario, workloads)):
+        at_s, rate = load.busiest(width_s)
+        known = (load.between(start_s, start_s + length_s).busiest(width_s)[1] for start_s in starts_s)
+        if max(known, default=-1) < enough * rate:
+            centred_s = at_s - max(0, length_s - width_s) // 2
+            starts_s.append(float(np.clip(centred_s, 0, max(0, load.length_s - length_s))))
+    loads = [on_its_own(scenario.workloads, workload) for workload in workloads]
+    logged = {workload.name for workload in workloads if by_row(workload, scenario.seed)}
+
+    def stretch(start_s: float) -> Stretch:
+        cuts = _cuts(loads, start_s, length_s)
+        logs = {cut.name: cut for cut in cuts if cut and cut.name in logged and cut.arrivals.trace}
+        return Stretch(start_s, length_s, cuts, scenario.seed, logs)
+
+    most = _MOST_TOKEN_STRETCHES if logged else _MOST_STRETCHES
+    return list(map(stretch, list(dict.fromkeys(starts_s))[:most]))
 
 
 def peak_scenario(scenario: Scenario, plan: Plan) -> Scenario:
@@ -100,12 +108,16 @@ def linked_workloads(workloads: Sequence[Workload], groups: Mapping[str, str]) -
     return list(sets.values())
 
 
-def load_curves(workloads: Sequence[Workload], until_s: float = 0.0) -> list[RateCurve]:
-    """The samples that these workloads send together, and then those of each kind of request or SLO.
+def load_curves(scenario: Scenario, workloads: Sequence[Workload], until_s: float = 0.0) -> list[RateCurve]:
+    """The samples that these workloads send together, their tokens, and each kind of request or SLO.
 
-    They last as long as the longest of the workloads, or `until_s`.
+    They last as long as the longest of the workloads, or `until_s`. Which tokens are most work depends on the
+    server, so there are those of prompts, those of answers, and both with equal weight.
     """
-    curves = [rate_curve(workload) for workload in workloads]
+    loads = [on_its_own(scenario.workloads, workload) for workload in workloads]
+    curves = [rate_curve(load) for load in loads]
+    for workload, curve in zip(workloads, list(curves), strict=True):
+        curves += token_curves(workload, curve, scenario.seed) if workload.api else []
     # What repeats within a minute is the same in every minute.
     curves = [_steady(curve) if curve.cyclic and curve.length_s <= MINUTE_S else curve for curve in curves]
     until_s = max(until_s, *(curve.length_s for curve in curves))
@@ -113,17 +125,21 @@ def load_curves(workloads: Sequence[Workload], until_s: float = 0.0) -> list[Rat
     times_s = np.unique(np.concatenate([[until_s], *(curve.times_s for curve in curves)]))
     times_s = times_s if len(times_s) > 1 else np.array([0, MINUTE_S])
     kinds: dict[str, Floats] = {}
-    for workload, curve in zip(workloads, curves, strict=True):
-        kind = workload.model_dump_json(exclude={"name", "rate", "arrivals"})
-        kinds[kind] = kinds.get(kind, 0) + workload.batch * curve.at(times_s)
+    for load, curve in zip(loads, curves, strict=False):
+        kind = load.model_dump_json(exclude={"name", "rate", "arrivals"})
+        kinds[kind] = kinds.get(kind, 0) + load.batch * curve.at(times_s)
     parts = list(kinds.values())
-    return [RateCurve(times_s, counts) for counts in (np.sum(parts, axis=0), *(parts if parts[1:] else ()))]
+    sums = (np.sum([own.at(times_s) for own in curves[len(loads) + at :: 2]], axis=0) for at in (0, 1))
+    tokens = [counts / counts[-1] for counts in sums if np.any(counts)]
+    tokens += [tokens[0] + tokens[1]] if tokens[1:] else []
+    every = (np.sum(parts, axis=0), *tokens, *(parts if parts[1:] else ()))
+    return [RateCurve(times_s, counts) for counts in every]
 
 
-def hourly_shares(workloads: Sequence[Workload], hours: int) -> Floats:
+def hourly_shares(scenario: Scenario, workloads: Sequence[Workload], hours: int) -> Floats:
     """How near each hour comes to these workloads' peak. Outside its own hours, a trace sends nothing."""
     shares = np.zeros(hours)
-    for load in load_curves(workloads, hours * HOUR_S):
+    for load in load_curves(scenario, workloads, hours * HOUR_S):
         # Each hour gets points of its own, however long the steps are.
         times_s = np.union1d(load.times_s, np.arange(HOUR_S / 2, load.length_s, HOUR_S))
         for width_s, _ in _WINDOWS:

@@ -1,25 +1,31 @@
 """A stretch of some workloads' traffic: all of it, or the random share of it that one slice sees."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from migload.common.arrays import Floats
 from migload.common.units import NS_PER_S
+from migload.load.inputs.asks import asks_of
 from migload.load.schedules.replay import Replay
+from migload.load.schedules.rows import logged_arrivals
 from migload.load.schedules.schedule import arrival_times, mean_rate
 from migload.scenario.arrivals import Arrivals
 from migload.scenario.workload import Workload
 from migload.simulation.chains import Schedule
 from migload.simulation.refusals import check_request_count
+from migload.simulation.seam import Column
 
 # A sample of shaped traffic joins runs with different seeds, until it has this many requests or runs.
 _BASE_REQUESTS = 300_000
 _BASE_RUNS = 100
+# A short log may repeat within a run.
+_LAPS_A_RUN = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +36,12 @@ class Stretch:
     workloads: Sequence[Workload | None]
     """Each plays only this stretch, with the load of its chain. None for one that sends nothing in it."""
     seed: int
+    logs: Mapping[str, Workload] = field(default_factory=dict)
+    """By name, those whose requests have the lengths of this stretch's rows, however they are scaled."""
+
+    def asking(self, workloads: Sequence[Workload]) -> list[Workload]:
+        """These workloads, as the numbers of its schedules count their requests."""
+        return [self.logs.get(workload.name, workload) for workload in workloads]
 
     @cached_property
     def rates(self) -> tuple[float, ...]:
@@ -56,17 +68,18 @@ class Stretch:
             length_s, runs = self.length_s, min(_BASE_RUNS, math.ceil(count / (self.rate * self.length_s)))
         check_request_count(self.rate * length_s)
 
-        def run_s(workload: Workload | None, run: int) -> Floats:
+        def schedule(workload: Workload | None, rows: int) -> Schedule:
             if not workload:
-                return np.empty(0)
-            return (
-                arrival_times(workload, seed=seed + run, warmup_s=0, duration_s=length_s) / NS_PER_S
-                + run * length_s
-            )
+                return Schedule(np.empty(0))
+            times_s, numbers = [], []
+            for run in range(runs):
+                keys: dict[str, Any] = {"seed": seed + run, "warmup_s": 0, "duration_s": length_s}
+                at_ns, own = logged_arrivals(workload, **keys) if rows else (arrival_times(workload, **keys), 0)
+                times_s.append(at_ns / NS_PER_S + run * length_s)
+                numbers.append(_later(own, run * rows * _LAPS_A_RUN))
+            return Schedule(np.concatenate(times_s), np.concatenate(numbers) if rows else None)
 
-        return [
-            Schedule(np.concatenate([run_s(w, run) for run in range(runs)])) for w in self._played
-        ], runs * length_s
+        return list(map(schedule, self._played, self._rows)), runs * length_s
 
     def sample(self, rate: float, count: int) -> list[Schedule]:
         """About `count` requests at `rate`. Every rate has the same random numbers, so a search is smooth."""
@@ -74,11 +87,22 @@ class Stretch:
             shares = tuple(own / self.rate for own in self.rates)
             return [own._replace(at_s=own.at_s / rate) for own in _unit_poisson(shares, count, self.seed)]
         (base, period_s), share = self._base, rate / self.rate
+        total = max(1, sum(len(own.at_s) for own in base))
         if share >= 1:
-            return [Schedule(own.at_s / share) for own in base]
-        # Whole passes over the base, so that no part of a day or a trace counts more than another.
-        passes = max(1, round(count / (share * max(1, sum(len(own.at_s) for own in base)))))
-        return [_thinned(own.at_s, period_s, passes, share, self.seed + at) for at, own in enumerate(base)]
+            # Whole runs, and below whole passes, so that no part of a day or a trace counts more than another.
+            until_s = self.length_s * math.ceil(period_s * count / total / self.length_s)
+            return [_faster(own, until_s, share) for own in base]
+        passes = max(1, round(count / (share * total)))
+        return [
+            _thinned(own, period_s, passes, share, self.seed + at, rows * _LAPS_A_RUN * _BASE_RUNS)
+            for at, (own, rows) in enumerate(zip(base, self._rows, strict=True))
+        ]
+
+    @cached_property
+    def _rows(self) -> list[int]:
+        """For each workload, how many rows give it its lengths here, if any do."""
+        logs = (workload and self.logs.get(workload.name) for workload in self.workloads)
+        return [asks_of(log, self.seed).count if log else 0 for log in logs]
 
     @cached_property
     def _played(self) -> list[Workload | None]:
@@ -112,12 +136,24 @@ def _as_poisson(workload: Workload, length_s: float) -> Workload:
     return at_rate(workload, rates.max()) if lasts and np.ptp(rates) <= 1e-3 * rates.max() else workload
 
 
-def _thinned(at_s: Floats, period_s: float, passes: int, share: float, seed: int) -> Schedule:
-    span = passes * len(at_s)
+def _faster(base: Schedule, until_s: float, speed: float) -> Schedule:
+    rows = slice(np.searchsorted(base.at_s, until_s))
+    return Schedule(base.at_s[rows] / speed, None if base.numbers is None else base.numbers[rows])
+
+
+def _thinned(base: Schedule, period_s: float, passes: int, share: float, seed: int, lap: int) -> Schedule:
+    """The numbers of a log's rows are `lap` higher in each pass."""
+    span = passes * len(base.at_s)
     gaps = _exponentials(1 << int(1.1 * share * span + 1000).bit_length(), seed)
     picks = np.cumsum(1 + (gaps / -np.log1p(-share)).astype(np.int64)) - 1
-    laps, rows = np.divmod(picks[: np.searchsorted(picks, span)], max(1, len(at_s)))
-    return Schedule(at_s[rows] + laps * period_s, rows)
+    laps, rows = np.divmod(picks[: np.searchsorted(picks, span)], max(1, len(base.at_s)))
+    numbers = rows if base.numbers is None else _later(base.numbers[rows], laps * lap)
+    return Schedule(base.at_s[rows] + laps * period_s, numbers)
+
+
+def _later(numbers: Column, by: Column) -> NDArray[Any]:
+    """The same rows in later laps, whose prompts are new to a cache. Those below 0 are new each time."""
+    return np.asarray(numbers + by * (numbers >= 0))
 
 
 @lru_cache(maxsize=8)

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from migload.common.errors import BadInput
-from migload.load.schedules.schedule import on_its_own, rate_curve
+from migload.load.schedules.schedule import rate_curve
 from migload.planning.assumptions import sped_up
 from migload.planning.demand.peaks import HOUR_S, hourly_shares
 from migload.planning.packing.milp import fewest_kept
@@ -50,14 +50,12 @@ def what_ifs(candidates: Candidates, plan: Plan) -> list[WhatIf]:
 
 def hourly_needs(candidates: Candidates, packing: Packing, plan: Plan) -> Hourly | None:
     """How many of the fleet's GPUs must stay on, cut as they are. None unless a trace lasts for hours."""
-    workloads, pools = candidates.problem.scenario.workloads, candidates.pools
-    traced = [workload for workload in workloads if workload.arrivals.trace]
+    scenario, pools = candidates.problem.scenario, candidates.pools
+    traced = [workload for workload in scenario.workloads if workload.arrivals.trace]
     span_s = max((rate_curve(workload).length_s for workload in traced), default=0)
     if not 2 <= (hours := math.ceil(span_s / HOUR_S - 0.01)) <= _MOST_HOURS:
         return None
-    shares = np.array(
-        [hourly_shares([on_its_own(workloads, w) for w in p.workloads], hours) for p in pools]
-    ).T
+    shares = np.array([hourly_shares(scenario, pool.workloads, hours) for pool in pools]).T
     levels, level_of_hour = np.unique(
         np.maximum(1, np.ceil(shares / _HOUR_STEP - 1e-6)) * _HOUR_STEP, axis=0, return_inverse=True
     )

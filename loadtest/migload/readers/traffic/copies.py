@@ -1,7 +1,7 @@
-"""Copies of traces that may be passed on. A log's copy has its times, and none of its addresses or texts."""
+"""Copies of traces that may be passed on. A log's copy has none of its addresses or texts."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,19 @@ import pyarrow as pa
 from pyarrow import csv
 
 from migload.common.files import replacing
+from migload.readers.tables.columns import Column
 from migload.readers.traffic.trace_file import open_trace
 from migload.readers.traffic.traces import read_gaps, read_trace
 from migload.scenario.arrivals import Trace
 
 
-def copy_traces(traces: Mapping[str, Trace], folder: Path) -> dict[str, dict[str, Any]]:
-    """For each workload, the keys that read the same traffic from its copy under `folder`."""
+def copy_traces(
+    traces: Mapping[str, Trace], needed: Mapping[str, Sequence[Column]], folder: Path
+) -> dict[str, dict[str, Any]]:
+    """For each workload, the keys that read the same traffic from its copy under `folder`.
+
+    Of a log, only the times are kept, and the columns that are `needed` by a workload.
+    """
     alike: dict[object, dict[str, Trace]] = {}
     for name, trace in traces.items():
         kind = read_trace(trace, trace.names).kind
@@ -26,14 +32,15 @@ def copy_traces(traces: Mapping[str, Trace], folder: Path) -> dict[str, dict[str
         first = next(iter(own.values()))
         (place := folder / f"trace-{number}").mkdir(parents=True, exist_ok=True)
         if read_trace(first, first.names).rows is not None:
-            keys |= _copy_times(own, place / f"{first.file.stem}.csv")
+            kept = [column for name in own for column in needed.get(name, ())]
+            keys |= _copy_log(own, kept, place / f"{first.file.stem}.csv")
         else:
             # It keeps its name, which tells its format.
             keys |= {name: {"file": shutil.copyfile(first.file, place / first.file.name)} for name in own}
     return keys
 
 
-def _copy_times(traces: Mapping[str, Trace], copy: Path) -> dict[str, dict[str, Any]]:
+def _copy_log(traces: Mapping[str, Trace], kept: Sequence[Column], copy: Path) -> dict[str, dict[str, Any]]:
     """Every row stays, since the first and the last set the clock. A column marks each workload's rows."""
     first = next(iter(traces.values()))
     file, kind = open_trace(first), read_trace(first, first.names).kind
@@ -46,5 +53,5 @@ def _copy_times(traces: Mapping[str, Trace], copy: Path) -> dict[str, dict[str, 
         marks[read_trace(trace, trace.names).rows] = "x"
         keys[name] = shared | {"model_column": f"workload_{number}", "match": "x", "sum": False}
     with replacing(copy) as output:
-        csv.write_csv(pa.table(columns), output)
+        csv.write_csv(pa.table(columns | {column.name: column.cells for column in kept}), output)
     return keys

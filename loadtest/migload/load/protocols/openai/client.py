@@ -58,6 +58,7 @@ class OpenAiClient(Client):
 
     def build_pool(self, workload: Workload, model: ModelInfo, seed: int) -> PayloadPool:
         asks = Asks(workload, seed)
+        asks.check_live()
         if workload.name not in self._fitted:
             self._fitted[workload.name] = self._prober(workload, model).fit(asks)
         return prompt_pool(asks, model, *self._fitted[workload.name])
