@@ -10,6 +10,7 @@ from migload.gpu.notation import WHOLE_GPU
 from migload.planning.plan import Assumption
 from migload.profiles.curves import Profile
 from migload.profiles.rows import CPU, ProfileRow
+from migload.simulation.tokens.engine import StepTimes
 
 _TIMES = (
     "latency_ms",
@@ -18,6 +19,7 @@ _TIMES = (
     "latency_p99_ms",
     "latency_max_ms",
     "after_idle_ms",
+    *(name for name in StepTimes._fields if name.endswith("_ms") and not name.startswith("transit")),
 )
 _NOT_CARRIED_OVER = ("power_w", "idle_w", "energy_j_per_sample", "activity")
 _SPEEDUPS = (0.01, 100)
@@ -81,8 +83,12 @@ def _assumed_rows(profile: Profile, name: str, assumption: Assumption) -> Iterat
         usual = row.gpu_type == assumption.like and not row.power_limit_w and not row.clock_mhz
         if usual and (slice_ := _counterpart(row, name)):
             assumed = sped_up(row, assumption.speedup).model_copy(update=change | {"slice": slice_})
-            if (row.memory_mib or 0) > 1024 * _memory_gb(name, slice_):
+            room_gb = _memory_gb(name, slice_)
+            if (row.memory_mib or 0) > 1024 * room_gb:
                 assumed = assumed.model_copy(update={"status": "oom"})
+            elif row.kv_tokens and room_gb < _memory_gb(row.gpu_type, row.slice) < math.inf:
+                note = f"It has less memory than {row.slice}, so the size of its KV cache is unknown."
+                assumed = assumed.model_copy(update={"status": "oom", "note": note})
             if assumed.key not in seen:
                 seen.add(assumed.key)
                 yield assumed

@@ -87,6 +87,8 @@ class PlannedModel(Record):
     """With traces, in the model's busiest minute."""
     capacity_rps: float
     slices: int
+    sessions: bool = False
+    """Whether its rates count sessions, and not requests."""
     stretch: PlannedStretch | None = None
 
 
@@ -122,6 +124,27 @@ class PlannedChain(Record):
         return Bound(
             metric, self.percentiles.get(step, self.percentile), round(self.budgets_ms[step] / 1000, 6)
         )
+
+
+class PlannedTokens(Record):
+    """Over all of the traffic, with the fleet always on. Its slices' share of their GPUs is an estimate."""
+
+    prompt_tokens_per_s: float
+    """Without the history that a session sends again."""
+    output_tokens_per_s: float | None
+    j_per_million: float | None = None
+    cost_per_million: float | None = None
+    """These two are for output tokens, or for those of the prompts where there is no output."""
+    energy_absent: str | None = None
+    cost_absent: str | None = None
+
+
+class LeftOut(OfModel):
+    """A profiled slice that the plan could not use."""
+
+    gpu_type: str
+    slice: str
+    reason: str
 
 
 class Padding(Record):
@@ -187,6 +210,11 @@ class Prediction(OfModel):
     end_to_end_range_ms: dict[str, Interval] | None = None
     end_to_end_ttft_ms: Percentiles | None = None
     end_to_end_ttft_range_ms: dict[str, Interval] | None = None
+    ttft_ms: Percentiles | None = None
+    ttft_range_ms: dict[str, Interval] | None = None
+    tpot_ms: Percentiles | None = None
+    tpot_range_ms: dict[str, Interval] | None = None
+    gap_ms: Percentiles | None = None
 
 
 class LiveResult(Record):
@@ -197,6 +225,9 @@ class LiveResult(Record):
     latency_ms: Percentiles
     end_to_end_ms: Percentiles | None = None
     end_to_end_ttft_ms: Percentiles | None = None
+    ttft_ms: Percentiles | None = None
+    tpot_ms: Percentiles | None = None
+    gap_ms: Percentiles | None = None
 
 
 class LiveRun(Record):
@@ -256,6 +287,9 @@ class Plan(Document):
     models: dict[str, PlannedModel] = Field(default_factory=dict)
     pools: dict[str, WorkloadPool] = Field(default_factory=dict)
     chains: list[PlannedChain] = Field(default_factory=list)
+    tokens: dict[str, PlannedTokens] = Field(default_factory=dict)
+    """For token servers, by the keys of `sizes`."""
+    left_out: list[LeftOut] = Field(default_factory=list)
     padding: Padding | None = None
     predicted: dict[str, Prediction] = Field(default_factory=dict)
     """By workload."""

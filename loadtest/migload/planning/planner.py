@@ -22,6 +22,7 @@ from migload.profiles.curves import Profile
 from migload.profiles.rows import CPU
 from migload.scenario.schema import Scenario
 from migload.simulation.refusals import check_simulable
+from migload.simulation.tokens.engine import StepTimes
 
 
 def checked_rules(**values: Any) -> Rules:
@@ -39,6 +40,10 @@ def checked_rules(**values: Any) -> Rules:
 def make_plan(scenario: Scenario, profile: Profile, gpu_types: Sequence[str], rules: Rules) -> Planned:
     """The steps, in order: budgets for chains, pools, their sizes, a packed and checked fleet, the plan."""
     check_simulable(scenario)
+    for name in (workload.name for workload in scenario.workloads if workload.api and rules.latency_share):
+        raise BadInput(
+            f"--latency-share is a rule for batches, and '{name}' calls a token server. Remove it."
+        )
     assumed = with_assumed_types(profile, rules.assume)
     problem = Problem(scenario, assumed, _types(assumed, gpu_types, rules), rules)
     chains = cheapest_budgets(problem)
@@ -49,7 +54,8 @@ def make_plan(scenario: Scenario, profile: Profile, gpu_types: Sequence[str], ru
 
 
 def _basis(scenario: Scenario, profile: Profile, model: str) -> ModelBasis:
-    times = sorted(str((row.key, row.latency_ms)) for row in profile.rows if row.model == model)
+    rows = (row for row in profile.rows if row.model == model)
+    times = sorted(str((row.key, tuple(StepTimes.of(row)) if row.engine else row.latency_ms)) for row in rows)
     return ModelBasis(files=model_hashes(scenario, model), rows=short_hash(times))
 
 

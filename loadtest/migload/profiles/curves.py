@@ -156,6 +156,8 @@ class Profile:
 
     def check_model(self, model: str) -> None:
         models = {site.model for site in self.sites}
+        if model not in models and (notes := [r.note for r in self.rows if r.model == model and r.note]):
+            raise BadInput(f"{self.name} has no usable rows for '{model}'. Its last one says: {notes[-1]}")
         if model not in models:
             raise BadInput(f"{self.name} has no usable rows for '{model}'.{did_you_mean(model, models)}")
 

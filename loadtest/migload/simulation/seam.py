@@ -59,6 +59,10 @@ class Setting(ABC):
     power: ProfileRow | None = None
     """The row whose `power_w` and `idle_w` it has."""
     gains_from_padding: bool = False
+    most_load: float = 0.99
+    """The share of its ceiling that a plan may use. No sample is long enough to judge a fuller queue."""
+    refusals: Mapping[str, tuple[float, str]] = field(default_factory=dict)
+    """By workload: the share of its requests that fail at any load, and why."""
 
     @abstractmethod
     def serve(self, requests: Requests, seed: int, timeout_s: float) -> Answers:

@@ -1,6 +1,7 @@
 """What each request to a language model asks for, for live and simulated runs alike."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -260,9 +261,16 @@ class Asks:
 def asks_of(workload: Workload, seed: int) -> Asks:
     """The same one while its files stay the same, since a plan asks for it many times."""
     trace = workload.arrivals.trace
-    return _kept(workload, seed, marks_of([*workload.data, *([trace.file] if trace else [])]))
+    return _kept(_Source(workload, seed, marks_of([*workload.data, *([trace.file] if trace else [])])))
+
+
+@dataclass(frozen=True)
+class _Source:
+    workload: Workload = field(hash=False)
+    seed: int
+    marks: Hashable
 
 
 @lru_cache(maxsize=64)
-def _kept(workload: Workload, seed: int, marks: Hashable) -> Asks:
-    return Asks(workload, seed)
+def _kept(source: _Source) -> Asks:
+    return Asks(source.workload, source.seed)

@@ -1,19 +1,21 @@
 """Pools simulated on their slices, with their traffic split at random. Chained ones play together."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from migload.planning.checking.blame import blamed_steps
 from migload.planning.demand.peaks import busiest_stretches
 from migload.planning.demand.pool import Pool
 from migload.planning.demand.stretch import Stretch
+from migload.planning.demand.tokens import effort, filling_s
 from migload.planning.plan import PlannedChain, Prediction
 from migload.planning.sizing.offers import Offer
 from migload.results.chains import WorkloadRecords
 from migload.results.figures import percentiles
+from migload.results.manifest import PredictedRange
 from migload.results.records import Records
 from migload.scenario.schema import Scenario
+from migload.scenario.slo import CHAIN_METRICS, GAP, LATENCY, TOKEN_METRICS
 from migload.scenario.workload import Workload
 from migload.simulation.cohort import SimulatedFlow
 from migload.simulation.luck import SLOW_END, Luck
@@ -27,6 +29,7 @@ _MOST_REQUESTS = 1_000_000
 # Sizing uses the scenario's seed and those just after it.
 _FRESH_SEEDS = 1_000_003
 _SEEDS_A_REPEAT = 10_007
+_TIMES = (LATENCY, *CHAIN_METRICS, *TOKEN_METRICS, GAP)
 
 Slices = Mapping[str, Sequence[Offer]]
 """By pool."""
@@ -53,6 +56,7 @@ class Forecaster:
         self._workloads = [workload for workload in scenario.workloads if workload.name in self._pool_of]
         self._stretches = busiest_stretches(scenario, self._workloads) if pools[1:] else pools[0].stretches
         self._seed = scenario.seed + _FRESH_SEEDS
+        self._effort = effort(self._workloads, scenario.seed)
         self._known: dict[tuple[Stretch, float, tuple[Offer, ...]], Forecast] = {}
         self.chained = any(workload.after for workload in self._workloads)
 
@@ -68,38 +72,32 @@ class Forecaster:
             name: max(parts, key=lambda part: _badness(slow[part].predictions[name]))
             for name in self._pool_of
         }
-        predictions = {name: slow[part].predictions[name].model_copy() for name, part in worst.items()}
+        predictions = {name: slow[part].predictions[name] for name, part in worst.items()}
         result = Forecast(
             predictions, slow[parts[0]].busy, frozenset().union(*(f.blamed for f in slow.values()))
         )
-        doubts = [offer.setting.doubt for offer in offers]
-        if run_requests is None or not any_doubt(doubts):
+        if run_requests is None or not any_doubt(offer.setting.doubt for offer in offers):
             return result
-        fleet = self._fleet(offers)
-        ranges = {
-            part: Runs(
-                partial(self._run, fleet, part), self._workloads, (0, _run_s(part)), doubts, run_requests
-            ).ranges()
-            for part in set(worst.values())
-        }
+        ranges = {part: self._ranges(part, offers, run_requests) for part in set(worst.values())}
         for name, part in worst.items():
-            own, usual = predictions[name], self._at_speed(part, 0, offers).predictions[name]
-            own.latency_ms, own.end_to_end_ms = usual.latency_ms, usual.end_to_end_ms
-            own.latency_range_ms = ranges[part][name].latency_ms
-            own.end_to_end_range_ms = ranges[part][name].end_to_end_ms
-            own.end_to_end_ttft_ms = usual.end_to_end_ttft_ms
-            own.end_to_end_ttft_range_ms = ranges[part][name].end_to_end_ttft_ms
+            usual = self._at_speed(part, 0, offers).predictions[name]
+            times = {f"{metric}_ms": getattr(usual, f"{metric}_ms") for metric in _TIMES}
+            times |= {f"{m}_range_ms": getattr(ranges[part][name], f"{m}_ms") for m in _TIMES if m != GAP}
+            predictions[name] = predictions[name].model_copy(update=times)
         return result._replace(busy=self._at_speed(parts[0], 0, offers).busy)
 
-    def _fleet(self, offers: Sequence[Offer]) -> SimulatedFleet:
+    def _fleet(self, stretch: Stretch, offers: Sequence[Offer]) -> SimulatedFleet:
         def flow(workload: Workload) -> SimulatedFlow:
             name = self._pool_of[workload.name].name
             return SimulatedFlow(
                 workload, [at for at, o in enumerate(offers) if o.pool.name == name], after=workload.after
             )
 
-        servers = [SimulatedServer(offer.setting, at, offer.capacity_rps) for at, offer in enumerate(offers)]
-        return SimulatedFleet(list(map(flow, self._workloads)), servers, self._timeout_s)
+        settings = {offer: stretch.served_by(offer.setting) for offer in set(offers)}
+        servers = [
+            SimulatedServer(settings[offer], at, offer.capacity_rps) for at, offer in enumerate(offers)
+        ]
+        return SimulatedFleet(list(map(flow, stretch.asking(self._workloads))), servers, self._timeout_s)
 
     def _play(
         self, fleet: SimulatedFleet, stretch: Stretch, count: float, luck: Luck
@@ -109,18 +107,31 @@ class Forecaster:
         by_name = {workload.name: own for workload, own in zip(self._workloads, schedules, strict=True)}
         return fleet.play(by_name, seed, luck), length_s
 
-    def _run(self, fleet: SimulatedFleet, stretch: Stretch, luck: Luck) -> Records:
-        """As long as a live run of the plan, with arrivals of its own."""
-        return self._play(fleet, stretch, stretch.rate * _run_s(stretch), luck)[0].records()
+    def _ranges(
+        self, stretch: Stretch, offers: Sequence[Offer], requests: float
+    ) -> dict[str, PredictedRange]:
+        """Of runs as long as a live run of the plan, each with arrivals of its own."""
+        fleet, start_s = self._fleet(stretch, offers), _filling_s(stretch, offers)
+        end_s = start_s + _run_s(stretch, self._effort)
+
+        def run(luck: Luck) -> Records:
+            return self._play(fleet, stretch, stretch.rate * end_s, luck)[0].records()
+
+        doubts = [offer.setting.doubt for offer in offers]
+        return Runs(run, self._workloads, (start_s, end_s), doubts, requests * self._effort).ranges()
 
     def _at_speed(self, stretch: Stretch, slowness: float, offers: tuple[Offer, ...]) -> Forecast:
         if known := self._known.get((stretch, slowness, offers)):
             return known
-        count = min(_MOST_REQUESTS, _REQUESTS_A_SLICE * (len(offers) + 1))
-        played, length_s = self._play(self._fleet(offers), stretch, count, Luck(slowness))
-        records, busy = played.records(), {pool.name: list[float]() for pool in self.pools}
+        start_s = _filling_s(stretch, offers)
+        count = min(_MOST_REQUESTS, _REQUESTS_A_SLICE * (len(offers) + 1)) / self._effort
+        count = max(count, 2 * start_s * stretch.rate)
+        played, end_s = self._play(self._fleet(stretch, offers), stretch, count, Luck(slowness))
+        every, length_s = played.records(), end_s - start_s
+        records = every.between(start_s, end_s) if start_s else every
+        busy, counted = {pool.name: list[float]() for pool in self.pools}, len(records) / max(1, len(every))
         for offer, busy_s in zip(offers, played.busy_s.tolist(), strict=True):
-            busy[offer.pool.name].append(busy_s / length_s)
+            busy[offer.pool.name].append(busy_s * counted / length_s)
         predictions = {
             w.name: _predict(
                 w, self._pool_of[w.name], WorkloadRecords.of(records, self._workloads, at), length_s
@@ -128,15 +139,19 @@ class Forecaster:
             for at, w in enumerate(self._workloads)
         }
         result = Forecast(predictions, busy, frozenset())
-        if result.missed:
-            steps = blamed_steps(records, self._workloads, self._chains)
+        if missed := [name for name, own in predictions.items() if own.verdict == "missed"]:
+            steps = blamed_steps(records, self._workloads, self._chains) or missed
             result = result._replace(blamed=frozenset(self._pool_of[name].name for name in steps))
         return self._known.setdefault((stretch, slowness, offers), result)
 
 
-def _run_s(stretch: Stretch) -> float:
+def _filling_s(stretch: Stretch, offers: Sequence[Offer]) -> float:
+    return max(filling_s(stretch.served_by(offer.setting)) for offer in set(offers))
+
+
+def _run_s(stretch: Stretch, cost: float) -> float:
     """Steady traffic is cut short at high rates, which can only widen a range."""
-    return stretch.length_s if stretch.shaped else min(stretch.length_s, _MOST_REQUESTS / stretch.rate)
+    return stretch.length_s if stretch.shaped else min(stretch.length_s, _MOST_REQUESTS / cost / stretch.rate)
 
 
 def _badness(prediction: Prediction) -> tuple[bool, bool, float, float]:
@@ -145,13 +160,17 @@ def _badness(prediction: Prediction) -> tuple[bool, bool, float, float]:
 
 
 def _predict(workload: Workload, pool: Pool, played: WorkloadRecords, length_s: float) -> Prediction:
+    """Answers that time out make a live run invalid, and a plan miss."""
     slo, own = workload.slo, played.own
+    verdict = played.judge(slo, length_s).verdict
+    seen = {metric: own.observed_ns(metric) for metric in (*TOKEN_METRICS, GAP) if workload.streams_tokens}
+    tokens = {f"{metric}_ms": percentiles(ns) for metric, ns in seen.items() if ns is not None}
     return Prediction(
         model=pool.model,
         pool=pool.name if pool.apart else None,
         slo=", ".join(map(str, workload.bounds)),
         requests=len(own),
         attainment=float(played.within(slo.headline).mean()) if slo and slo.headline and len(own) else None,
-        verdict=played.judge(slo, length_s).verdict,
+        verdict="missed" if verdict == "invalid" and len(own) else verdict,
         latency_ms=percentiles(own.values_ns()[own.ok]),
-    ).model_copy(update=played.end_to_end(workload))
+    ).model_copy(update=played.end_to_end(workload) | tokens)

@@ -19,7 +19,7 @@ from migload.scenario.arrivals import Arrivals
 from migload.scenario.workload import Workload
 from migload.simulation.chains import Schedule
 from migload.simulation.refusals import check_request_count
-from migload.simulation.seam import Column
+from migload.simulation.seam import Column, Setting
 
 # A sample of shaped traffic joins runs with different seeds, until it has this many requests or runs.
 _BASE_REQUESTS = 300_000
@@ -42,6 +42,11 @@ class Stretch:
     def asking(self, workloads: Sequence[Workload]) -> list[Workload]:
         """These workloads, as the numbers of its schedules count their requests."""
         return [self.logs.get(workload.name, workload) for workload in workloads]
+
+    def served_by(self, setting: Setting) -> Setting:
+        if not self.logs:
+            return setting
+        return replace(setting, model=replace(setting.model, workloads=self.asking(setting.model.workloads)))
 
     @cached_property
     def rates(self) -> tuple[float, ...]:
@@ -74,7 +79,9 @@ class Stretch:
             times_s, numbers = [], []
             for run in range(runs):
                 keys: dict[str, Any] = {"seed": seed + run, "warmup_s": 0, "duration_s": length_s}
-                at_ns, own = logged_arrivals(workload, **keys) if rows else (arrival_times(workload, **keys), 0)
+                at_ns, own = (
+                    logged_arrivals(workload, **keys) if rows else (arrival_times(workload, **keys), 0)
+                )
                 times_s.append(at_ns / NS_PER_S + run * length_s)
                 numbers.append(_later(own, run * rows * _LAPS_A_RUN))
             return Schedule(np.concatenate(times_s), np.concatenate(numbers) if rows else None)
@@ -89,7 +96,7 @@ class Stretch:
         (base, period_s), share = self._base, rate / self.rate
         total = max(1, sum(len(own.at_s) for own in base))
         if share >= 1:
-            # Whole runs, and below whole passes, so that no part of a day or a trace counts more than another.
+            # Whole runs or passes, so that no part of a day or a trace counts more than another.
             until_s = self.length_s * math.ceil(period_s * count / total / self.length_s)
             return [_faster(own, until_s, share) for own in base]
         passes = max(1, round(count / (share * total)))

@@ -9,8 +9,10 @@ from migload.load.inputs.asks import asks_of
 from migload.load.inputs.blocks import Ints
 from migload.load.schedules.replay import Replay
 from migload.readers.traffic.recording import RateCurve
+from migload.results.sessions import session_s
 from migload.scenario.workload import Workload
 from migload.simulation.refusals import TOKEN_EFFORT
+from migload.simulation.seam import Setting
 
 
 def by_row(workload: Workload, seed: int) -> bool:
@@ -21,6 +23,16 @@ def by_row(workload: Workload, seed: int) -> bool:
 def effort(workloads: Sequence[Workload], seed: int) -> float:
     """What one of their arrivals costs to simulate, in requests to Triton. Samples are that much shorter."""
     return max(TOKEN_EFFORT * asks_of(w, seed).mean_turns if w.api else 1 for w in workloads)
+
+
+def filling_s(setting: Setting) -> float:
+    """How long a token server takes to have its usual sessions and answers under way, from idle."""
+    if not (workloads := [workload for workload in setting.model.workloads if workload.api]):
+        return 0.0
+    answer_s = min(setting.loaded_s, setting.model.scenario.timeout)
+    return answer_s + max(
+        session_s(workload, setting.model.scenario.seed, answer_s) for workload in workloads
+    )
 
 
 def token_curves(workload: Workload, arrivals: RateCurve, seed: int) -> list[RateCurve]:

@@ -16,6 +16,7 @@ from migload.planning.checking.fleet import CheckedFleet
 from migload.planning.demand.peaks import busiest_second_rps
 from migload.planning.demand.pool import Pool
 from migload.planning.plan import (
+    LeftOut,
     Plan,
     Planned,
     PlannedChain,
@@ -28,9 +29,10 @@ from migload.planning.plan import (
 )
 from migload.planning.problem import Problem
 from migload.planning.report.padding import best_padding
+from migload.planning.report.tokens import token_costs
 from migload.planning.report.what_if import hourly_needs, what_ifs
 from migload.planning.sizing.candidates import Candidates
-from migload.planning.sizing.offers import Offer
+from migload.planning.sizing.offers import Offer, why_none
 from migload.profiles.rows import CPU
 from migload.results.manifest import Origin
 from migload.scenario.chains import bounds_over, steps_to
@@ -41,6 +43,12 @@ from migload.simulation.luck import SLOW_END
 from migload.simulation.refusals import check_backend
 from migload.simulation.seam import Setting
 from migload.simulation.warnings import setting_warnings
+
+_STATUSES = {
+    "oom": "The model does not fit.",
+    "failed": "Its server failed.",
+    "suspect": "Its rows are suspect.",
+}
 
 
 def written_up(candidates: Candidates, chains: list[PlannedChain], fleet: CheckedFleet) -> Planned:
@@ -80,6 +88,8 @@ def written_up(candidates: Candidates, chains: list[PlannedChain], fleet: Checke
             if pool.apart
         },
         chains=chains,
+        tokens=token_costs(candidates, fleet),
+        left_out=_left_out(candidates),
         predicted={name: p for forecast in fleet.forecasts for name, p in forecast.predictions.items()},
         traffic=_traffic(scenario),
         gpus=gpus,
@@ -93,7 +103,8 @@ def written_up(candidates: Candidates, chains: list[PlannedChain], fleet: Checke
 
 def _size(pool: Pool, offers: Sequence[Offer]) -> PlannedModel:
     size = PlannedModel(rate=pool.rate, capacity_rps=sum(o.capacity_rps for o in offers), slices=len(offers))
-    part = statistics.mode(offers).deciding_stretch(pool.stretches)
+    size.sessions = any(workload.turns for workload in pool.workloads)
+    part = pool.stretches[statistics.mode(offers).deciding]
     if part.start_s is not None:
         dates = (Replay(w).date(0) for w in part.workloads if w and w.arrivals.trace)
         size.stretch = PlannedStretch(
@@ -108,9 +119,27 @@ def _size(pool: Pool, offers: Sequence[Offer]) -> PlannedModel:
 
 def _total(sizes: Sequence[PlannedModel]) -> PlannedModel:
     keys = ("rate", "capacity_rps", "slices")
-    return (
-        PlannedModel(**{key: sum(getattr(s, key) for s in sizes) for key in keys}) if sizes[1:] else sizes[0]
-    )
+    totals = {key: sum(getattr(size, key) for size in sizes) for key in keys}
+    return PlannedModel(**totals, sessions=any(size.sessions for size in sizes)) if sizes[1:] else sizes[0]
+
+
+def _left_out(candidates: Candidates) -> list[LeftOut]:
+    scenario, profile, types, rules = candidates.problem
+    usable = {(site.model, site.hardware.gpu_type, site.slice) for site in profile.sites}
+    reasons: dict[tuple[str, str | None, str, str], str] = {
+        (row.model, None, row.gpu_type, row.slice): row.note or _STATUSES[row.status]
+        for row in sorted(profile.rows, key=lambda row: -row.batch)
+        if row.model in scenario.model_names and row.gpu_type in types and row.task == "inference"
+        if (row.model, row.gpu_type, row.slice) not in usable
+    }
+    for offers in candidates.unfit:
+        pool, site = offers[0].pool, offers[0].site
+        key = (pool.model, pool.name if pool.apart else None, str(site.hardware), site.slice)
+        reasons[key] = "No batch is within --latency-share." if rules.latency_share else why_none(offers)
+    return [
+        LeftOut(model=model, pool=pool, gpu_type=gpu, slice=name, reason=reasons[model, pool, gpu, name])
+        for model, pool, gpu, name in sorted(reasons, key=str)
+    ]
 
 
 def _warnings(problem: Problem, plan: Plan) -> list[str]:

@@ -15,8 +15,8 @@ from migload.scenario.workload import Workload
 def best_padding(problem: Problem, plan: Plan, deratings: Mapping[str, float] = {}) -> Padding | None:
     """One length, or buckets if those take fewer GPUs. None where padding has nothing to offer."""
     scenario = problem.scenario
-    lengths = {w.name: sorted(filter(None, lengths_of(w))) for w in scenario.workloads}
-    varied = [w for w in scenario.workloads if len(set(lengths[w.name])) > 1]
+    lengths = {w.name: sorted(filter(None, lengths_of(w))) for w in scenario.workloads if not w.api}
+    varied = [w for w in scenario.workloads if len(set(lengths.get(w.name, ()))) > 1]
     if not varied or plan.rules.latency_share:
         return None
     single = {w.name: [_longest(w, lengths[w.name])] for w in varied}

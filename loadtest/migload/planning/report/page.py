@@ -29,6 +29,7 @@ def write_plan_report(plan: Plan, folder: Path, verdict: str | None = None, runs
         Notices(plan.warnings),
         tables.facts(plan),
     )
+    page.section("Tokens", tables.token_costs(plan), sentences.token_basis(plan))
     page.section("Live runs", runs)
     stretches = {name: plan.sizes[result.group].stretch for name, result in plan.predicted.items()}
     sized_at_s = {name: stretch.start_s for name, stretch in stretches.items() if stretch}
@@ -45,14 +46,15 @@ def write_plan_report(plan: Plan, folder: Path, verdict: str | None = None, runs
     page.section(
         "Predicted",
         tables.workloads(plan),
+        tables.streams(plan),
         tables.chains(plan),
         tables.ranges(plan),
         tables.ranges_note(plan),
         charts.load_chart(plan),
     )
-    page.section("Slices", tables.slices(plan))
+    page.section("Slices", tables.slices(plan), *sentences.left_out(plan))
     page.section("How it was sized", *sentences.method(plan))
-    page.section("Next", *(Code(command) for command in _commands(folder).values()))
+    page.section("Next", *(Code(command) for command in _commands(plan, folder).values()))
     page.write(folder / "report.html")
 
 
@@ -65,9 +67,14 @@ def print_plan(plan: Plan, folder: Path, verdict: str | None = None, runs: Grid 
     rows = [[tables.gpu_label(gpu, count), tables.contents(gpu)] for gpu, count in groups]
     gpus = Grid([sentences.unit_heading(plan), "Slices"], rows) if len(groups) <= _MOST_PRINTED_GPUS else None
     print_grids(tables.what_ifs(plan), tables.peaks(plan), gpus)
-    print_grids(tables.workloads(plan), tables.chains(plan), tables.ranges(plan))
+    for sentence in sentences.left_out(plan)[:_MOST_PRINTED_GPUS]:
+        say(sentence)
+    print_grids(tables.workloads(plan), tables.streams(plan), tables.chains(plan), tables.ranges(plan))
     if note := tables.ranges_note(plan):
         say(note)
+    if basis := sentences.token_basis(plan):
+        print_grids(tables.token_costs(plan))
+        say(basis)
     print_grids(runs)
     say()
     if verdict := verdict or sentences.untried(plan):
@@ -77,14 +84,14 @@ def print_plan(plan: Plan, folder: Path, verdict: str | None = None, runs: Grid 
     say_warnings(plan.warnings)
     say(f"Figures: {', '.join(sentences.badges(plan))}.")
     say_path("Report", folder / "report.html")
-    for label, command in _commands(folder).items():
+    for label, command in _commands(plan, folder).items():
         say_path(label, command)
 
 
-def _commands(folder: Path) -> dict[str, str]:
+def _commands(plan: Plan, folder: Path) -> dict[str, str]:
     scenario, profile = (shlex.quote(str(folder / name)) for name in (SCENARIO_FILE, PROFILE_FILE))
-    return {
-        "Emulate": f"migload run {scenario} --emulate {profile}",
+    on_triton = all(entry.instances for gpu in plan.gpus for entry in gpu.slices)
+    return ({"Emulate": f"migload run {scenario} --emulate {profile}"} if on_triton else {}) | {
         "Run": f"migload run {scenario}",
         "Confirm": f"migload confirm {shlex.quote(str(folder))}",
         "Deploy": f"migload deploy {scenario} --layout {LAYOUT} --target kubernetes --out deploy-{LAYOUT}",

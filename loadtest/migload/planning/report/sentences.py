@@ -6,6 +6,7 @@ from migload.common.wording import duration, listing, number, percent, plural
 from migload.gpu.notation import slice_size
 from migload.planning.plan import Plan, PlannedGpu
 from migload.profiles.curves import Hardware
+from migload.profiles.rows import CPU
 from migload.readers.traffic.recording import clock
 from migload.report.blocks import Tone
 from migload.simulation.luck import ASSUMED_MARGIN
@@ -87,11 +88,12 @@ def _cause(plan: Plan) -> str:
         sizes[entry.group] += slice_size(entry.slice) or 7
     ((name, size),) = sizes.most_common(1)
     model, rules = plan.sizes[name], plan.rules
-    load = number(model.rate, "/s")
+    unit = "sessions/s" if model.sessions else "/s"
+    load = number(model.rate, unit)
     if stretch := model.stretch:
         when = stretch.date or f"{clock(stretch.start_s)} into the trace"
         timed = any(plan.traffic[w].trace for w, result in plan.predicted.items() if result.group == name)
-        load = number(stretch.mean_rps, "/s") + f" in the {duration(stretch.length_s)} from {when}" * timed
+        load = number(stretch.mean_rps, unit) + f" in the {duration(stretch.length_s)} from {when}" * timed
         if stretch.peak_rps > _BURST * stretch.mean_rps:
             load += f", with a burst of {number(stretch.peak_rps, '/s')}"
     slos = dict.fromkeys(
@@ -131,10 +133,33 @@ def margin(plan: Plan) -> str | None:
 def speed_margin(plan: Plan) -> str | None:
     if not plan.speed_margin:
         return None
-    sized = f"It is sized for batches up to {percent(plan.speed_margin.slower, 0)} slower than profiled"
+    work = "servers" if plan.tokens else "batches"
+    sized = f"It is sized for {work} up to {percent(plan.speed_margin.slower, 0)} slower than profiled"
     if plan.margin_assumed:
         return f"{sized}. Where the profile shows no drift, a margin of {ASSUMED_MARGIN:.0%} is assumed."
-    return f"{sized}, which allows for the profile's drift."
+    fit = " and the error of its fit" * bool(plan.tokens)
+    return f"{sized}, which allows for the profile's drift{fit}."
+
+
+def token_basis(plan: Plan) -> str | None:
+    if not (costs := plan.tokens.values()):
+        return None
+    notes = ["These are means over all of the traffic, with the fleet always on."]
+    if any(own.j_per_million or own.cost_per_million for own in costs):
+        notes.append(
+            "A million tokens are those of answers, or of prompts for a model with no output. Slices share "
+            f"their {plan.unit} by size, which is an estimate."
+        )
+    absent = (reason for own in costs for reason in (own.energy_absent, own.cost_absent) if reason)
+    return " ".join([*notes, *dict.fromkeys(absent)])
+
+
+def left_out(plan: Plan) -> list[str]:
+    return [
+        f"{own.slice}{where} is left out for '{own.group}'. {own.reason}"
+        for own in plan.left_out
+        for where in [f" of {own.gpu_type}" * (own.gpu_type != CPU)]
+    ]
 
 
 def untried(plan: Plan) -> str | None:
@@ -175,6 +200,11 @@ def method(plan: Plan) -> list[str]:
             "and its capacity is then its full throughput."
         )
     sizing = [capacity, "A model's traffic is split at random, in proportion to its slices' capacities."]
+    if plan.tokens:
+        sizing.append(
+            "A token server is also kept away from saturation, and minutes with the most tokens count among "
+            "the busiest. Where a workload has turns, its rates are sessions a second."
+        )
     if rules.headroom:
         sizing.append(f"The fleet is sized for {rules.headroom:.0%} more traffic than the scenario has.")
     if any(model.stretch for model in plan.sizes.values()):
@@ -191,7 +221,7 @@ def method(plan: Plan) -> list[str]:
     if plan.what_if:
         sizing.append("The what-if fleets are sized in the same way, but not simulated again.")
     source = [
-        f"Batch times come from {plan.profile}.",
+        f"{'Step' if plan.tokens else 'Batch'} times come from {plan.profile}.",
         "The predictions come from simulating the finished plan with new random seeds.",
     ]
     if not plan.live_runs:

@@ -2,22 +2,24 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
 from migload.common.wording import duration, money, number, percent
-from migload.planning.plan import Plan, PlannedChain, PlannedGpu
+from migload.planning.plan import LiveResult, Plan, PlannedChain, PlannedGpu, Prediction
 from migload.planning.report import sentences
 from migload.profiles.rows import CPU
 from migload.report.blocks import Cell, Facts, Grid, verdict_cell
-from migload.scenario.slo import CHAIN_METRICS, METRICS
+from migload.scenario.slo import CHAIN_METRICS, METRICS, TOKEN_METRICS
 
 _FIGURES = attrgetter("slice", "max_batch", "instances", "batch_ms", "rate", "capacity_rps")
 _CHANGES = {"traffic": "{:.0%} more traffic", "slo": "SLOs {:.0%} looser", "speed": "Slices {:.0%} slower"}
 
 
 def contents(gpu: PlannedGpu) -> str:
-    names = [f"{entry.slice} {entry.group}" for entry in gpu.slices]
+    limits = (f" (max_batch {s.max_batch})" * bool(s.max_batch and not s.instances) for s in gpu.slices)
+    names = [f"{entry.slice} {entry.group}{limit}" for entry, limit in zip(gpu.slices, limits, strict=True)]
     return ", ".join(names if gpu.type != CPU else (f"{n} x {name}" for name, n in Counter(names).items()))
 
 
@@ -78,6 +80,39 @@ def workloads(plan: Plan) -> Grid:
     return Grid([sentences.marked(plan, "Workload"), *header], rows)
 
 
+def streams(plan: Plan) -> Grid:
+    return Grid.of(
+        {sentences.marked(plan, "Tokens"): name} | token_times(result, ("p50", "p99"))
+        for name, result in plan.predicted.items()
+        if result.ttft_ms
+    ).without_empty_columns()
+
+
+def token_times(result: Prediction | LiveResult, levels: Sequence[str]) -> dict[str, Cell]:
+    return {
+        f"{label}\n{level.upper()}, ms": number(getattr(times, level)) if times else ""
+        for label, times in (
+            ("First token", result.ttft_ms),
+            ("Per token", result.tpot_ms),
+            ("Gap", result.gap_ms),
+        )
+        for level in levels
+    }
+
+
+def token_costs(plan: Plan) -> Grid:
+    return Grid.of(
+        {
+            sentences.marked(plan, "Model"): name,
+            "Prompt\ntokens/s": number(own.prompt_tokens_per_s),
+            "Output\ntokens/s": number(own.output_tokens_per_s) if own.output_tokens_per_s else "",
+            "Joules for a\nmillion tokens": number(own.j_per_million) if own.j_per_million else "",
+            "Cost of a\nmillion tokens": _cost(own.cost_per_million),
+        }
+        for name, own in plan.tokens.items()
+    ).without_empty_columns()
+
+
 def chains(plan: Plan) -> Grid:
     def budget(chain: PlannedChain, step: str) -> str:
         beside = f" at P{chain.percentiles[step]:.5g}" if step in chain.percentiles else ""
@@ -105,7 +140,7 @@ def chains(plan: Plan) -> Grid:
 
 def ranges(plan: Plan) -> Grid:
     by_row = {name: result.latency_range_ms for name, result in plan.predicted.items()}
-    for (name, result), metric in itertools.product(plan.predicted.items(), CHAIN_METRICS):
+    for (name, result), metric in itertools.product(plan.predicted.items(), (*TOKEN_METRICS, *CHAIN_METRICS)):
         by_row[f"{name}, {METRICS[metric].label}"] = getattr(result, f"{metric}_range_ms")
     rows = [
         [name, *(" to ".join(map(number, own.get(level, ()))) for level in ("p50", "p99"))]

@@ -16,7 +16,14 @@ from migload.planning.packing.milp import Machine, SliceOption
 from migload.planning.packing.packer import Packer
 from migload.planning.plan import NoPlan, Rules
 from migload.planning.problem import Problem
-from migload.planning.sizing.offers import Offer, by_latency_share, by_simulation, limits_of, offers_on
+from migload.planning.sizing.offers import (
+    Offer,
+    by_latency_share,
+    by_simulation,
+    limits_of,
+    offers_on,
+    why_none,
+)
 from migload.profiles.curves import Hardware, Site
 from migload.simulation.luck import SLOW_END
 
@@ -32,6 +39,8 @@ class Candidates:
         self.problem, self.pools, self._rough = problem, pools, rough
         self.deratings = {workload.name: 1.0 for pool in pools for workload in pool.workloads}
         """By workload: what its slices' capacities were multiplied by, after misses in the whole fleet."""
+        self.unfit: list[list[Offer]] = []
+        """The settings of each pool on each slice that cannot serve it."""
         sites = [_sites(problem, pool.model) for pool in pools]
         # Once it has freed a block this large, glibc keeps the samples' memory, which halves a search's time.
         np.empty(_KEPT_BYTES, np.uint8)
@@ -52,6 +61,9 @@ class Candidates:
             by_latency_share(own, share * tightest_s) if share else by_simulation(own, rough=self._rough)
             for own in tried
         ]
+        self.unfit += [own for own, offer in zip(tried, best, strict=True) if own and not offer]
+        if not any(best) and pool.workloads[0].api:
+            raise _no_tokens(pool, max(tried, key=lambda own: slice_size(own[0].site.slice) or 7))
         if not any(best):
             raise _impossible(pool, tightest_s, [offer for own in tried for offer in own], rules)
         return list(filter(None, best))
@@ -132,6 +144,13 @@ def _sites(problem: Problem, model: str) -> list[Site]:
                     "Profile on a GPU that reports its power, or minimise gpus or cost."
                 )
     return sites
+
+
+def _no_tokens(pool: Pool, largest: list[Offer]) -> NoPlan:
+    return NoPlan(
+        f"No slice serves '{pool.name}' within its SLO. The largest is {largest[0].site.slice}. "
+        f"{why_none(largest)} A looser SLO, shorter requests or a faster slice would give a plan."
+    )
 
 
 def _impossible(pool: Pool, tightest_s: float, offers: list[Offer], rules: Rules) -> BadInput | NoPlan:

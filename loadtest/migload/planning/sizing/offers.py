@@ -7,31 +7,22 @@ from functools import cached_property
 
 import numpy as np
 
+from migload.common.wording import percent
 from migload.planning.demand.pool import Pool
-from migload.planning.demand.stretch import Stretch
 from migload.planning.problem import Problem
+from migload.planning.sizing.trial import StretchTrial, with_margin
 from migload.profiles.curves import Site
-from migload.results.verdict import attainment
+from migload.readers.traffic.recording import clock
 from migload.scenario.slo import LATENCY, Bound, Slo
-from migload.simulation.cohort import SimulatedFlow
 from migload.simulation.kinds import server_model
 from migload.simulation.luck import SLOW_END, Luck
-from migload.simulation.play import SimulatedFleet
-from migload.simulation.seam import Setting, SimulatedServer
+from migload.simulation.seam import Setting
 
 # Settings are compared on a short sample, and the winner's capacity comes from a long one.
 _SCREEN_REQUESTS = 60_000
 _FINAL_REQUESTS = 500_000
-# No sample is long enough to judge a queue that is nearer to saturation.
-_MOST_LOAD = 0.99
 # A later setting takes more of its slice, so it must add this much capacity.
 _WORTHWHILE = 1.003
-# As shares of a rate: how well it is searched for, and how far a secant is trusted.
-_PRECISION = 0.001
-_NEAR = 0.02
-_MOST_SECANTS = 8
-# The records' clock ends a few times later.
-_LONGEST_SAMPLE_S = 2e9
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +35,8 @@ class Offer:
     """The setting's ceiling, until `by_simulation` replaces it with the rate within the bounds."""
     rough_rps: float | None = None
     """The rate within the bounds, by the short sample."""
+    deciding: int = 0
+    """Which of its pool's stretches it can take the smallest share of."""
 
     @property
     def site(self) -> Site:
@@ -61,65 +54,32 @@ class Offer:
     def limits(self) -> list[list[Bound]]:
         return limits_of(self.pool, self.setting.model.scenario.timeout)
 
-    def excess(self, rate: float, stretches: Sequence[Stretch], count: int) -> float:
-        """The logarithm of its misses over those allowed, so it keeps its margins at 0 and under.
+    @property
+    def refusal(self) -> str | None:
+        """Why too many requests of the whole traffic would fail on it, which its stretches need not show."""
+        for workload, bounds in zip(self.pool.workloads, self.limits, strict=True):
+            share, why = self.setting.refusals.get(workload.name, (0, None))
+            if any(1 - share < with_margin(bound).target for bound in bounds):
+                return why
+        return None
 
-        It gets `rate` of the first stretch, and the same share of the others.
+    def trial(self, at: int) -> StretchTrial:
+        return StretchTrial(self.slow, self.pool.stretches[at], self.limits)
+
+    def sized(self, count: int, like: "Offer | None", guess: float, low: float = 0) -> "Offer | None":
+        """With its highest rate from `low` on: that of the first stretch, and the same share of the others.
+
+        The stretch that decided for `like` goes first, so the others mostly take one try.
         """
-        names, worst = [workload.name for workload in self.pool.workloads], -math.inf
-        for stretch in stretches:
-            schedules = stretch.sample(rate * (stretch.rate / stretches[0].rate), count)
-            played = self._fleet.play(dict(zip(names, schedules, strict=True)), 0, Luck())
-            for records, bounds in zip(played.own, self.limits, strict=True):
-                for bound in map(with_margin, bounds):
-                    misses, allowed = count * (1 - attainment(records, bound)), count * (1 - bound.target)
-                    worst = max(worst, math.log((misses + 1) / (allowed + 1)))
-            if worst > 0:
-                break
-        return worst
-
-    def highest_rate(self, stretches: Sequence[Stretch], count: int, guess: float, low: float = 0) -> float:
-        """0 if it holds none from `low` on. A queue's tail is exponential, so a few secants find it."""
-        top = _MOST_LOAD * self.slow.ceiling_rps(stretches[0].rates)
-        rate, high, held, tried = (
-            min(guess, top),
-            top * (1 + _PRECISION / 2),
-            0.0,
-            list[tuple[float, float]](),
-        )
-        while high - low > _PRECISION * high and high > max(_PRECISION * top, count / _LONGEST_SAMPLE_S):
-            if (excess := self.excess(rate, stretches, count)) > 0:
-                high = rate
-            else:
-                low = held = rate
-            aim = math.nan if tried else rate * (1 - math.copysign(_NEAR / 2, excess or -1))
-            if (
-                0 < len(tried) < _MOST_SECANTS
-                and (slope := (excess - tried[-1][1]) / (rate - tried[-1][0])) > 0
-            ):
-                aim = rate - excess / slope
-                if held <= aim <= held * (1 + _PRECISION) and abs(rate - tried[-1][0]) < _NEAR * rate:
-                    break
-            tried.append((rate, excess))
-            aim = min(aim * (1 - _PRECISION / 2), top)
-            rate = aim if low < aim < high else (low + high) / 2
-        return held
-
-    def deciding_stretch(self, stretches: Sequence[Stretch]) -> Stretch:
-        """The one of which this slice can take the smallest share."""
-
-        def share(part: Stretch) -> float:
-            return self.highest_rate([part], _SCREEN_REQUESTS, self.capacity_rps) / part.rate
-
-        return min(stretches, key=share) if stretches[1:] else stretches[0]
-
-    @cached_property
-    def _fleet(self) -> SimulatedFleet:
-        """Each step of a chain gets the first step's arrivals. No capacity comes from cancelled requests."""
-        flows = [SimulatedFlow(workload, [0]) for workload in self.pool.workloads]
-        return SimulatedFleet(
-            flows, [SimulatedServer(self.slow)], self.setting.model.scenario.timeout, cancels=False
-        )
+        deciding, high = like.deciding if like else 0, math.inf
+        for at in sorted(range(len(self.pool.stretches)), key=lambda at: at != deciding):
+            scale = self.pool.stretches[at].rate / self.pool.rate
+            if not (rps := self.trial(at).highest_rate(count, guess * scale, low * scale, high * scale)):
+                return None
+            if rps < high * scale:
+                guess = high = rps / scale
+                deciding = at
+        return replace(self, capacity_rps=high, deciding=deciding)
 
 
 def limits_of(pool: Pool, timeout_s: float) -> list[list[Bound]]:
@@ -138,7 +98,9 @@ def offers_on(problem: Problem, pool: Pool, site: Site) -> Iterator[Offer]:
     model = server_model(scenario, profile, site, pool.workloads)
     for setting in model.settings(loosest_s, rules.max_instances, margin=not rules.latency_share):
         slow = setting.under(Luck(SLOW_END))
-        yield Offer(pool, setting, slow, slow.ceiling_rps(pool.stretches[0].rates))
+        yield Offer(
+            pool, setting, slow, pool.stretches[0].served_by(slow).ceiling_rps(pool.stretches[0].rates)
+        )
 
 
 def by_latency_share(offers: Sequence[Offer], within_s: float) -> Offer | None:
@@ -149,23 +111,32 @@ def by_latency_share(offers: Sequence[Offer], within_s: float) -> Offer | None:
 
 def by_simulation(offers: Sequence[Offer], *, rough: bool = False) -> Offer | None:
     """The setting that holds the highest rate with a margin on its bounds. `rough` stops at the screen."""
-    best, best_rps, most_rps = None, 0.0, 0.0
-    for offer in sorted(offers, key=lambda offer: -offer.capacity_rps):
-        later = best and offers.index(offer) > offers.index(best)
-        to_beat = best_rps * _WORTHWHILE if later else most_rps / _WORTHWHILE
-        if _MOST_LOAD * offer.capacity_rps < to_beat:
+    best, place, most_rps = None, 0, 0.0
+    for at, offer in sorted(enumerate(offers), key=lambda pair: -pair[1].capacity_rps):
+        to_beat = best.capacity_rps * _WORTHWHILE if best and at > place else most_rps / _WORTHWHILE
+        if offer.setting.most_load * offer.capacity_rps <= to_beat or offer.refusal:
             continue
-        if rps := offer.highest_rate(offer.pool.stretches, _SCREEN_REQUESTS, to_beat or math.inf, to_beat):
-            best, best_rps, most_rps = offer, rps, max(rps, most_rps)
+        if better := offer.sized(_SCREEN_REQUESTS, best, to_beat or math.inf, to_beat):
+            best, place, most_rps = better, at, max(better.capacity_rps, most_rps)
     if best is None or rough:
-        return best and replace(best, capacity_rps=best_rps)
+        return best
     rarest = min(1 - bound.target for own in best.limits for bound in own)
     count = int(np.clip(500 / max(rarest, 1e-9), _FINAL_REQUESTS, 8 * _FINAL_REQUESTS))
-    rps = best.highest_rate(best.pool.stretches, count, best_rps)
-    return replace(best, capacity_rps=rps, rough_rps=best_rps) if rps else None
+    final = best.sized(count, best, best.capacity_rps)
+    return final and replace(final, rough_rps=best.capacity_rps)
 
 
-def with_margin(bound: Bound) -> Bound:
-    """It allows a quarter of a tail's misses, and up to nine tenths of a median's."""
-    misses = 1 - bound.target
-    return bound._replace(percentile=100 * (1 - misses * min(0.9, 0.25 + 1.3 * misses)))
+def why_none(offers: Sequence[Offer]) -> str:
+    """Why none of a slice's settings serves its pool."""
+    if not (usable := [offer for offer in offers if not offer.refusal]):
+        return str(offers[-1].refusal)
+    fastest = min(usable, key=lambda offer: offer.slow.unloaded_s)
+    for at in range(len(fastest.pool.stretches)):
+        if miss := (trial := fastest.trial(at)).lone_miss(_SCREEN_REQUESTS):
+            when = "" if trial.stretch.start_s is None else f" at {clock(trial.stretch.start_s)} of the trace"
+            needed = percent(with_margin(miss.bound).target)
+            return (
+                f"Even alone on it, {percent(miss.share, 1)} of the requests of '{miss.workload}'{when} keep "
+                f"to {miss.bound} at the slow end, and a plan needs {needed}."
+            )
+    return "It keeps to the SLO only with hardly any traffic."

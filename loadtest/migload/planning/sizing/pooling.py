@@ -66,6 +66,8 @@ def _pools(split: _Split) -> list[Pool]:
 
 
 def _lengths(workload: Workload) -> Hashable:
+    if workload.api:
+        return workload.api, workload.prompt_tokens, workload.data
     return frozenset(lengths_of(workload))
 
 

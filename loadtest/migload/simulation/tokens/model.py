@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from migload.common.errors import BadInput
 from migload.common.wording import listing, percent
-from migload.load.inputs.asks import Asks
+from migload.load.inputs.asks import Asks, asks_of
 from migload.profiles.requests import SeenRequests
 from migload.profiles.rows import ProfileRow
 from migload.results.folder import Run
@@ -31,6 +31,8 @@ from migload.simulation.tokens.traffic import columns_of, recorded, token_reques
 _REACH = 2
 # A ceiling comes from this many requests, which keeps any batch full for nearly all of the time.
 _SATURATING = 20_000
+# Nearer to its ceiling, real servers were much slower than any fit of their lighter loads.
+_MOST_LOAD = 0.9
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -104,7 +106,9 @@ class TokenServer(ServerModel):
     @cached_property
     def traffic(self) -> dict[int, Asks]:
         """By the workload's place in the scenario."""
-        traffic = {self._place(workload): Asks(workload, self.scenario.seed) for workload in self.workloads}
+        traffic = {
+            self._place(workload): asks_of(workload, self.scenario.seed) for workload in self.workloads
+        }
         for asks in (asks for asks in traffic.values() if asks.images.any()):
             raise BadInput(
                 f"'{asks.workload.name}' sends images, and a profile does not show what those cost. Measure "
@@ -221,15 +225,28 @@ class TokenServer(ServerModel):
 
     def _setting(self, row: ProfileRow, max_batch: int, *, margin: bool) -> TokenSetting:
         limits = EngineLimits.of(row)._replace(max_batch=max_batch)
+        refusals = dict(self._refusals(limits))
         return TokenSetting(
             model=self,
             rows=[row],
             doubt=Doubt.of([row], assume=margin).widened(row.fit_error or 0),
             keys={"max_batch": max_batch} if self._adjustable else {},
-            warnings=list(self._warnings(row, limits)),
+            warnings=[*self._warnings(row, limits), *(why for _, why in refusals.values())],
+            most_load=_MOST_LOAD,
+            refusals=refusals,
             power=row if row.power_w and row.idle_w else None,
             replica=Replica(limits, StepTimes.of(row)),
         )
+
+    def _refusals(self, limits: EngineLimits) -> Iterator[tuple[str, tuple[float, str]]]:
+        for asks in self.traffic.values():
+            name, prompts = asks.workload.name, (asks.history + asks.new_tokens) / asks.workload.batch
+            if share := float(np.mean(prompts + asks.outputs > limits.longest)):
+                why = (
+                    f"{percent(share, 1)} of the requests of '{name}' have more than the {limits.longest:,} "
+                    f"tokens that {self.site} has room for, and fail. Give it more context, or shorten them."
+                )
+                yield name, (share, why)
 
     def _warnings(self, row: ProfileRow, limits: EngineLimits) -> Iterator[str]:
         if limits.max_batch > row.batch:
@@ -244,11 +261,6 @@ class TokenServer(ServerModel):
             yield from asks.warnings
             if asks.data:
                 yield f"The prompts of '{name}' are counted at four bytes a token, which is a guess."
-            if share := float(np.mean(prompts + asks.outputs > limits.longest)):
-                yield (
-                    f"{percent(share, 1)} of the requests of '{name}' have more than the {limits.longest:,} "
-                    f"tokens that {self.site} has room for, and fail. Give it more context, or shorten them."
-                )
             if (seen := row.seen_prompt_tokens) and (longest := np.quantile(prompts, 0.99)) > _REACH * seen:
                 yield (
                     f"'{name}' has prompts of {longest:,.0f} tokens, and the profile saw none over {seen:,}. "

@@ -123,8 +123,12 @@ def _check_files(peak: Scenario, folder: Path, *, emulated: bool) -> None:
         if not _is_there(file):
             raise BadInput(f"The plan's traffic needs {file}, which is not there. {way_on}.")
     repository = peak.model_repository
-    exportable = _is_there(repository.parent) and all(name in peak.models for name in peak.model_names)
-    if not (emulated or exportable or _is_there(repository)):
+    for name, server in peak.own_servers.items():
+        if name in peak.model_names and not server.image and not _is_there(server.folder):
+            raise BadInput(f"The server of '{name}' ran in {server.folder}, which is not there. {way_on}.")
+    on_triton = [name for name in peak.model_names if name not in peak.own_servers]
+    exportable = _is_there(repository.parent) and all(name in peak.models for name in on_triton)
+    if on_triton and not (emulated or exportable or _is_there(repository)):
         raise BadInput(
             f"The plan's models were in {repository}, which is not there. {way_on}. "
             f"Or rehearse with no models: --emulate {folder / PROFILE_FILE}"

@@ -5,6 +5,7 @@ from pathlib import Path
 from migload.common.wording import listing, number, percent, plural
 from migload.planning.plan import Plan, read_plan
 from migload.planning.report.page import print_plan, write_plan_report
+from migload.planning.report.tables import token_times
 from migload.report.blocks import Grid, verdict_cell
 from migload.studies.confirm.document import Confirmation
 from migload.studies.kinds import StudyKind
@@ -44,6 +45,7 @@ def _grid(plan: Plan) -> Grid:
             "Rate\n/s": number(result.offered_rps),
             "P50\nms": number(result.latency_ms.p50),
             "P99\nms": number(result.latency_ms.p99),
+            **token_times(result, ["p99"]),
             "End to end\nP99, ms": number(result.end_to_end_ms.p99) if result.end_to_end_ms else "",
             "End to end,\nfirst token\nP99, ms": number(first.p99) if first else "",
             "Within\nbound": percent(result.attainment),
