@@ -1,4 +1,5 @@
 """What does it cost to plan from a week of one-minute rates, and is the fleet that of its peak?
+And from a week's log of chat requests, with their lengths?
 
     python benchmarks/week.py
 
@@ -13,21 +14,30 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 from measuring import BIN, Table
+from pyarrow import csv
 
 from migload.common.yaml_files import dump_yaml
 from migload.planning.plan import read_plan
+from migload.profiles.rows import ProfileRow, write_profile
 
 PROFILE = Path(__file__).resolve().parents[1] / "examples" / "made-up-profile.csv"
 PEAK_RPS = 20_000
+MONDAY = np.datetime64("2025-03-03T00:00:00")
+CHAT = {"command": ["vllm", "{port}", "--max-num-seqs", "{max_batch}"], "max_batch": 64}
+
+
+def wave(minutes):
+    """A daily one, with quiet weekends."""
+    return (1.3 - np.cos(2 * np.pi * minutes / 1440)) * np.where(minutes // 1440 % 7 < 5, 1, 0.6)
 
 
 def write_export(path, weeks):
-    """A daily wave with quiet weekends and noise, as Grafana exports it."""
+    """With noise, as Grafana exports it."""
     minutes = np.arange(weeks * 7 * 1440)
-    wave = (1.3 - np.cos(2 * np.pi * minutes / 1440)) * np.where(minutes // 1440 % 7 < 5, 1, 0.6)
-    rates = wave * np.random.default_rng(1).lognormal(0, 0.05, len(minutes))
-    dates = np.char.replace((np.datetime64("2025-03-03T00:00:00") + 60 * minutes).astype(str), "T", " ")
+    rates = wave(minutes) * np.random.default_rng(1).lognormal(0, 0.05, len(minutes))
+    dates = np.char.replace((MONDAY + 60 * minutes).astype(str), "T", " ")
     rows = (
         f"{date},{rate:.0f} req/s\n" for date, rate in zip(dates, rates * PEAK_RPS / rates.max(), strict=True)
     )
@@ -35,14 +45,53 @@ def write_export(path, weeks):
     return {"arrivals": {"trace": {"file": str(path)}}}
 
 
-def plan(folder, load):
+def write_log(path, mean_rps):
+    """The same wave as a log in the form of Azure's, with prompts that are longest in the evening."""
+    rng, seconds = np.random.default_rng(2), np.arange(7 * 86_400)
+    rates = wave(seconds // 60)
+    at_s = np.repeat(seconds, rng.poisson(mean_rps * rates / rates.mean()))
+    at_us = np.sort(at_s * 1_000_000 + rng.integers(1_000_000, size=len(at_s)))
+    prompts = rng.lognormal(6.7 - 0.2 * np.sin(2 * np.pi * at_s / 86_400), 0.7).clip(1, 8000)
+    columns = {
+        "TIMESTAMP": MONDAY + at_us.astype("m8[us]"),
+        "ContextTokens": prompts.astype(int),
+        "GeneratedTokens": rng.lognormal(5, 0.7, len(at_s)).clip(1, 1000).astype(int),
+    }
+    csv.write_csv(pa.table(columns), path)
+    return {"model": "chat", "arrivals": {"trace": str(path)}, "slo": "ttft.p99=2s,tpot.p99=80ms"}
+
+
+def write_chat_profile(path):
+    """Made up, for a model of some 3 billion parameters."""
+    point = {"model": "chat", "gpu_type": "a100-80gb", "origin": "made-up", "drift": 0.02, "fit_error": 0.03}
+    point |= {"engine": "vllm", "max_batch_tokens": 512, "transit_ms": 5, "idle_w": 60}
+    rows = (
+        ProfileRow(
+            **point,
+            slice=f"{compute}g",
+            batch=batch,
+            kv_tokens=90_000 * memory - 60_000,
+            step_ms=30 / memory,
+            prefill_ms=0.17 / compute,
+            context_ms=0.0005 / memory,
+            power_w=60 + 40 * compute,
+        )
+        for compute, memory in {1: 1, 2: 2, 3: 4, 4: 4, 7: 8}.items()
+        for batch in (16, 32, 64)
+    )
+    write_profile(path, rows)
+    return path
+
+
+def plan(folder, load, profile=PROFILE):
     """The plan, its seconds and its peak memory in MB."""
     folder = Path(tempfile.mkdtemp(dir=folder))
+    models = {"models": {"chat": CHAT}} if profile != PROFILE else {}
     (folder / "in.yaml").write_text(
-        dump_yaml({"workloads": [{"model": "bert", "slo": {"p99": "100ms"}} | load]})
+        dump_yaml(models | {"workloads": [{"model": "bert", "slo": {"p99": "100ms"}} | load]})
     )
     started = time.monotonic()
-    command = [BIN / "migload", "plan", folder / "in.yaml", "--profile", PROFILE, "--out", folder / "plan"]
+    command = [BIN / "migload", "plan", folder / "in.yaml", "--profile", profile, "--out", folder / "plan"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         usage = os.wait4(process.pid, 0)[2]
     took_s = time.monotonic() - started
@@ -60,6 +109,10 @@ def main():
         steady, steady_s, steady_mb = plan(folder, {"rate": PEAK_RPS})
         week, week_s, week_mb = plan(folder, write_export(Path(folder, "week.csv"), 1))
         ten, ten_s, ten_mb = plan(folder, write_export(Path(folder, "ten.csv"), 10))
+        tokens = write_chat_profile(Path(folder, "chat.csv"))
+        plan(folder, {"model": "chat", "rate": 1}, tokens)
+        chat = plan(folder, write_log(Path(folder, "log.csv"), 1), tokens)
+        more = plan(folder, write_log(Path(folder, "more.csv"), 10), tokens)
     table = Table("Traffic", "GPUs", "Time", "Memory", "Target")
     for name, result, took_s, memory_mb, target, met in (
         ("Steady 20,000/s", steady, steady_s, steady_mb, "", True),
@@ -70,6 +123,12 @@ def main():
         table.row(
             name, str(result.gpu_count), f"{took_s:.1f} s", f"{memory_mb:.0f} MB", target, met=met and sized
         )
+    for name, (result, took_s, memory_mb), target, met in (
+        ("A week of chat, 1/s", chat, "under 60 s and 1 GB", chat[1] < 60 and chat[2] < 1000),
+        ("The same, 10/s", more, "10 times that", max(more[1] / chat[1], more[2] / chat[2]) <= 10),
+    ):
+        cells = (str(result.gpu_count), f"{took_s:.1f} s", f"{memory_mb:.0f} MB", target)
+        table.row(name, *cells, met=met and result.fits)
     table.close()
 
 

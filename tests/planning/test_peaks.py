@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 from migload import plan
-from migload.load.schedules.schedule import mean_rate
+from migload.load.schedules.schedule import mean_rate, on_its_own
 from migload.planning.demand.peaks import busiest_stretches
 from migload.planning.folder import planned_content
 from migload.profiles.curves import Profile
 from migload.profiles.rows import write_profile
-from migload.scenario.chains import on_its_own
 from migload.scenario.files import build_scenario
 from migload.simulation.simulate import simulate
 from support.brute_force import row

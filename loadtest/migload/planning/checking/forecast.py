@@ -7,7 +7,7 @@ from migload.planning.checking.blame import blamed_steps
 from migload.planning.demand.peaks import busiest_stretches
 from migload.planning.demand.pool import Pool
 from migload.planning.demand.stretch import Stretch
-from migload.planning.demand.tokens import effort, filling_s
+from migload.planning.demand.tokens import effort, filling_s, mean_turns
 from migload.planning.plan import PlannedChain, Prediction
 from migload.planning.sizing.offers import Offer
 from migload.results.chains import WorkloadRecords
@@ -56,7 +56,7 @@ class Forecaster:
         self._workloads = [workload for workload in scenario.workloads if workload.name in self._pool_of]
         self._stretches = busiest_stretches(scenario, self._workloads) if pools[1:] else pools[0].stretches
         self._seed = scenario.seed + _FRESH_SEEDS
-        self._effort = effort(self._workloads, scenario.seed)
+        self._effort = effort(self._workloads) * mean_turns(self._workloads, scenario.seed)
         self._known: dict[tuple[Stretch, float, tuple[Offer, ...]], Forecast] = {}
         self.chained = any(workload.after for workload in self._workloads)
 

@@ -20,9 +20,13 @@ def by_row(workload: Workload, seed: int) -> bool:
     return bool(workload.api) and asks_of(workload, seed).by_row
 
 
-def effort(workloads: Sequence[Workload], seed: int) -> float:
-    """What one of their arrivals costs to simulate, in requests to Triton. Samples are that much shorter."""
-    return max(TOKEN_EFFORT * asks_of(w, seed).mean_turns if w.api else 1 for w in workloads)
+def effort(workloads: Sequence[Workload]) -> int:
+    """What one of their requests costs to simulate, in requests to Triton. Samples are that much shorter."""
+    return TOKEN_EFFORT if any(workload.api for workload in workloads) else 1
+
+
+def mean_turns(workloads: Sequence[Workload], seed: int) -> float:
+    return max(asks_of(workload, seed).mean_turns if workload.turns else 1 for workload in workloads)
 
 
 def filling_s(setting: Setting) -> float:

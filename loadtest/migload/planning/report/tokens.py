@@ -25,7 +25,7 @@ MILLION = 1e6
 
 # A server that batches is busy long before it is full, so quiet and busy minutes are played apart.
 _LEVELS = 5
-_REQUESTS = 60_000
+_REQUESTS = 12_000
 _MOST_MINUTES = 1_000_000
 
 

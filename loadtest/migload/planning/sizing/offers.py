@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
-
 from migload.common.wording import percent
 from migload.planning.demand.pool import Pool
+from migload.planning.demand.tokens import effort
 from migload.planning.problem import Problem
 from migload.planning.sizing.trial import StretchTrial, with_margin
 from migload.profiles.curves import Site
@@ -21,6 +20,10 @@ from migload.simulation.seam import Setting
 # Settings are compared on a short sample, and the winner's capacity comes from a long one.
 _SCREEN_REQUESTS = 60_000
 _FINAL_REQUESTS = 500_000
+# That one grows for a rare percentile, by the misses that it allows.
+_ENOUGH_MISSES, _FEWEST_MISSES = 1000, 125
+# A stretch that holds at this multiple of a rate in the short sample needs no long one.
+_CLEARLY = 1.1
 # A later setting takes more of its slice, so it must add this much capacity.
 _WORTHWHILE = 1.003
 
@@ -63,6 +66,10 @@ class Offer:
                 return why
         return None
 
+    @property
+    def screen(self) -> int:
+        return _SCREEN_REQUESTS // effort(self.pool.workloads)
+
     def trial(self, at: int) -> StretchTrial:
         return StretchTrial(self.slow, self.pool.stretches[at], self.limits)
 
@@ -73,8 +80,10 @@ class Offer:
         """
         deciding, high = like.deciding if like else 0, math.inf
         for at in sorted(range(len(self.pool.stretches)), key=lambda at: at != deciding):
-            scale = self.pool.stretches[at].rate / self.pool.rate
-            if not (rps := self.trial(at).highest_rate(count, guess * scale, low * scale, high * scale)):
+            trial, scale = self.trial(at), self.pool.stretches[at].rate / self.pool.rate
+            if count > self.screen and trial.holds(_CLEARLY * high * scale, self.screen):
+                continue
+            if not (rps := trial.highest_rate(count, guess * scale, low * scale, high * scale)):
                 return None
             if rps < high * scale:
                 guess = high = rps / scale
@@ -116,13 +125,14 @@ def by_simulation(offers: Sequence[Offer], *, rough: bool = False) -> Offer | No
         to_beat = best.capacity_rps * _WORTHWHILE if best and at > place else most_rps / _WORTHWHILE
         if offer.setting.most_load * offer.capacity_rps <= to_beat or offer.refusal:
             continue
-        if better := offer.sized(_SCREEN_REQUESTS, best, to_beat or math.inf, to_beat):
+        if better := offer.sized(offer.screen, best, to_beat or math.inf, to_beat):
             best, place, most_rps = better, at, max(better.capacity_rps, most_rps)
     if best is None or rough:
         return best
-    rarest = min(1 - bound.target for own in best.limits for bound in own)
-    count = int(np.clip(500 / max(rarest, 1e-9), _FINAL_REQUESTS, 8 * _FINAL_REQUESTS))
-    final = best.sized(count, best, best.capacity_rps)
+    rarest = max(1e-9, min(1 - with_margin(bound).target for own in best.limits for bound in own))
+    least = _FINAL_REQUESTS // effort(best.pool.workloads)
+    count = max(least, min(_ENOUGH_MISSES / rarest, _FINAL_REQUESTS), _FEWEST_MISSES / rarest)
+    final = best.sized(round(min(count, 8 * _FINAL_REQUESTS)), best, best.capacity_rps)
     return final and replace(final, rough_rps=best.capacity_rps)
 
 
@@ -132,7 +142,7 @@ def why_none(offers: Sequence[Offer]) -> str:
         return str(offers[-1].refusal)
     fastest = min(usable, key=lambda offer: offer.slow.unloaded_s)
     for at in range(len(fastest.pool.stretches)):
-        if miss := (trial := fastest.trial(at)).lone_miss(_SCREEN_REQUESTS):
+        if miss := (trial := fastest.trial(at)).lone_miss(fastest.screen):
             when = "" if trial.stretch.start_s is None else f" at {clock(trial.stretch.start_s)} of the trace"
             needed = percent(with_margin(miss.bound).target)
             return (

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from migload.planning.demand.stretch import Stretch
-from migload.planning.demand.tokens import effort, filling_s
+from migload.planning.demand.tokens import filling_s, mean_turns
 from migload.results.verdict import attainment
 from migload.scenario.slo import Bound
 from migload.simulation.cohort import SimulatedFlow
@@ -46,7 +46,7 @@ class StretchTrial:
         top = min(high, self._setting.most_load * self.ceiling_rps)
         rate, high, held = min(guess, top), top * (1 + _PRECISION / 2), 0.0
         tried: list[tuple[float, float]] = []
-        while high - low > _PRECISION * high and high > self._least_rps(count):
+        while low <= top and high > self._least_rps(count) and (high - low > _PRECISION * high or not tried):
             if (excess := self._excess(rate, count)) > 0:
                 high = rate
             else:
@@ -62,15 +62,18 @@ class StretchTrial:
             rate = aim if low < aim < high else (low + high) / 2
         return held
 
+    def holds(self, rate: float, count: int) -> bool:
+        return rate <= self._setting.most_load * self.ceiling_rps and self._excess(rate, count) <= 0
+
     def lone_miss(self, count: int) -> Attained | None:
         """A bound that it misses even with hardly any traffic."""
         seen = self._attained(self._least_rps(count), count)
         return next((own for own in seen if own.share < with_margin(own.bound).target), None)
 
     def play(self, rate: float, count: int) -> Played:
-        """`count` is in requests to Triton."""
+        """`count` is of requests, or more where the slice takes long to fill."""
         filled = 1 << math.ceil(_FILLINGS * self._filling_s * self.ceiling_rps).bit_length()
-        arrivals = max(filled, round(count / effort(self._workloads, self.stretch.seed)))
+        arrivals = max(filled, round(count / mean_turns(self._workloads, self.stretch.seed)))
         schedules = zip(self._workloads, self.stretch.sample(rate, arrivals), strict=True)
         return self._fleet.play({workload.name: own for workload, own in schedules}, 0, Luck())
 
