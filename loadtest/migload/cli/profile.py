@@ -56,7 +56,7 @@ def run(
     slices: Annotated[
         str, option("LIST", "Such as 1g,3g,7g or 1cpu,2cpu. Default: the layouts', or one of each size.")
     ] = "",
-    batch: Annotated[str, option("LIST", "Batch sizes. Default: 1,2,4,8,16,32.")] = "",
+    batch: Annotated[str, option("LIST", "Batch sizes (1,2,4,8,16,32), or values of max_batch.")] = "",
     length: Annotated[str, option("LIST", "Sequence lengths. Default: the workload's or model's.")] = "",
     instances: Annotated[str, option("LIST", "Copies of the model on the slice. Default: 1.")] = "",
     task: Annotated[str, option("LIST", "inference, training, or both. Default: inference.")] = "",
@@ -86,7 +86,7 @@ def run(
 
     sweep = ProfileSweep(
         slices=comma_list(slices),
-        batches=_numbers("--batch", batch) or ProfileSweep.batches,
+        batches=_numbers("--batch", batch),
         lengths=_numbers("--length", length),
         instances=_numbers("--instances", instances) or ProfileSweep.instances,
         tasks=_tasks(task) or ProfileSweep.tasks,
