@@ -51,7 +51,8 @@ def first_request(url, **keys):
         targets.probe(scenario)
         (flow,) = targets.job(scenario, 1).flows
     prompt_tokens, output_tokens, *texts = json.loads(flow.payloads[0])
-    sent = Prompter(PromptPlan.model_validate(flow.settings)).body(prompt_tokens, output_tokens, texts)
+    prompter = Prompter(PromptPlan.model_validate(flow.settings))
+    sent = prompter.dialect.body(prompter.prompt(prompt_tokens, texts), output_tokens)
     return json.loads(sent.partition(b"\r\n\r\n")[2])
 
 

@@ -151,3 +151,10 @@ def test_hash_ids_share_their_blocks_within_a_run_and_with_no_other(tokens, tmp_
         assert (measured.cached_tokens // 64).tolist() == [0, 2, 0, 1, 2]
         assert run.result.verdict == "met"
     assert "blocks of 64, so that 38% of their tokens" in next(run.inputs["plain"].prompts.lines())
+
+
+def test_images_count_towards_the_context(tokens, tmp_path):
+    (tmp_path / "a.png").write_bytes(b"\x89PNG")
+    (path := tmp_path / "asks.jsonl").write_text(json.dumps({"prompt": "Who?", "images": ["a.png"] * 80}))
+    with pytest.raises(BadInput, match=r"109 tokens with its images"):
+        drive(tokens.url, {"model": "small", "rate": 5, "data": str(path), "output_tokens": 20})

@@ -111,9 +111,9 @@ def prompt_pool(asks: Asks, model: ModelInfo, dialect: Dialect, counted: TokenSc
         )
     if 0 < len(plan.images) < _MANY_IMAGES:
         warnings.append(
-            f"'{workload.name}' sends its {plural(len(plan.images), 'image')} again and again. A server that "
-            "keeps encoded images, as vLLM does, will look quicker than on new ones. Give 'data' as many as "
-            "the run has requests, or turn that cache off."
+            f"'{workload.name}' has only {plural(len(plan.images), 'image')}. Once they repeat, a server "
+            "that keeps encoded images, as vLLM does, will look quicker than on new ones. Give 'data' as "
+            "many as the run has requests, or turn that cache off."
         )
     think_ns = np.rint(asks.think_s * NS_PER_S).astype(np.int64).tolist() if workload.turns else []
     sessions = SessionPlan(starts=asks.starts.tolist(), think_ns=think_ns) if workload.turns else None

@@ -79,11 +79,11 @@ class Prober:
         """How to send these requests. Those that would fail through our own doing are refused."""
         dialect = self._accepted(_TIMEOUT_S)
         scale = self._calibrate(dialect, int(np.median(asks.prompts)))
+        self._check_images(dialect, asks)
         self._check_context(dialect, asks)
         if not dialect.streams:
             return dialect, scale
         self._check_conversation(dialect, asks)
-        self._check_images(dialect, asks)
         self._check_shortest(dialect, int(asks.outputs.min()))
         if asks.turn.any():
             self._check_histories(dialect, asks, scale)
@@ -212,7 +212,13 @@ class Prober:
         if answer.fault and not answer.shed:
             raise BadInput(
                 f"{self._url} refused a message with images from the data of {self._name} "
-                f"({self._said(answer)}). Test a model that takes so many, or remove them."
+                f"({self._said(answer)}). Test a model that takes them, or remove them."
+            )
+        needed = answer.seen.get("prompt_tokens", 0) + int(asks.outputs.max())
+        if (context := self._model.context_tokens) and needed > context:
+            raise BadInput(
+                f"A message of {self._name} needs {needed:,} tokens with its images and its answer, and the "
+                f"server's context is {context:,}. Raise the context, or send fewer or smaller images."
             )
 
     def _check_histories(self, dialect: Dialect, asks: Asks, scale: TokenScale | None) -> None:
