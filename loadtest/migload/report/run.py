@@ -53,6 +53,7 @@ def print_run(run: Run) -> None:
         tables.workloads(summary, wide=False),
         tables.chains(summary),
         tables.streams(summary),
+        tables.predicted_ranges(summary),
         tables.tokens(summary),
         tables.sessions(summary),
         tables.server_metrics(summary),
@@ -171,6 +172,7 @@ def _add_latency(page: Page, run: Run) -> None:
         *(chart for name in names for chart in charts.end_to_end(run, name)),
         "The true percentiles lie in these ranges, with 95% confidence:" if intervals.rows else None,
         intervals,
+        tables.predicted_ranges(run.summary),
     )
 
 

@@ -106,12 +106,12 @@ class Cohort:
         sent = [self._sent(at, servers, schedule, seed, luck) for at, schedule in enumerate(arrivals)]
         sessions, end_s = [sessions_of(asked) for asked, _ in sent], 0.0
         arrivals = list(arrivals)
-        for at, (rows, schedule) in enumerate(zip(sessions, arrivals, strict=True)):
-            if rows is not None:
+        for at, (begun, schedule) in enumerate(zip(sessions, arrivals, strict=True)):
+            if begun is not None:
                 end_s = max(end_s, schedule.end_s or schedule.at_s.max(initial=0))
                 arrivals[at], sent[at] = (
-                    Schedule(schedule.at_s[rows]),
-                    (sent[at][0], picked(sent[at][1], rows)),
+                    Schedule(schedule.at_s[begun]),
+                    (sent[at][0], picked(sent[at][1], begun)),
                 )
         counts = [len(schedule.at_s) for schedule in arrivals]
         at_s = luck.clock.skipped(np.asarray(joined([schedule.at_s for schedule in arrivals], counts)))

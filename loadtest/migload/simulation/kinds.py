@@ -5,7 +5,6 @@ import pkgutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from migload.common.errors import BadInput
 from migload.profiles.curves import Profile, Site
 from migload.scenario.schema import Scenario
 from migload.scenario.workload import Workload
@@ -19,14 +18,7 @@ KINDS: list[type[ServerModel]] = [
 
 
 def kind_of(scenario: Scenario, workload: Workload) -> type[ServerModel]:
-    for kind in KINDS:
-        if kind.takes(scenario, workload):
-            return kind
-    what = "streams of tokens" if workload.streams_tokens else "other servers"
-    raise BadInput(
-        f"'{workload.name}' cannot be simulated: the simulator models Triton's batcher, and not {what}. "
-        "Measure its layouts with `migload compare --target-rate`."
-    )
+    return next(kind for kind in KINDS if kind.takes(scenario, workload))
 
 
 def server_model(

@@ -6,6 +6,7 @@ import pytest
 from migload.common.errors import BadInput
 from migload.profiles.curves import Profile
 from migload.profiles.rows import ProfileRow, read_profile, write_profile
+from migload.report.run import print_run, write_run_report
 from migload.results.folder import save_run
 from migload.run.options import RunOptions
 from migload.scenario.files import build_scenario
@@ -87,6 +88,58 @@ def test_the_slow_end_gains_nothing_from_batches_far_beyond_the_fit():
     setting = next(model_of(scenario(CHAT), row(prefill_ms=0, seen_batch=1)).settings(1, None, margin=True))
     assert setting.ceiling_rps([1]) == pytest.approx(8 / 0.11, rel=0.001)
     assert setting.under(Luck(SLOW_END)).ceiling_rps([1]) == pytest.approx(8 / 0.41, rel=0.001)
+
+
+@pytest.mark.parametrize(
+    ("columns", "slow_ms"),
+    [({"seen_step_tokens": 25}, 3 + 2 * 20), ({"seen_prompt_tokens": 10}, 3 + 20 * 49.5 / 20)],
+)
+def test_the_slow_end_grows_with_prompts_far_beyond_the_fit(columns, slow_ms):
+    chat = played(scenario(CHAT), row(fit_error=1e-6, **columns)).summary().workloads["chat"]
+    assert chat.ttft_range_ms["p50"] == pytest.approx((23, slow_ms), rel=0.001)
+
+
+def test_the_slow_end_has_no_more_cache_than_was_seen_where_its_size_is_unknown():
+    model = model_of(scenario(CHAT), row(kv_tokens=None, seen_context_tokens=250))
+    setting = next(model.settings(1, None, margin=True))
+    assert setting.under(Luck(SLOW_END)).ceiling_rps([1]) == pytest.approx(2 / 0.132, rel=0.02)
+
+
+def test_the_range_allows_for_texts_with_more_tokens_than_their_size_suggests(tmp_path):
+    (tmp_path / "texts.txt").write_text("word" * 120 + "\n")
+    texts = {"model": "chat", "rate": 2, "arrivals": "constant", "data": str(tmp_path / "texts.txt")}
+    given = scenario(texts | {"output_tokens": 2})
+    chat = played(given, row(fit_error=1e-6)).summary().workloads["chat"]
+    assert (chat.ttft_ms.p50, *chat.ttft_range_ms["p50"]) == pytest.approx((25, 21, 31), abs=0.2)
+
+
+def test_the_ranges_are_shown(tmp_path, capsys):
+    result = played(scenario(CHAT), row(fit_error=0.05))
+    write_run_report(run := save_run(tmp_path, result.manifest, result.records))
+    print_run(run)
+    for text in (capsys.readouterr().out, (tmp_path / "summary.md").read_text()):
+        assert "95% of live runs" in text and "20.9 to 25.4" in text
+
+
+def test_the_slow_end_grows_with_contexts_far_beyond_the_fit():
+    chat = played(scenario(CHAT), row(seen_context_tokens=25, fit_error=1e-6)).summary().workloads["chat"]
+    assert chat.tpot_ms.p50 == pytest.approx(10.1, rel=0.001)
+    assert chat.tpot_range_ms["p50"] == pytest.approx((10.1, 10.1 * 101 / 50), rel=0.001)
+
+
+@pytest.mark.parametrize(
+    ("columns", "warning"),
+    [
+        ({"seen_prompt_tokens": 49}, "prompts of 100 tokens"),
+        ({"seen_prompt_tokens": 50, "seen_step_tokens": 16}, "steps of 100 tokens"),
+        ({"kv_tokens": None}, "never to fill"),
+        ({"note": "Assumed: 256 sequences."}, "Assumed: 256 sequences."),
+        ({"batch": 4}, "the profile ends at 4"),
+    ],
+)
+def test_it_says_what_the_profile_did_not_show(columns, warning):
+    (given,) = played(scenario(CHAT), row(**columns)).manifest.warnings
+    assert warning in given
 
 
 def test_a_shared_prefix_is_computed_once():

@@ -46,7 +46,7 @@ def run(servers: Table, requests: Table, nodes: Table, sent: Table, choices: Tab
             own.parent = servers[chosen].free + 1 + request.prefix
         else:
             own.start = 0
-        _enqueue(servers[chosen], requests, np.int64(sent[turn]))
+        _enqueue(servers[chosen], requests, sent[turn])
     for at in range(len(servers)):
         _advance(servers[at], requests, nodes, np.inf, log)
 
@@ -58,11 +58,11 @@ def _advance(server: Any, requests: Table, nodes: Table, until: float, log: Tabl
         if server.steps and server.now <= until:
             _end_steps(server, requests, nodes)
         turn_at = np.inf if server.turns == NONE else requests[server.turns].at
-        oldest = np.int64(requests[server.ring].newer)
+        oldest = requests[server.ring].newer
         deadline = requests[oldest].at + server.timeout
         if server.turns != NONE and turn_at <= until and (turn_at <= server.now or not server.open):
             turn = server.turns
-            server.turns = _merged(requests, np.int64(requests[turn].older), np.int64(requests[turn].newer))
+            server.turns = _merged(requests, requests[turn].older, requests[turn].newer)
             _enqueue(server, requests, turn)
         elif server.now >= until or not server.open:
             return
@@ -92,7 +92,7 @@ def _begin_steps(server: Any, requests: Table, nodes: Table, horizon: float, log
     """One step, or as many that only decode as begin before `horizon` with nothing to tell them apart."""
     preempted = False
     while not server.fails and server.used + server.decodes > server.kv:
-        at = np.int64(requests[server.waiting].older)
+        at = requests[server.waiting].older
         _stop(server, requests, nodes, at, server.room > 0)
         if server.prompting == server.waiting:
             server.prompting = at
@@ -106,18 +106,20 @@ def _begin_steps(server: Any, requests: Table, nodes: Table, horizon: float, log
         evict(server, nodes)
         server.used -= decodes
         while server.running:
-            _leave(server, requests, nodes, np.int64(requests[server.ring].newer), np.inf)
+            _leave(server, requests, nodes, requests[server.ring].newer, np.inf)
         return
     if not tokens + decodes:
         return
     passes = max(1, server.passes)
     first_s = server.step_s * passes + server.decode_s * decodes + server.context_s * server.context
-    crowded = 1 + server.crowding * max(0.0, decodes / server.trusted - 1)
-    steps, first_s, growth_s = 1, crowded * first_s, crowded * server.context_s * decodes
     first_s += server.prefill_s * max(0.0, tokens + decodes - server.free_tokens)
     if tokens:
         first_s += server.prefill_step_s + server.attention_s * pairs
-    elif len(log) == 0 and not preempted and not known_by < requests[server.waiting].at <= server.now:
+    stretch = _beyond_trust(server, tokens, pairs) if server.distrust else 1.0
+    steps, first_s, growth_s = 1, stretch * first_s, stretch * server.context_s * decodes
+    # A request that came too late for this step may join the next.
+    joining = known_by < requests[server.waiting].at <= server.now
+    if not (tokens or preempted or joining or len(log)):
         steps = min(server.next_end - server.step, 1 + (server.kv - held) // decodes)
         span_s, slope_s = horizon - server.now, first_s - growth_s / 2
         if steps * (slope_s + growth_s * steps / 2) > span_s:
@@ -134,6 +136,14 @@ def _begin_steps(server: Any, requests: Table, nodes: Table, horizon: float, log
         row.end_s, row.prefill_tokens, row.pairs, row.decodes = server.now, tokens, pairs, decodes
         row.passes = passes
         row.context, row.sequences, row.held = server.context, server.running, held - server.block // 2
+
+
+@compiled_in_place
+def _beyond_trust(server: Any, tokens: int, pairs: int) -> Any:
+    """How many times as long a step is taken to be, for going beyond what the profile saw."""
+    decoding = max(server.decodes / server.trusted_batch, server.context / server.trusted_context)
+    prompting = max(tokens / server.trusted_step, pairs / max(1, tokens) / server.trusted_prompt)
+    return 1 + server.distrust * (max(1.0, decoding, prompting) - 1)
 
 
 @compiled_in_place
@@ -164,7 +174,7 @@ def _take_prompts(server: Any, requests: Table, nodes: Table, known_by: float) -
             if request.cached == NONE:
                 request.cached = found
             if server.slots:
-                take_slot(server, requests, at, np.int64(nodes[request.node].start), found)
+                take_slot(server, requests, at, nodes[request.node].start, found)
             server.running += 1
             server.waiting = request.newer
         chunk = min(request.left, budget - tokens)
@@ -180,7 +190,7 @@ def _end_steps(server: Any, requests: Table, nodes: Table) -> None:
     server.context += server.steps * server.decodes
     server.steps = 0
     # An older request has seen every gap that a newer one has.
-    at, gap_s = np.int64(requests[server.prompting].older), server.now - server.began
+    at, gap_s = requests[server.prompting].older, server.now - server.began
     while at != server.ring and requests[at].gap < gap_s:
         requests[at].gap, at = gap_s, requests[at].older
     while server.prompting != server.waiting and not requests[server.prompting].left:
@@ -196,7 +206,7 @@ def _end_steps(server: Any, requests: Table, nodes: Table) -> None:
         server.context += request.prompt + request.made
         server.prompting = request.newer
     if server.next_end <= server.step:
-        at, next_end = np.int64(requests[server.ring].newer), _NO_END
+        at, next_end = requests[server.ring].newer, _NO_END
         while at != server.prompting:
             request, newer = requests[at], requests[at].newer
             if request.end > server.step:
@@ -231,7 +241,7 @@ def _stop(server: Any, requests: Table, nodes: Table, at: int, reusable: bool) -
     server.used -= server.block // 2
     server.running -= 1
     if server.slots:
-        mark_slot(server, np.int64(request.slot), server.now)
+        mark_slot(server, request.slot, server.now)
 
 
 @compiled_in_place
@@ -262,13 +272,13 @@ def _follow(server: Any, requests: Table, at: int, ended_s: float) -> None:
             turn.most_cached = min(turn.most_cached, request.prompt)
         turn.server, turn.node, turn.prefix = request.server, request.node, request.prefix
         turn.older = turn.newer = NONE
-        server.turns = _merged(requests, server.turns, np.int64(request.next_turn))
+        server.turns = _merged(requests, server.turns, request.next_turn)
 
 
 @compiled_in_place
 def _merged(requests: Table, one: int, other: int) -> int:
     """Of two skew heaps by `at`, whose branches are `older` and `newer`."""
-    root = parent = np.int64(NONE)
+    root = parent = NONE
     while one != NONE or other != NONE:
         if one == NONE or (other != NONE and requests[other].at < requests[one].at):
             one, other = other, one

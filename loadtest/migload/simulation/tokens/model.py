@@ -24,11 +24,13 @@ from migload.simulation.seam import Answers, Column, Requests, ServerModel, Sett
 from migload.simulation.tokens.command import SEQUENCES, STEP_TOKENS, limit_in
 from migload.simulation.tokens.engine import EngineLimits, StepTimes
 from migload.simulation.tokens.fit import slowness
-from migload.simulation.tokens.playing import Replica, TokenRequests, play, play_replicas
+from migload.simulation.tokens.playing import Replica, TokenRequests, Trust, play, play_replicas
 from migload.simulation.tokens.traffic import columns_of, recorded, token_requests
 
 # A fit is trusted for batches and prompts up to this many times those that it saw.
 _REACH = 2
+# At the slow end, texts have this many times the tokens that their size suggests.
+_MISCOUNT = 1.5
 # A ceiling comes from this many requests, which keeps any batch full for nearly all of the time.
 _SATURATING = 20_000
 # Nearer to its ceiling, real servers were much slower than any fit of their lighter loads.
@@ -39,21 +41,43 @@ _MOST_LOAD = 0.9
 class TokenSetting(Setting):
     model: "TokenServer"
     replica: Replica
+    miscount: float = 1.0
+    """How many times as many tokens the texts of `data` have as were guessed."""
 
     def serve(self, requests: Requests, seed: int, timeout_s: float) -> Answers:
-        asked = token_requests(requests, self.model.traffic)
+        asked = self.asked(requests, self.model.traffic)
         return recorded(asked, play_replicas([self.replica], asked, 0, (), timeout_s), timeout_s)
 
     def slowed(self, factor: float) -> Self:
         return replace(self, replica=self.replica._replace(times=self.replica.times.slowed(factor)))
 
     def under(self, luck: Luck) -> Self:
-        """At the slow end, batches far beyond those of the fit add no throughput."""
-        setting = super().under(luck)
-        if luck.slowness <= 0 or not (seen := self.rows[0].seen_batch):
-            return setting
-        crowding = min(1.0, luck.slowness / SLOW_END)
-        return replace(setting, replica=setting.replica._replace(trusted=_REACH * seen, crowding=crowding))
+        """The slow end also takes the worse view of all that the profile did not show."""
+        setting, row, limits = super().under(luck), self.rows[0], self.replica.limits
+        distrust = min(1.0, max(0.0, luck.slowness / SLOW_END))
+        seen = (row.seen_batch, row.seen_context_tokens, row.seen_step_tokens, row.seen_prompt_tokens)
+        batch, context, step, prompt = (_REACH * (most or math.inf) for most in seen)
+        trust = Trust(min(batch, row.batch), context, step, prompt, distrust)
+        if distrust and not row.kv_tokens and row.seen_context_tokens:
+            least = self.model.longest * (limits.max_batch if limits.split else 1)
+            kv_tokens = max(least, round(row.seen_context_tokens / distrust))
+            limits = limits._replace(kv_tokens=min(kv_tokens, limits.kv_tokens))
+        replica = setting.replica._replace(limits=limits, trust=trust)
+        return replace(setting, replica=replica, miscount=_MISCOUNT ** (luck.slowness / SLOW_END))
+
+    def asked(self, requests: Requests, traffic: Mapping[int, Asks]) -> TokenRequests:
+        """A prompt whose tokens are a guess is miscounted, but never so that it no longer fits."""
+        asked = token_requests(requests, traffic)
+        if self.miscount == 1 or not (guessed := [place for place, asks in traffic.items() if asks.data]):
+            return asked
+        prompts = asked.prompt_tokens
+        most = np.maximum(
+            prompts, (self.replica.limits.longest - asked.output_tokens) * np.int64(asked.texts)
+        )
+        scaled = np.minimum(np.ceil(self.miscount * prompts), most)
+        return asked._replace(
+            prompt_tokens=np.where(np.isin(requests.asks["workload"], guessed), scaled, prompts)
+        )
 
     def ceiling_rps(self, rates: Sequence[float]) -> float:
         """With all that can be cached in the cache, and no request lost to a full one."""
@@ -116,6 +140,11 @@ class TokenServer(ServerModel):
             )
         return traffic
 
+    @cached_property
+    def longest(self) -> int:
+        """The most tokens in one request, with its answer."""
+        return max(int((a.history + a.new_tokens + a.outputs).max()) for a in self.traffic.values())
+
     def asks(self, workload: Workload, numbers: NDArray[Any], seed: int) -> Mapping[str, Column]:
         """Another seed than the live run's plays the same sessions in another order, but not a trace's."""
         asks = self.traffic[place := self._place(workload)]
@@ -162,7 +191,7 @@ class TokenServer(ServerModel):
         replicas = [
             s.replica._replace(weight=own.weight) for s, own in zip(settings, tangle.servers, strict=True)
         ]
-        asked = token_requests(tangle.requests, traffic)
+        asked = settings[0].asked(tangle.requests, traffic)
         got = play_replicas(replicas, asked, tangle.routes, tangle.choices, timeout_s)
         tangle.routes[:] = got.routes
         return recorded(asked, got, timeout_s)
@@ -252,20 +281,28 @@ class TokenServer(ServerModel):
         if limits.max_batch > row.batch:
             yield (
                 f"{self.site} allows {limits.max_batch} requests at once, and the profile ends at "
-                f"{row.batch}. Profile that limit, or lower max_batch."
+                f"{row.batch}. The slow end gains nothing from more: profile that limit."
             )
-        if not row.kv_tokens and any(workload.streams_tokens for workload in self.workloads):
+        if row.note:
+            yield f"{self.site}: {row.note}"
+        elif not row.kv_tokens and any(workload.streams_tokens for workload in self.workloads):
             yield f"The profile gives no kv_tokens for {self.site}, so its cache is taken never to fill."
         for asks in self.traffic.values():
             name, prompts = asks.workload.name, (asks.history + asks.new_tokens) / asks.workload.batch
             yield from asks.warnings
             if asks.data:
                 yield f"The prompts of '{name}' are counted at four bytes a token, which is a guess."
-            if (seen := row.seen_prompt_tokens) and (longest := np.quantile(prompts, 0.99)) > _REACH * seen:
-                yield (
-                    f"'{name}' has prompts of {longest:,.0f} tokens, and the profile saw none over {seen:,}. "
-                    "They may take much longer than predicted: profile it with such prompts."
-                )
+            longest = np.quantile(prompts, 0.99)
+            for what, seen, sent in (
+                ("prompts", row.seen_prompt_tokens, longest),
+                ("steps", row.seen_step_tokens, min(longest, limits.max_batch_tokens)),
+            ):
+                if seen and sent > _REACH * seen:
+                    yield (
+                        f"'{name}' makes {what} of {sent:,.0f} tokens, and the profile saw none over "
+                        f"{seen:,}. The slow end allows longer for them: profile such prompts."
+                    )
+                    break
 
 
 KIND = TokenServer

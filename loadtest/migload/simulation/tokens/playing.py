@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from migload.common.arrays import Floats
-from migload.profiles.rows import MAX_BATCH, MAX_TOKENS
+from migload.profiles.rows import MAX_TOKENS
 from migload.simulation.seam import Column
 from migload.simulation.tokens.engine import EngineLimits, StepTimes
 from migload.simulation.tokens.loop import run
@@ -64,13 +64,22 @@ class TokenAnswers(NamedTuple):
     """With `log`, a record of `STEP` for each."""
 
 
+class Trust(NamedTuple):
+    """How far the times hold: for a step's decodes, their context, its prompts' tokens, and their depth."""
+
+    trusted_batch: float = math.inf
+    trusted_context: float = math.inf
+    trusted_step: float = math.inf
+    trusted_prompt: float = math.inf
+    distrust: float = 0.0
+    """With 1, a step that goes beyond one of them takes longer in proportion."""
+
+
 class Replica(NamedTuple):
     limits: EngineLimits
     times: StepTimes
     weight: float = 1.0
-    trusted: int = MAX_BATCH
-    crowding: float = 0.0
-    """With 1, a step with more than `trusted` requests that decode takes longer in proportion."""
+    trust: Trust = Trust()
 
 
 def play(
@@ -131,8 +140,9 @@ def play_replicas(
     if firsts is not None:
         done_s, own = np.maximum.reduceat(own["done"], firsts), own[firsts]
         own["done"] = done_s
-    columns = (own[name] for name in ("at", "first", "done", "earlier_gap", "made", "cached", "server"))
-    return TokenAnswers(*columns, servers["busy"].tolist(), steps[: servers["step"][0]])
+    times_s = (own["at"], own["first"], own["done"], own["earlier_gap"])
+    counts = (own["made"], own["cached"], own["server"])
+    return TokenAnswers(*times_s, *counts, servers["busy"].tolist(), steps[: servers["step"][0]])
 
 
 def _tables(
@@ -145,9 +155,8 @@ def _tables(
     own["node"], nodes["parent"] = np.arange(count), NONE
     if len(tree.ends):
         nodes["start"][:count] = np.minimum(ends[own["prefix"]], own["prompt"])
-    for at, (server, (limits, times, weight, trusted, crowding)) in enumerate(
-        zip(servers, replicas, strict=True)
-    ):
+    for at, (server, replica) in enumerate(zip(servers, replicas, strict=True)):
+        limits, times = replica.limits, replica.times
         ring, free, fails = count + at, count + at * each, limits.engine == "llama.cpp"
         requests["older"][ring] = requests["newer"][ring] = ring
         requests["at"][ring] = np.inf
@@ -159,9 +168,8 @@ def _tables(
         kv_tokens = limits.kv_tokens + block // 2
         values = {name[:-2] + "s": ms / 1000 for name, ms in times._asdict().items() if name[-2:] == "ms"} | {
             "free_tokens": times.free_tokens,
-            "weight": weight,
-            "trusted": trusted,
-            "crowding": crowding,
+            "weight": replica.weight,
+            **replica.trust._asdict(),
             "timeout": timeout_s,
             "now": -np.inf,
             "max_batch": limits.max_batch,

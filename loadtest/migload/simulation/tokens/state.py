@@ -1,4 +1,4 @@
-"""The records that the compiled loop works on."""
+"""The records that the compiled loop works on. Times are in seconds."""
 
 from typing import Any
 
@@ -11,55 +11,116 @@ NONE = -1
 WAITING, PROMPTING, DECODING = range(3)
 AS_BEFORE = np.iinfo(np.int32).min
 """The route of a text that goes where the one before it went."""
-
-
 MAX_SLOTS = 256
 """As in llama.cpp."""
 
-
-def _record(floats: str, longs: str, integers: str, *more: tuple[str, str, int]) -> np.dtype[np.void]:
-    kinds = ((floats, "f8"), (longs, "i8"), (integers, "i4"))
-    return np.dtype([*((name, kind) for names, kind in kinds for name in names.split()), *more], align=True)
-
-
-# A server's requests form a ring by `older` and `newer`, in order of arrival: those that decode, then those
-# whose prompts are under way, then those that wait. A row after the requests closes the ring.
-#   at       Of a later turn, its think time until it is sent.
-#   done     Of a preempted request, when its last token came.
-#   gap      The longest since it last began to decode. `earlier_gap` is the longest before that.
-#   end      The server's step that will give its last token.
-#   made     Its output tokens when it last began or ceased to decode.
-#   left     The tokens that it must compute before it gives the next.
-#   node     Its own part of the cache, which a session's turns hand on.
-REQUEST = _record(
-    "at first done gap earlier_gap",
-    "end",
-    "prompt output made left cached least_cached most_cached "
-    "phase server prefix node slot next_turn older newer",
+REQUEST = np.dtype(
+    [
+        ("at", "f8"),  # Of a later turn, its think time until it is sent.
+        ("first", "f8"),
+        ("done", "f8"),  # Of a preempted request, when its last token came.
+        ("gap", "f8"),  # The longest since it last began to decode.
+        ("earlier_gap", "f8"),  # The longest before that.
+        ("end", "i8"),  # The server's step that will give its last token.
+        ("slot", "i8"),
+        ("next_turn", "i8"),
+        ("older", "i8"),
+        ("newer", "i8"),
+        ("prompt", "i4"),
+        ("output", "i4"),
+        ("made", "i4"),  # Its output tokens when it last began or ceased to decode.
+        ("left", "i4"),  # The tokens that it must compute before it gives the next.
+        ("cached", "i4"),
+        ("least_cached", "i4"),
+        ("most_cached", "i4"),
+        ("phase", "i4"),
+        ("server", "i4"),
+        ("prefix", "i4"),
+        ("node", "i4"),  # Its own part of the cache, which a session's turns hand on.
+    ],
+    align=True,
 )
+"""A server's requests form a ring by `older` and `newer`, in order of arrival: those that decode, then those
+whose prompts are under way, then those that wait. A row after the requests closes the ring."""
 
-# A stretch of tokens in a cache, which begins at `start` and follows `parent`. Its first `have` are there.
-# Those with no `users` form a ring, in the order in which they will be overwritten.
-NODE = _record("", "", "parent start have users older newer")
-
-#   now       When the steps under way end, of which there are `steps`. The last began at `began`.
-#   step      How many have ended.
-#   context   The tokens of the requests that decode.
-#   used      The tokens of the cache that running requests hold. Another `idle` can still be reused.
-#   ring      Its row among the requests. `prompting` and `waiting` are the first that are not further on.
-#   free      Its row among the nodes. Its copy of the tree of prefixes follows.
-#   turns     The root of a heap of the turns that are yet to come.
-#   fails     1 if a full cache fails its requests, and 0 if it preempts them.
-#   slots     How many have a cache of their own. Each has its last request, and when that `freed` it.
-SERVER = _record(
-    "step_s prefill_step_s prefill_s decode_s context_s attention_s transit_s transit_token_s "
-    "free_tokens trusted crowding weight timeout last_turn now began busy",
-    "max_batch budget kv room longest block fails slots ahead "
-    "steps step passes next_end context used idle running "
-    "decodes open picked ring prompting waiting free turns",
-    "",
-    ("freed", "f8", MAX_SLOTS),
-    ("holders", "i4", MAX_SLOTS),
+NODE = np.dtype(
+    [
+        ("parent", "i4"),  # The node whose tokens come before.
+        ("start", "i4"),  # How many tokens come before.
+        ("have", "i4"),  # How many of its own are in the cache, from the first on.
+        ("users", "i4"),
+        ("older", "i4"),
+        ("newer", "i4"),
+    ]
 )
+"""A stretch of tokens. Those with no users form a ring, in the order in which they will be overwritten."""
 
-STEP = _record("end_s", "passes prefill_tokens pairs decodes context sequences held", "")
+_TIMES = [
+    ("step_s", "f8"),
+    ("prefill_step_s", "f8"),
+    ("prefill_s", "f8"),
+    ("decode_s", "f8"),
+    ("context_s", "f8"),
+    ("attention_s", "f8"),
+    ("transit_s", "f8"),
+    ("transit_token_s", "f8"),
+    ("free_tokens", "f8"),
+    ("trusted_batch", "f8"),
+    ("trusted_context", "f8"),
+    ("trusted_step", "f8"),
+    ("trusted_prompt", "f8"),
+    ("distrust", "f8"),
+]
+_LIMITS = [
+    ("weight", "f8"),
+    ("timeout", "f8"),
+    ("last_turn", "f8"),  # No turn is sent from then on.
+    ("max_batch", "i8"),
+    ("budget", "i8"),  # Tokens in a step.
+    ("longest", "i8"),  # Tokens in a request.
+    ("kv", "i8"),  # The most that can be `used`.
+    ("room", "i8"),  # The most that can be `used` and `idle` together, or 0 with no prefix cache.
+    ("block", "i8"),
+    ("fails", "i8"),  # 1 if a full cache fails its requests, and 0 if it preempts them.
+    ("slots", "i8"),  # How many have a cache of their own.
+    ("ahead", "i8"),
+]
+_STATE = [
+    ("steps", "i8"),  # Those under way.
+    ("now", "f8"),  # When they end.
+    ("began", "f8"),  # When the last of them begins.
+    ("step", "i8"),  # How many have ended.
+    ("next_end", "i8"),  # No request ends before this step.
+    ("busy", "f8"),
+    ("open", "i8"),  # Its requests,
+    ("running", "i8"),  # those that do not wait,
+    ("decodes", "i8"),  # and those that decode.
+    ("context", "i8"),  # The tokens of the last.
+    ("used", "i8"),  # The tokens of the cache that running requests hold.
+    ("idle", "i8"),  # The others that can still be reused.
+    ("picked", "i8"),  # The last arrival that chose it by its load.
+    ("ring", "i8"),  # Its row among the requests.
+    ("prompting", "i8"),  # The oldest request that does not decode.
+    ("waiting", "i8"),  # The oldest that waits.
+    ("turns", "i8"),  # The root of a heap of the turns that are yet to come.
+    ("free", "i8"),  # Its row among the nodes. Its copy of the tree of prefixes follows.
+    ("passes", "i8"),  # The runs of busy slots.
+]
+_SLOTS = [
+    ("freed", "f8", MAX_SLOTS),  # When each became idle.
+    ("holders", "i4", MAX_SLOTS),  # The last request of each.
+]
+SERVER = np.dtype([*_TIMES, *_LIMITS, *_STATE, *_SLOTS], align=True)
+
+STEP = np.dtype(
+    [
+        ("end_s", "f8"),
+        ("passes", "i8"),  # Over the weights.
+        ("prefill_tokens", "i8"),
+        ("pairs", "i8"),  # Of one of those and a token before it.
+        ("decodes", "i8"),
+        ("context", "i8"),
+        ("sequences", "i8"),
+        ("held", "i8"),  # Tokens of the cache.
+    ]
+)
