@@ -107,6 +107,8 @@ class ProfileRow(BaseModel):
     """How many more tokens of past prompts the host's memory keeps."""
     prefix_cache: Literal["on", "off"] | None = None
     """None is on."""
+    template_tokens: int | None = Field(default=None, ge=0, le=MAX_TOKENS)
+    """Those at the start of every chat's prompt, which come from the cache."""
     steps_ahead: int | None = Field(default=None, ge=0, le=1)
     """1 if the server chooses a step's requests while the step before it runs."""
     step_ms: NotNegative = None

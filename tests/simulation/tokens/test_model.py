@@ -5,6 +5,7 @@ import pytest
 
 from migload.common.errors import BadInput
 from migload.profiles.curves import Profile
+from migload.profiles.requests import SeenRequests
 from migload.profiles.rows import ProfileRow, read_profile, write_profile
 from migload.report.run import print_run, write_run_report
 from migload.results.folder import save_run
@@ -13,6 +14,8 @@ from migload.scenario.files import build_scenario
 from migload.simulation.kinds import server_model
 from migload.simulation.luck import SLOW_END, Luck
 from migload.simulation.simulate import simulate
+from migload.simulation.tokens.engine import StepTimes
+from migload.simulation.tokens.fit import fit_row
 from support.brute_force import row as triton_row
 
 SERVER = {"command": ["vllm", "{port}", "--max-num-seqs", "{max_batch}"], "max_batch": 8}
@@ -147,6 +150,17 @@ def test_a_shared_prefix_is_computed_once():
     chat = result.summary().workloads["chat"]
     assert (chat.cache_hit_rate, chat.ttft_ms.p50) == pytest.approx((0.64, 16.6))
     assert (result.records.cached_tokens == 0).sum() == 2
+
+
+def test_a_chat_template_that_a_fit_found_in_the_cache_is_no_work():
+    varied = {"arrivals": "poisson", "rate": 8, "prompt_tokens": {"uniform": [50, 900]}}
+    records = played(scenario(CHAT | varied, duration=15), row(template_tokens=30)).records
+    columns = row().model_dump(exclude_none=True, exclude=set(StepTimes._fields)) | {"steps_ahead": 0}
+    fitted = fit_row([SeenRequests.of(records)], columns)
+    assert fitted.template_tokens == 30
+    for api, ttft_ms in (("chat", 20), ("completions", 23)):
+        result = played(scenario(CHAT | {"api": api}), fitted).summary().workloads["chat"]
+        assert result.ttft_ms.p50 == pytest.approx(ttft_ms, rel=0.03)
 
 
 def test_a_traces_hash_ids_are_found_in_the_cache(tmp_path):

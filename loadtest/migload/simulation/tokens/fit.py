@@ -24,6 +24,8 @@ _CONVINCING = 0.4
 _WORST_ERROR = 0.35
 _WORST_DOUBT = 0.5
 _PARTS = 8
+# A longer start that all prompts share is the traffic's own, and no chat template's.
+_LONGEST_TEMPLATE = 64
 
 
 def fit_row(
@@ -77,6 +79,7 @@ def fit_row(
     doubt = _doubt(search, coverage)
     fitted = {
         "steps_ahead": search.limits.steps_ahead,
+        "template_tokens": _template_tokens(runs),
         "fit_error": min(1.0, float(np.hypot(doubt, _misfit(replay, played)))),
         "note": " ".join(filter(None, notes)),
     }
@@ -88,6 +91,13 @@ def slowness(row: ProfileRow, runs: Sequence[SeenRequests]) -> float:
     if not (runs := [run for run in runs if run.timed.any()]):
         return 1.0
     return Search(Replay.sampled(runs), EngineLimits.of(row)).slowness(StepTimes.of(row))
+
+
+def _template_tokens(runs: Sequence[SeenRequests]) -> int | None:
+    """What nine in ten prompts found in the cache. The first in a slot finds nothing."""
+    cached = np.concatenate([run.cached_tokens[run.timed] for run in runs])
+    least = int(np.quantile(cached, 0.1, method="lower"))
+    return least if 0 < least <= _LONGEST_TEMPLATE else None
 
 
 def _before_the_end(runs: Sequence[SeenRequests]) -> list[SeenRequests]:

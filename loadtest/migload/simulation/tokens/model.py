@@ -150,7 +150,8 @@ class TokenServer(ServerModel):
         asks = self.traffic[place := self._place(workload)]
         if seed != self.scenario.seed and not asks.by_row:
             numbers = np.random.default_rng([seed, place]).permutation(asks.count)[numbers % asks.count]
-        return columns_of(asks, numbers, place)
+        template = (workload.api == "chat" and self._rows[-1].template_tokens) or 0
+        return columns_of(asks, numbers, place) | {"template": template}
 
     def setting(self, where: Slice, *, emulated: bool) -> Setting:
         return self._limited(where.spec.max_batch if self._adjustable else None)

@@ -40,7 +40,7 @@ def token_requests(requests: Requests, traffic: Mapping[int, Asks]) -> TokenRequ
             prefix[rows], tree = _grown(tree, _blocks(asks, np.broadcast_to(asked["start"], count)[rows]))
     at_s = np.where(asked[TURN], asked["think_s"], requests.at_s)
     lengths = (asked["prompt"], asked["output"], asked["texts"])
-    return TokenRequests(at_s, *lengths, asked[TURN], prefix, tree, end_s=requests.end_s)
+    return TokenRequests(at_s, *lengths, asked[TURN], prefix, tree, asked["template"], end_s=requests.end_s)
 
 
 def _blocks(asks: Asks, starts: NDArray[Any]) -> Blocks:
