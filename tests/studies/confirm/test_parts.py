@@ -125,6 +125,7 @@ def test_jobs_with_one_slice_each_confirm_a_plan_between_them(tmp_path, job, cut
         first = job(start)
         assert (first.confirmed, first.exit_status(confirming=True), len(cut_and_simulated)) == (None, 3, 1)
         assert "no such slice: 'b' on 3g.40gb of a100-80gb." in first.warnings[0]
+    assert "Not confirmed yet" in (tmp_path / "out" / "report.html").read_text()
     (run,) = first.live_runs
     assert run.workloads["a"].offered_rps == pytest.approx(150 / stored.models["a"].slices, rel=0.15)
     last = job(4)

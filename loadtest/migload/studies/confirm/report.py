@@ -11,7 +11,9 @@ from migload.studies.confirm.document import Confirmation
 from migload.studies.kinds import StudyKind
 
 
-def _verdict(plan: Plan) -> str | None:
+def _verdict(plan: Plan, untried: list[str]) -> str | None:
+    if untried:
+        return f"Not confirmed yet: no job has tried {listing(untried)}."
     if not plan.live_runs:
         return "Not confirmed: no live run has ended." if plan.fits else None
     last = plan.live_runs[-1]
@@ -57,14 +59,14 @@ def _grid(plan: Plan) -> Grid:
     ).without_empty_columns()
 
 
-def _write(_: Confirmation, folder: Path) -> None:
+def _write(study: Confirmation, folder: Path) -> None:
     plan = read_plan(folder)
-    write_plan_report(plan, folder, _verdict(plan), _grid(plan))
+    write_plan_report(plan, folder, _verdict(plan, study.untried), _grid(plan))
 
 
-def _print(_: Confirmation, folder: Path) -> None:
+def _print(study: Confirmation, folder: Path) -> None:
     plan = read_plan(folder)
-    print_plan(plan, folder, _verdict(plan), _grid(plan))
+    print_plan(plan, folder, _verdict(plan, study.untried), _grid(plan))
 
 
 KIND = StudyKind("confirm", Confirmation, _write, _print, lambda _, folder: read_plan(folder))
