@@ -48,7 +48,7 @@ def write_capacity_report(study: CapacityStudy, folder: Path) -> None:
 
 
 def print_capacity(study: CapacityStudy, folder: Path) -> None:
-    print_grids(_sweep(study), _mix(study), _chains(study), parts.interference_grid({"": study.interference}))
+    print_grids(_sweep(study), _chains(study), _mix(study), parts.interference_grid({"": study.interference}))
     sizing = [sizing_sentence(study.sizing, counted(study.trials))] if study.sizing else []
     parts.print_ending(study, _tone(study), folder, *sizing)
 
@@ -71,7 +71,8 @@ def _page(study: CapacityStudy) -> Page:
     )
     page.section("Latency against load", _sweep(study))
     page.section("Traces", *trace_blocks(study.traffic))
-    page.section("The traffic mix at capacity", _mix(study), _chains(study))
+    page.section("The traffic mix at capacity", _mix(study))
+    page.section("End to end", _chains(study))
     page.section("Servers", *gpu_bars(study.endpoints))
     if study.trials:
         trials = {study.layout or "trials": study.trials}
@@ -122,16 +123,17 @@ def _p99_ms(point: WorkloadPoint, metric: str) -> float | None:
 
 
 def _chains(study: CapacityStudy) -> Grid:
-    """In the busiest trial that passed. A sweep has them for every load."""
-    passed = [trial for trial in study.trials if trial.passed and trial.is_evidence and not study.rates]
-    return Grid.of(
-        {f"At {number(trial.rps, '/s')}": f"{name}, {METRICS[metric].label}"}
-        | {"P50\nms": number(times.p50), "P99\nms": number(times.p99)}
-        for trial in sorted(passed, key=lambda trial: trial.rps)[-1:]
+    """At each load of a sweep, or else in the busiest trial that passed."""
+    swept = [trial for trial in study.trials if trial.purpose == "sweep"]
+    passed = sorted((t for t in study.trials if t.passed and t.is_evidence), key=lambda trial: trial.rps)
+    rows: list[list[Cell]] = [
+        [number(trial.rps), name, METRICS[metric].label, number(times.p50), number(times.p99)]
+        for trial in swept or passed[-1:]
         for name, point in trial.workloads.items()
         for metric in CHAIN_METRICS
         if (times := getattr(point, f"{metric}_ms"))
-    )
+    ]
+    return Grid(["Load\n/s", "Chain to", "Measure", "P50\nms", "P99\nms"], rows)
 
 
 def _sweep(study: CapacityStudy) -> Grid:
@@ -140,8 +142,7 @@ def _sweep(study: CapacityStudy) -> Grid:
     def row(trial: Trial, name: str, point: WorkloadPoint) -> dict[str, Cell]:
         times, split = point.latency_ms or Percentiles(), point.time_split
         answered = (point.ok or 0) / max(point.scheduled, 1) * (trial.served_share or 1)
-        others = {"End to end": point.end_to_end_ms, "End to end,\nfirst token": point.end_to_end_ttft_ms}
-        others |= {"First token": point.ttft_ms, "Per token": point.tpot_ms}
+        others = {"First token": point.ttft_ms, "Per token": point.tpot_ms}
         return (
             {
                 "Load\n/s": parts.evidence(number(trial.rps), trial),
