@@ -83,4 +83,5 @@ def _quantiles(given: Length | Think, shares: Floats) -> Floats:
 
         drawn: Floats = np.minimum(spread.median * np.exp(spread.sigma * ndtri(shares)), spread.max)
         return drawn
-    return np.array(given.choice, float)[(shares * len(given.choice)).astype(int)]
+    chosen: Floats = np.array(given.choice, float)[(shares * len(given.choice)).astype(int)]
+    return chosen
