@@ -25,7 +25,7 @@ _LARGE_DRIFT = 0.065
 def capacity_answer(study: CapacityStudy) -> str:
     subject = f"The layout {study.layout} handles" if study.layout else "The servers handle"
     unit = counted(study.trials)
-    if study.rates and study.trials and not study.trials[0].checks:
+    if study.rates and study.trials and not any(trial.checks for trial in study.trials):
         answer = _without_slo(study.trials)
     elif study.limit == "no-rate":
         lowest = number(min(trial.rps for trial in study.trials if not trial.invalid))
