@@ -20,7 +20,8 @@ def planned_content(scenario: Scenario, plan: Plan) -> dict[str, Any]:
     for workload in content["workloads"]:
         workload.pop("routing", None)
     groups = [_gpu_content(plan, gpu) | {"count": count} for gpu, count in alike_gpus(plan)]
-    return content | {"routing": "random", "layouts": {LAYOUT: {"gpus": groups}}}
+    layout = _given(gpus=groups, survive="gpu" if plan.rules.survive_gpu_loss else None)
+    return content | {"routing": "random", "layouts": {LAYOUT: layout}}
 
 
 def alike_gpus(plan: Plan) -> list[tuple[PlannedGpu, int]]:

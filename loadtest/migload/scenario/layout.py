@@ -92,6 +92,8 @@ class GpuGroup(Section):
     power_limit: Watts | None = None
     clock: Megahertz | None = None
     """Lock the SM clock at this speed."""
+    node: int | None = Field(default=None, ge=0)
+    """The number of the node that holds these GPUs. A node's GPUs have their indexes in the order given."""
 
     @property
     def on_cpu(self) -> bool:
@@ -112,6 +114,8 @@ class Layout(Section):
     """An nvidia-mig-parted file, in place of `gpus`."""
     config: Name | None = None
     """The named config in that file."""
+    survive: Annotated[Literal["gpu", "node"] | None, AnyCase] = None
+    """The layout holds its SLOs after the loss of any one of these, and a deployment must keep that true."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -135,4 +139,7 @@ class Layout(Section):
             raise BadInput("Give slices such as 7x1g.10gb, or 'gpus', or 'mig_parted' with its 'config'.")
         if any(gpu.on_cpu != self.on_cpu for gpu in self.gpus):
             raise BadInput("CPU slices and GPU slices cannot be mixed. Make them two layouts.")
+        placed = {gpu.node is not None for gpu in self.gpus}
+        if (True in placed or self.survive == "node") and placed != {True}:
+            raise BadInput("It is not known which GPUs share a node. Give each entry of 'gpus' a 'node'.")
         return self
