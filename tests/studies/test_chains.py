@@ -3,10 +3,13 @@
 import pytest
 
 from migload.profiles.rows import write_profile
-from migload.scenario.files import build_scenario
+from migload.scenario.files import build_scenario, scenario_content
+from migload.studies.capacity.answer import capacity_answer
+from migload.studies.capacity.document import CapacityStudy
 from migload.studies.capacity.options import SearchOptions
-from migload.studies.capacity.study import CapacitySearch
+from migload.studies.capacity.report import write_capacity_report
 from migload.studies.compare.study import LayoutComparison
+from migload.studies.digest import base_rates
 from support.brute_force import row
 
 
@@ -32,14 +35,21 @@ def test_layouts_are_ranked_by_the_chains_that_they_hold_and_the_slow_step_is_na
     assert "n: P99 end to end against load" in (tmp_path / "out" / "report.html").read_text()
 
 
-def test_a_sweep_gives_each_step_its_share_and_each_chain_its_times(tmp_path):
+def test_a_study_gives_each_step_its_share_and_each_chain_its_times(tmp_path):
     write_profile(tmp_path / "p.csv", [row("m", latency_ms=10), row("n", latency_ms=2)])
     first = {"model": "m", "rate": 50, "arrivals": "constant"}
     last = {"model": "n", "after": "m", "share": "40%", "slo": "end_to_end.p90=30ms"}
-    scenario = build_scenario({"workloads": [first, last], "layouts": {"l": layout(1, 1)}, "duration": 20})
-    options = SearchOptions(profile=tmp_path / "p.csv", interference=True, rates=[40, 80])
-    study = CapacitySearch(scenario, None, tmp_path / "out", options).run()
-    assert study.workload_rps == pytest.approx({"m": 80, "n": 32}) and "no SLO" not in study.answer
-    assert study.interference[1].alone.offered_rps == pytest.approx(20, rel=0.15)
-    assert all(trial.goodput_at_rate == trial.rps for trial in study.trials if trial.purpose == "sweep")
-    assert "| 80.0 | n | end to end | 12.0 | 12.0 |" in (tmp_path / "out" / "capacity.md").read_text()
+    layouts = {"one": layout(1, 1), "two": layout(1, 2)}
+    scenario = build_scenario({"workloads": [first, last], "layouts": layouts, "duration": 20})
+    options = SearchOptions(profile=tmp_path / "p.csv", interference=True)
+    best = LayoutComparison(scenario, tmp_path / "out", options).run().layouts[0]
+    assert (base_rates(scenario), best.capacity_rps) == ({"m": 50, "n": 20}, pytest.approx(100, rel=0.1))
+    assert best.interference[1].alone.offered_rps == pytest.approx(20, rel=0.15)
+    assert best.reference.goodput_at_rate == 50
+
+    alone = next(trial for trial in best.trials if trial.purpose == "alone")
+    sweep = CapacityStudy(scenario=scenario_content(scenario), base_rps=50, rates=[50], rps=50, scale=1)
+    sweep.trials = [alone, best.reference.model_copy(update={"purpose": "sweep"})]
+    write_capacity_report(sweep, tmp_path)
+    assert "| 50.0 | n | end to end | 12.0 | 12.0 |" in (tmp_path / "capacity.md").read_text()
+    assert not alone.checks and "no SLO" not in capacity_answer(sweep)

@@ -2,12 +2,11 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
 from migload.common.wording import duration, money, number, percent
-from migload.planning.plan import LiveResult, Plan, PlannedChain, PlannedGpu, Prediction
+from migload.planning.plan import Plan, PlannedChain, PlannedGpu, Prediction
 from migload.planning.report import sentences
 from migload.profiles.rows import CPU
 from migload.report.blocks import Cell, Facts, Grid, verdict_cell
@@ -82,13 +81,13 @@ def workloads(plan: Plan) -> Grid:
 
 def streams(plan: Plan) -> Grid:
     return Grid.of(
-        {sentences.marked(plan, "Tokens"): name} | token_times(result, ("p50", "p99"))
+        {sentences.marked(plan, "Tokens"): name} | _token_times(result)
         for name, result in plan.predicted.items()
         if result.ttft_ms
     ).without_empty_columns()
 
 
-def token_times(result: Prediction | LiveResult, levels: Sequence[str]) -> dict[str, Cell]:
+def _token_times(result: Prediction) -> dict[str, Cell]:
     return {
         f"{label}\n{level.upper()}, ms": number(getattr(times, level)) if times else ""
         for label, times in (
@@ -96,7 +95,7 @@ def token_times(result: Prediction | LiveResult, levels: Sequence[str]) -> dict[
             ("Per token", result.tpot_ms),
             ("Gap", result.gap_ms),
         )
-        for level in levels
+        for level in ("p50", "p99")
     }
 
 

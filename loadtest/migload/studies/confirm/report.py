@@ -5,8 +5,9 @@ from pathlib import Path
 from migload.common.wording import listing, number, percent, plural
 from migload.planning.plan import Plan, read_plan
 from migload.planning.report.page import print_plan, write_plan_report
-from migload.planning.report.tables import token_times
-from migload.report.blocks import Grid, verdict_cell
+from migload.report.blocks import Cell, Grid, verdict_cell
+from migload.results.summary import Percentiles
+from migload.scenario.slo import METRICS
 from migload.studies.confirm.document import Confirmation
 from migload.studies.kinds import StudyKind
 
@@ -39,24 +40,27 @@ def _verdict(plan: Plan, untried: list[str]) -> str | None:
 
 
 def _grid(plan: Plan) -> Grid:
-    return Grid.of(
-        {
+    """A row for each workload of each run, and under it one for each further time that it has."""
+
+    def times(figures: Percentiles) -> dict[str, Cell]:
+        return {"P50\nms": number(figures.p50), "P99\nms": number(figures.p99)}
+
+    rows: list[dict[str, Cell]] = []
+    for run, name, result in ((r, *each) for r in plan.live_runs for each in r.workloads.items()):
+        row: dict[str, Cell] = {
             "Live run": run.folder.removeprefix("confirm/"),
             "Fleet": str(run.gpu_count),
             "Workload": name,
             "Rate\n/s": number(result.offered_rps),
-            "P50\nms": number(result.latency_ms.p50),
-            "P99\nms": number(result.latency_ms.p99),
-            **token_times(result, ["p99"]),
-            "End to end\nP99, ms": number(result.end_to_end_ms.p99) if result.end_to_end_ms else "",
-            "End to end,\nfirst token\nP99, ms": number(first.p99) if first else "",
+            **times(result.latency_ms),
             "Within\nbound": percent(result.attainment),
             "Verdict": verdict_cell(result.verdict, result.conclusive),
         }
-        for run in plan.live_runs
-        for name, result in run.workloads.items()
-        for first in [result.end_to_end_ttft_ms]
-    ).without_empty_columns()
+        rows.append(row)
+        for metric, facts in METRICS.items():
+            if not facts.bare and (figures := getattr(result, f"{metric}_ms", None)):
+                rows.append(dict.fromkeys(row, "") | {"Workload": f"{name}, {facts.label}"} | times(figures))
+    return Grid.of(rows).without_empty_columns()
 
 
 def _write(study: Confirmation, folder: Path) -> None:
