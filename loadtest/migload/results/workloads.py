@@ -91,7 +91,7 @@ def workload_result(
     if (slo := workload.slo) and slo.bounds[1:] and result.attainment_interval:
         good = played.good_chains(slo) if slo.end_to_end else played.good(slo)
         result.attainment_interval = assess(
-            good, slo.least_target, looks=manifest.looks, sessions=records.session
+            good, slo.least_target, looks=manifest.looks, sessions=played.judged(slo).session
         ).interval
     return result
 
