@@ -37,7 +37,8 @@ def seen(requests, limits=LIMITS, times=TIMES):
     first_s = np.where(outputs > 0, answers.first_s + read_s, np.nan)
     timed = np.ones(count, bool)
     times_s = answers.at_s - sent_s, first_s, answers.done_s + read_s
-    return SeenRequests(*times_s, prompts, outputs, np.full(count, NEVER), timed, timed).in_order()
+    texts = np.broadcast_to(requests.texts, count)
+    return SeenRequests(*times_s, prompts, texts, outputs, np.full(count, NEVER), timed, timed).in_order()
 
 
 def columns(limits=LIMITS):

@@ -90,9 +90,11 @@ def _requests(table: Table, arrival: Column, at_s: Floats) -> tuple[SeenRequests
     if cached:
         cached.require(failed | (hits <= prompts), "exceeds prompt_tokens, which must include it.")
     timed = ~failed & (~_among(status, (_WARM_UP,), absent=False) if status else True)
-    seen = SeenRequests(at_s, at_s + ttft_s, at_s + latency_s, prompts, outputs, hits, timed, timed)
+    seen = SeenRequests(
+        at_s, at_s + ttft_s, at_s + latency_s, prompts, np.ones_like(prompts), outputs, hits, timed, timed
+    )
     sessions = np.where(session.absent(), NEVER, session.categories()[1]) if session else NEVER
-    seen = seen.with_cache_hits(np.where(failed, NEVER, sessions))
+    seen = seen.with_cache_hits(seen.histories(np.where(failed, NEVER, sessions)))
     warnings = []
     if failed.any():
         warnings.append(

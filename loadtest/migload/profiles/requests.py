@@ -1,5 +1,6 @@
 """What a client saw of one token server's requests, which is all that its fit needs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from migload.common.arrays import Floats
 from migload.common.units import NS_PER_S
 from migload.load.outcomes import NEVER
 from migload.results.records import Records
+from migload.scenario.workload import Workload
 
 Tokens = NDArray[np.int64]
 
@@ -23,6 +25,8 @@ class SeenRequests:
     """When the first token came. NaN where none did."""
     done_s: Floats
     prompt_tokens: Tokens
+    texts: Tokens
+    """How many the prompt's tokens are of, in a request to an embedder or a reranker."""
     output_tokens: Tokens
     """0 for an embedder or a reranker. For a request that was cut off, those that came."""
     cached_tokens: Tokens
@@ -33,17 +37,14 @@ class SeenRequests:
     """Of those, the ones whose ends count too."""
 
     @classmethod
-    def of(cls, records: Records, start_s: float = 0.0, prefixes: Tokens | None = None) -> Self:
-        """`records` are all those of one endpoint. Those before `start_s` are its warm-up.
-
-        `prefixes` has the tokens that the prompts of each workload share.
-        """
+    def of(cls, records: Records, workloads: Sequence[Workload], start_s: float = 0.0) -> Self:
+        """`records` are all those of one endpoint. Those before `start_s` are its warm-up."""
         records = records.take(records.sent_ns != NEVER)
 
         def known(*names: str) -> Tokens:
             """For each request, the first of these columns that has a value."""
             values = np.full(len(records), NEVER, np.int64)
-            for column in (getattr(records, name, None) for name in names):
+            for column in (getattr(records, name) for name in names):
                 values = values if column is None else np.where(values == NEVER, column, values)
             return values
 
@@ -53,14 +54,17 @@ class SeenRequests:
             np.where(first_ns == NEVER, np.nan, first_ns / NS_PER_S),
             records.done_ns / NS_PER_S,
             known("prompt_tokens", "asked_prompt_tokens"),
+            np.array([workload.batch for workload in workloads])[records.workload],
             np.maximum(known("output_tokens", "texts"), 0),
             known("cached_tokens"),
             timed,
             timed,
         )
-        sessions = np.where(records.ok, known("session") * 2**16 + records.workload, NEVER)
-        seen = seen.with_cache_hits(sessions, 0 if prefixes is None else prefixes[records.workload])
-        return seen.with_failures_as_load(~records.ok).in_order()
+        shared = np.array([w.batch * w.shared_prefix.tokens if w.shared_prefix else NEVER for w in workloads])
+        meant = np.maximum(shared[records.workload], known("reusable_tokens"))
+        # The first request finds nothing in the cache.
+        meant[np.argsort(records.sent_ns)[:1]] = NEVER
+        return seen.with_cache_hits(meant).with_failures_as_load(~records.ok).in_order()
 
     def __len__(self) -> int:
         return len(self.at_s)
@@ -71,21 +75,18 @@ class SeenRequests:
     def in_order(self) -> Self:
         return self.take(np.argsort(self.at_s, kind="stable"))
 
-    def with_cache_hits(self, sessions: Tokens, prefixes: Tokens | int = 0) -> Self:
-        """If the server counts none, a turn finds the one before it in the cache, and a prompt its prefix.
+    def with_cache_hits(self, likely: Tokens) -> Self:
+        """The `likely` ones, if the server counted none. Servers that do count may leave out a count of 0."""
+        counted = (self.cached_tokens != NEVER).any()
+        return replace(self, cached_tokens=np.maximum(self.cached_tokens, 0) if counted else likely)
 
-        A negative number is no session. Servers that do count leave out a count of 0.
-        """
-        if (self.cached_tokens != NEVER).any():
-            return replace(self, cached_tokens=np.maximum(self.cached_tokens, 0))
+    def histories(self, sessions: Tokens) -> Tokens:
+        """For a later turn, the prompt and the answer of the turn before. NEVER stands for none."""
         order = np.lexsort((self.at_s, sessions))
-        follows = (np.diff(sessions[order]) == 0) & (sessions[order[1:]] >= 0)
-        before, turns = order[:-1][follows], order[1:][follows]
-        history = (self.prompt_tokens + self.output_tokens)[before]
-        resent = history < self.prompt_tokens[turns]
-        cached = np.where((self.at_s > self.at_s.min(initial=np.inf)) & (prefixes > 0), prefixes, NEVER)
-        cached[turns[resent]] = history[resent]
-        return replace(self, cached_tokens=cached)
+        follows = (np.diff(sessions[order]) == 0) & (sessions[order[1:]] != NEVER)
+        tokens = np.full(len(self), NEVER)
+        tokens[order[1:][follows]] = (self.prompt_tokens + self.output_tokens)[order[:-1][follows]]
+        return np.where(tokens < self.prompt_tokens, tokens, NEVER)
 
     def with_failures_as_load(self, failed: NDArray[np.bool_]) -> Self:
         """Those that failed before their first token are left out.

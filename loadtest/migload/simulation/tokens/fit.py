@@ -14,7 +14,7 @@ from migload.profiles.requests import SeenRequests
 from migload.profiles.rows import FIT_ERRORS, ProfileRow
 from migload.simulation.tokens.engine import EngineLimits, StepTimes
 from migload.simulation.tokens.fit_coverage import Coverage, check_settings
-from migload.simulation.tokens.fit_replay import Replay
+from migload.simulation.tokens.fit_replay import ObservedLoad
 from migload.simulation.tokens.fit_search import Search, best_of, cheapest
 
 _LEAST_REQUESTS = 20
@@ -52,7 +52,7 @@ def fit_row(
     unknown = columns.get("steps_ahead") is None and limits.engine == "vllm"
     engines = [limits._replace(steps_ahead=ahead) for ahead in (0, 1)] if unknown else [limits]
     notes = [columns.get("note", "")]
-    search = best_of(Replay.sampled(runs), engines, shared_prefix or 0)
+    search = best_of(ObservedLoad.sampled(runs), engines, shared_prefix or 0)
     if shared_prefix is None and limits.prefix_cache and any(NEVER in run.cached_tokens for run in runs):
         other = best_of(search.replay, engines, None)
         search = cheapest(search, replace(other, shared_prefix=0).descended())
@@ -64,7 +64,7 @@ def fit_row(
                 f"`shared_prefix: {other.prefix}`."
             )
     if not whole and (earlier := _before_the_end(runs)):
-        replay = Replay.sampled(earlier)
+        replay = ObservedLoad.sampled(earlier)
         other = best_of(replay, engines, search.prefix)
         search = cheapest(search, other.on(search.replay).descended())
         if other.loss < (1 - _CONVINCING) * search.on(replay).loss:
@@ -73,7 +73,7 @@ def fit_row(
                 "The last answers were slower than these requests explain, as if more had come after them, "
                 "so their ends were left out of the fit."
             )
-    replay = Replay(runs)
+    replay = ObservedLoad(runs)
     played = replay.times_s(search.limits, search.times, search.prefix)
     errors = _errors(replay, played)
     doubt = _doubt(search, coverage)
@@ -90,7 +90,7 @@ def slowness(row: ProfileRow, runs: Sequence[SeenRequests]) -> float:
     """How many times as long as the row says the server's work took in these runs."""
     if not (runs := [run for run in runs if run.timed.any()]):
         return 1.0
-    return Search(Replay.sampled(runs), EngineLimits.of(row)).slowness(StepTimes.of(row))
+    return Search(ObservedLoad.sampled(runs), EngineLimits.of(row)).slowness(StepTimes.of(row))
 
 
 def _template_tokens(runs: Sequence[SeenRequests]) -> int | None:
@@ -112,7 +112,7 @@ def _before_the_end(runs: Sequence[SeenRequests]) -> list[SeenRequests]:
     return earlier if sum((run.timed & run.end_timed).sum() for run in earlier) >= _PARTS else []
 
 
-def _errors(replay: Replay, played: dict[str, Floats]) -> dict[str, float]:
+def _errors(replay: ObservedLoad, played: dict[str, Floats]) -> dict[str, float]:
     """Of the percentiles of all runs together, as shares."""
     errors, seen = {}, replay.seen.times_s()
     for (metric, level), column in FIT_ERRORS.items():
@@ -134,15 +134,13 @@ def _doubt(search: Search, coverage: Coverage) -> float:
     """What the data leaves open about the time of each kind of work, within the loads that it covers."""
     probes = coverage.probes(search.replay.seen)
     doubts = search.doubts(lambda times: np.array([probe.busy_s(search.limits, times) for probe in probes]))
-    if (worst := doubts.max()) > _WORST_DOUBT:
+    if doubts.max() > _WORST_DOUBT:
         work = probes[doubts.argmax()].work
-        raise BadInput(
-            f"These requests leave the time of {work} open by {percent(worst, 0)}. Add such a load."
-        )
+        raise BadInput(f"These requests do not settle how long the server takes for {work}. Add such a load.")
     return float(np.sqrt(np.mean(doubts**2)))
 
 
-def _misfit(replay: Replay, played: dict[str, Floats]) -> float:
+def _misfit(replay: ObservedLoad, played: dict[str, Floats]) -> float:
     """How far the fitted speed lies from that of each part of the runs. Waiting would magnify it."""
     seen = replay.seen.times_s()
     metric = "tpot" if (seen["tpot"] > 0).sum() >= _PARTS else "latency"

@@ -47,12 +47,12 @@ class Coverage(NamedTuple):
             starts_s = np.where(streams, first_s, run.at_s)
             middles_s = ((starts_s + run.done_s) / 2)[run.timed]
             new = run.prompt_tokens - np.maximum(run.cached_tokens, 0)
-            batches.append(open_at(middles_s, starts_s, run.done_s))
+            batches.append(open_at(middles_s, starts_s, run.done_s, run.texts))
             contexts.append(
                 open_at(middles_s, starts_s, run.done_s, run.prompt_tokens + run.output_tokens // 2)
             )
             tokens.append(open_at(run.at_s[run.timed], run.at_s, first_s, new))
-        longest = max(int(run.prompt_tokens[run.timed].max()) for run in runs)
+        longest = max(int((run.prompt_tokens // run.texts)[run.timed].max()) for run in runs)
         batch = min(_reached(batches), limits.max_batch)
         return cls(
             batch,
@@ -63,7 +63,9 @@ class Coverage(NamedTuple):
 
     def probes(self, seen: SeenRequests) -> list[WorkProbe]:
         """Work like that of `seen`, and other work that it covers."""
-        prompt, output = (int(np.mean(tokens)) for tokens in (seen.prompt_tokens, seen.output_tokens))
+        prompt, output = (
+            int(np.mean(tokens)) for tokens in (seen.prompt_tokens // seen.texts, seen.output_tokens)
+        )
         batch = max(1, min(self.seen_batch, self.seen_context_tokens // prompt))
         probes = [
             WorkProbe("many requests at once", batch, prompt, output),
@@ -75,7 +77,7 @@ class Coverage(NamedTuple):
 
 
 def check_settings(runs: Sequence[SeenRequests], limits: EngineLimits, coverage: Coverage) -> None:
-    longest = max(int((run.prompt_tokens + run.output_tokens).max()) for run in runs)
+    longest = max(int((run.prompt_tokens // run.texts + run.output_tokens)[run.timed].max()) for run in runs)
     if longest > limits.longest:
         raise BadInput(
             f"A request had {longest:,} tokens, and these settings have room for {limits.longest:,}. "

@@ -26,7 +26,7 @@ _APART = 20
 _SHORTEST_S, _LONGEST_S = 1e-6, 1e6
 
 
-class Replay:
+class ObservedLoad:
     """A closed loop stays closed: at its own times, it would pile up on an engine that is a little slow."""
 
     def __init__(self, runs: Sequence[SeenRequests]) -> None:
@@ -48,8 +48,9 @@ class Replay:
             np.where(later, seen.at_s - np.roll(seen.done_s, 1), seen.at_s),
             seen.prompt_tokens,
             seen.output_tokens,
+            seen.texts,
             follows=later,
-            least_cached=cached,
+            least_cached=cached // seen.texts,
         )
 
     @classmethod
@@ -73,11 +74,12 @@ class Replay:
         seen = self.seen
         unsaid = seen.cached_tokens == NEVER
         requests = self._requests._replace(
-            most_cached=np.where(unsaid, shared_prefix, seen.cached_tokens),
+            most_cached=np.where(unsaid, shared_prefix, seen.cached_tokens // seen.texts),
             prefix=np.where(unsaid, 0, NONE) if shared_prefix else NONE,
             tree=PrefixTree(np.array([NONE]), np.array([shared_prefix])) if shared_prefix else PrefixTree(),
         )
-        answers = play(limits, times, requests)
+        # llama.cpp's full cache delays no request, and those that it failed are not timed.
+        answers = play(limits if limits.engine == "vllm" else limits.with_endless_cache(), times, requests)
         with np.errstate(invalid="ignore"):
             return token_times_s(answers.at_s, answers.first_s, answers.done_s, seen.output_tokens)
 
@@ -110,7 +112,8 @@ def _clients(run: SeenRequests) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
     waiting = np.arange(1, count + 1) - ended
     open_s = waiting * run.at_s - np.cumsum(run.at_s) + np.append(0, np.cumsum(ends_s))[ended]
     closed = np.zeros(count, bool)
-    if count > _CLOSED_REQUESTS:
+    # A request of several texts cannot be a turn.
+    if count > _CLOSED_REQUESTS and run.texts.max() == 1:
         spans = np.lib.stride_tricks.sliding_window_view(np.arange(count), _CLOSED_REQUESTS + 1)
         first, last = spans[:, 0], spans[:, -1]
         full_s = (waiting[spans].max(axis=1) - 1 + _CLOSED_SHARE) * (run.at_s[last] - run.at_s[first])

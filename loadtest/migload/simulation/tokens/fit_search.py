@@ -16,7 +16,7 @@ from scipy.optimize import lsq_linear, minimize_scalar
 from migload.common.arrays import Floats
 from migload.profiles.requests import open_at
 from migload.simulation.tokens.engine import EngineLimits, StepTimes
-from migload.simulation.tokens.fit_replay import Replay
+from migload.simulation.tokens.fit_replay import ObservedLoad
 
 # The unknowns are those of `StepTimes` and a hidden prefix, each scaled so that 1 would explain all the time.
 # Each has its first guess, and how far from that it may well lie.
@@ -57,7 +57,7 @@ _READINGS = 30
 
 @dataclass(frozen=True, eq=False)
 class Search:
-    replay: Replay
+    replay: ObservedLoad
     limits: EngineLimits
     shared_prefix: int | None = 0
     """None if it is one of the unknowns."""
@@ -90,7 +90,7 @@ class Search:
                     break
         return search
 
-    def on(self, replay: Replay) -> Self:
+    def on(self, replay: ObservedLoad) -> Self:
         """The same engine, held against other requests."""
         other = replace(self, replay=replay, shared_prefix=self.prefix)
         return replace(other, point=self.point * self._units / np.maximum(other._units, 1e-300))
@@ -164,7 +164,7 @@ class Search:
 
 
 @lru_cache(maxsize=2)
-def _units(replay: Replay) -> Floats:
+def _units(replay: ObservedLoad) -> Floats:
     """0 for a term that these requests do not have."""
     seen = replay.seen.take(replay.seen.timed)
     first_s, tpot_s = np.fmin(seen.first_s, seen.done_s), seen.times_s()["tpot"]
@@ -182,7 +182,7 @@ def _units(replay: Replay) -> Floats:
         "prefill_step_ms": streams * step_ms,
         "decode_ms": streams * step_ms / batch,
         "context_ms": streams * step_ms / context,
-        "attention_ms": 2 * token_ms / np.quantile(seen.prompt_tokens, 0.95),
+        "attention_ms": 2 * token_ms / np.quantile(seen.prompt_tokens / seen.texts, 0.95),
         "transit_ms": min(soonest_ms, _SLOW_NETWORK_MS),
         "transit_token_ms": min(token_ms, _SLOW_TOKENIZER_MS),
         "prefix": np.quantile(seen.prompt_tokens, 0.05),
@@ -190,7 +190,7 @@ def _units(replay: Replay) -> Floats:
     return np.array([units[name] for name in _GUESSES])
 
 
-def best_of(replay: Replay, engines: Sequence[EngineLimits], shared_prefix: int | None) -> Search:
+def best_of(replay: ObservedLoad, engines: Sequence[EngineLimits], shared_prefix: int | None) -> Search:
     """A rough search from each of a few starts, and then a fine one from the best two."""
     starts = [
         np.array([changes.get(name, first) for name, (first, _) in _GUESSES.items()]) for changes in _STARTS

@@ -26,6 +26,9 @@ from migload.telemetry.triton_stats import read_histories
 
 # Rows from different launchers stand for one point, so those columns are not part of the key.
 _POINT = ("model", "gpu_type", "slice", "length", "instances", "power_limit_w", "clock_mhz")
+_CACHES = ("kv_tokens", "host_cache_tokens")
+_SETTINGS = ("engine", "max_batch_tokens", "kv_pool", "prefix_cache", "steps_ahead", *_CACHES)
+_SAME_CACHE = 1.25
 _SHARED = "Other work shared its slice, and the times include that."
 _NO_STATISTICS = (
     "It needs one Triton's own times by batch size. An ensemble, a load balancer, a simulation and a run of "
@@ -91,16 +94,20 @@ def _token_rows(
             note += f" {_SHARED}" * bool(endpoint.sharing)
             columns = _place(run, endpoint, gpu_type, slice_) | _provenance(run, endpoint, loaded[0].model)
             columns |= settings | {"note": note.strip()}
-            point = tuple(columns.get(name) for name in (*_POINT, "batch"))
-            if (own := points[point]) and (other := [n for n in settings if own[0][0][n] != settings[n]]):
-                raise BadInput(
-                    f"'{columns['model']}' had another {other[0]} in {run.folder} than in "
-                    f"{own[0][1].run.folder}. Fit each setting to a profile of its own."
-                )
-            own.append((columns, server))
+            points[tuple(columns.get(name) for name in (*_POINT, "batch"))].append((columns, server))
     rows = []
     for own in points.values():
         columns = _alike([each for each, _ in own], [server.run for _, server in own])
+        for name in _SETTINGS:
+            values = {each[name] for each, _ in own}
+            # The size of a cache differs a little from one start to the next.
+            sizes = values - {None} if name in _CACHES else set()
+            if len(values) > 1 and not (sizes and max(sizes) <= _SAME_CACHE * min(sizes)):
+                raise BadInput(
+                    f"'{columns['model']}' had more than one {name} in these runs. Fit each setting to a "
+                    "profile of its own."
+                )
+            columns[name] = min(sizes or values)
         with prefixed(f"{columns['model']} on {columns['slice']}"):
             rows.append(fit_servers([server for _, server in own], columns))
     return rows, warnings

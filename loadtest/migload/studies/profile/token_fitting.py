@@ -12,7 +12,6 @@ from migload.common.warning_codes import WarningCode
 from migload.common.wording import listing, percent
 from migload.gpu.catalogue import gpu_type, type_name
 from migload.gpu.notation import WHOLE_GPU
-from migload.load.outcomes import NEVER
 from migload.load.protocols.server_limits import ServerLimits
 from migload.profiles.request_files import read_requests
 from migload.profiles.requests import SeenRequests
@@ -43,10 +42,7 @@ class LoadedServer(NamedTuple):
     def of(cls, run: Run, index: int) -> "LoadedServer":
         endpoint, records = list(run.summary.endpoints.values())[index], run.records()
         records = records.take(records.endpoint == index)
-        prefixes = np.array(
-            [w.shared_prefix.tokens if w.shared_prefix else 0 for w in run.scenario.workloads]
-        )
-        seen = SeenRequests.of(records, run.summary.warmup_s, prefixes)
+        seen = SeenRequests.of(records, run.scenario.workloads, run.summary.warmup_s)
         if endpoint.limits and endpoint.limits.prefix_cache is False:
             seen = replace(seen, cached_tokens=0 * seen.cached_tokens)
         return cls(run, endpoint, seen)
@@ -62,8 +58,9 @@ class LoadedServer(NamedTuple):
         if any(w.streams_tokens and summary.workloads[w.name].output_tokens is None for w in workloads):
             return "It did not count the tokens of its answers."
         known = np.maximum(self.seen.cached_tokens, 0).sum() / max(1, self.seen.prompt_tokens.sum())
-        hits = (endpoint.metrics and endpoint.metrics.cache_hit_rate) or 0
-        if NEVER in self.seen.cached_tokens and hits > known + _UNEXPLAINED_HITS:
+        hits = endpoint.metrics and endpoint.metrics.cache_hit_rate
+        untold = any(summary.workloads[workload.name].cache_hit_rate is None for workload in workloads)
+        if untold and hits is not None and abs(hits - known) > _UNEXPLAINED_HITS:
             return (
                 f"It took {percent(hits, 0)} of its prompts from its cache, and did not say for which "
                 "requests. Send unique prompts, or start vLLM with --enable-prompt-tokens-details."
@@ -81,7 +78,7 @@ class LoadedServer(NamedTuple):
 
 def fit_servers(servers: Sequence[LoadedServer], columns: dict[str, Any]) -> ProfileRow:
     """These are of one model on one kind of slice, with the same settings."""
-    return fit_row([server.seen for server in servers], columns | _power(servers))
+    return _fitted([server.seen for server in servers], columns | _power(servers), 0, whole=True)
 
 
 def import_requests(
@@ -103,7 +100,7 @@ def import_requests(
         note = f"Its engine is assumed to be vLLM. Otherwise give --engine. {note}".strip()
     source = f"migload profile import {listing([path.name for path in runs], 3)}"
     columns = columns | limits | {"origin": "imported", "source": source, "note": note}
-    return [fit_row(list(runs.values()), columns, shared_prefix, whole=False)], warnings
+    return [_fitted(list(runs.values()), columns, shared_prefix, whole=False)], warnings
 
 
 def given_limits(engine: str | None, *limits: int | None) -> ServerLimits:
@@ -161,13 +158,25 @@ def with_assumptions(limits: ServerLimits) -> tuple[dict[str, Any], str]:
     return columns, " ".join(notes)
 
 
+def _fitted(
+    runs: list[SeenRequests], columns: dict[str, Any], prefix: int | None, *, whole: bool
+) -> ProfileRow:
+    try:
+        return fit_row(runs, columns, prefix, whole=whole)
+    except BadInput as error:
+        # What was assumed is a likely cause.
+        raise BadInput(f"{error} {columns['note']}".strip()) from None
+
+
 def _power(servers: Sequence[LoadedServer]) -> dict[str, float]:
     """From the run that kept them busiest, of those in which the metered GPUs did no other work."""
     best = (_LEAST_BUSY, dict[str, float]())
     for run in {server.run.folder: server.run for server in servers}.values():
         busy = [server.busy for server in servers if server.run is run]
         power, loaded = run.summary.power, [e for e in run.summary.endpoints.values() if e.workloads]
-        alone = len(loaded) == len(busy) and not any(endpoint.sharing for endpoint in loaded)
+        layout = run.scenario.layouts.get(run.manifest.layout or "")
+        trained = layout and any(spec.neighbour for spec in layout.specs)
+        alone = len(loaded) == len(busy) and not trained and not any(e.sharing for e in loaded)
         alone &= WarningCode.SHARED_GPU not in run.summary.warning_codes
         if alone and power and power.idle_w and power.mean_w > power.idle_w and np.mean(busy) >= best[0]:
             idle_w = power.idle_w / len(power.gpus)
