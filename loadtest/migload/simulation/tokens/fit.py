@@ -1,5 +1,6 @@
 """A token server's row of a profile, from what its clients saw."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,8 +21,8 @@ from migload.simulation.tokens.fit_search import Search, best_of, cheapest
 _LEAST_REQUESTS = 20
 # Something that the records do not show is believed only if it takes away this much of the loss.
 _CONVINCING = 0.4
-# Past these, a fit is refused: the error of a median, and the doubt about the time of some work.
-_WORST_ERROR = 0.35
+# Past these, a fit is refused: the mean error of a percentile, and the doubt about the time of some work.
+_WORST_ERROR = 0.4
 _WORST_DOUBT = 0.5
 _PARTS = 8
 # A longer start that all prompts share is the traffic's own, and no chat template's.
@@ -73,10 +74,15 @@ def fit_row(
                 "The last answers were slower than these requests explain, as if more had come after them, "
                 "so their ends were left out of the fit."
             )
-    replay = ObservedLoad(runs)
+    search, replay = search.settled(), ObservedLoad(runs)
     played = replay.times_s(search.limits, search.times, search.prefix)
     errors = _errors(replay, played)
     doubt = _doubt(search, coverage)
+    if coverage.is_light(limits):
+        notes.append(
+            f"It had at most {coverage.seen_batch} requests at once, so what it does with far more is a guess, "
+            "and gets a wide range. Add a load with as many as it is to take."
+        )
     fitted = {
         "steps_ahead": search.limits.steps_ahead,
         "template_tokens": _template_tokens(runs),
@@ -114,19 +120,20 @@ def _before_the_end(runs: Sequence[SeenRequests]) -> list[SeenRequests]:
 
 def _errors(replay: ObservedLoad, played: dict[str, Floats]) -> dict[str, float]:
     """Of the percentiles of all runs together, as shares."""
-    errors, seen = {}, replay.seen.times_s()
-    for (metric, level), column in FIT_ERRORS.items():
-        if (rows := seen[metric] > 0).any():
-            ours, theirs = (
-                np.percentile(s[metric][rows], level, method="inverted_cdf") for s in (played, seen)
+    errors = {}
+    for metric, seen_s in replay.seen.times_s().items():
+        if not (rows := seen_s > 0).any():
+            continue
+        ratios = np.sort(played[metric][rows]) / np.sort(seen_s[rows])
+        # One percentile may lie between two kinds of request, so all of them judge the fit.
+        if not (off := np.expm1(np.abs(np.log(ratios)).mean())) <= _WORST_ERROR:
+            raise BadInput(
+                f"No engine with these settings gives these times: the best is {percent(off, 0)} off in "
+                f"{metric}. Check the settings, and that these are all the requests of one server, from an "
+                "idle start."
             )
-            errors[column] = error = float(ours / theirs - 1)
-            if not np.isfinite(error) or (level == 50 and abs(np.log1p(error)) > np.log1p(_WORST_ERROR)):
-                raise BadInput(
-                    f"No engine with these settings gives these times: the best is {percent(abs(error), 0)} "
-                    f"off at the P{level} of {metric}. Check the engine's settings, and that these are all "
-                    "the requests of one server, from an idle start."
-                )
+        for level in (50, 99):
+            errors[FIT_ERRORS[metric, level]] = float(ratios[math.ceil(len(ratios) * level / 100) - 1] - 1)
     return errors
 
 

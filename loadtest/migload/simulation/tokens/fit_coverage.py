@@ -61,6 +61,10 @@ class Coverage(NamedTuple):
             longest,
         )
 
+    def is_light(self, limits: EngineLimits) -> bool:
+        """Whether the server has room for over twice the requests that it was seen with."""
+        return 2 * self.seen_batch < limits.max_batch and 2 * self.seen_context_tokens < limits.kv_tokens
+
     def probes(self, seen: SeenRequests) -> list[WorkProbe]:
         """Work like that of `seen`, and other work that it covers."""
         prompt, output = (

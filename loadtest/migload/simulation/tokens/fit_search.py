@@ -43,16 +43,19 @@ _STARTS: tuple[dict[str, float], ...] = (
     {"step_ms": 0.5, "decode_ms": 0.4, "prefill_ms": 0.4, "free_tokens": 0.1, "prefix": 0.7},
 )
 _ROUGH, _FINE = (0.1, 0.04), (0.06, 0.02, 0.007)
+_RIVAL_STEP = 0.25
 _MOVES = 6
 _LEAST_GAIN = 0.01
 # The damping of each step that is tried, and its multiple.
-_STEPS = ((0, 2), (0, 1), (30, 1), (1000, 1))
+_STEPS = ((0, 2), (0, 1), (100, 1), (3000, 1))
 # Waiting must not pass for time outside the server.
 _SLOW_NETWORK_MS, _SLOW_TOKENIZER_MS = 50, 0.05
 # Errors beyond this share count less and less, as those of a stall or of a server that was cold.
 _USUAL_ERROR = 0.03
+# In median errors: the width at which Cauchy's loss is 95% as efficient as least squares on normal noise.
+_CAUCHY_WIDTH = 3.5
 # Requests that share steps share their errors, so a run tells about as much as this many lone readings.
-_READINGS = 30
+_READINGS = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +65,7 @@ class Search:
     shared_prefix: int | None = 0
     """None if it is one of the unknowns."""
     point: Floats = field(default_factory=_FIRST.copy)
+    usual_error: float = _USUAL_ERROR
 
     @property
     def times(self) -> StepTimes:
@@ -90,6 +94,11 @@ class Search:
                     break
         return search
 
+    def settled(self) -> Self:
+        """On a noisy machine most errors are large, and are then no outliers."""
+        noise = _CAUCHY_WIDTH * self.usual_error * float(np.median(np.abs(self._errors)))
+        return replace(self, usual_error=noise).descended() if noise > self.usual_error else self
+
     def on(self, replay: ObservedLoad) -> Self:
         """The same engine, held against other requests."""
         other = replace(self, replay=replay, shared_prefix=self.prefix)
@@ -107,7 +116,11 @@ class Search:
         """The standard deviation that the fit leaves in the logarithm of each of these figures."""
         curvature, _ = self._quadratic(_FINE[0])
         slopes, _ = self._slopes(lambda times, _: np.log(figures(times)), _FINE[0])
-        return np.sqrt(np.einsum("if,ij,jf->f", slopes, np.linalg.inv(curvature), slopes))
+        nearby = np.sqrt(np.einsum("if,ij,jf->f", slopes, np.linalg.inv(curvature), slopes))
+        # If few steps were within the free tokens, a far shorter step with fewer of them fits as well.
+        rival = replace(self, point=self.point * np.where(_NAMES == "step_ms", _RIVAL_STEP, 1)).descended()
+        apart = np.abs(np.log(figures(rival.times) / figures(self.times)))
+        return np.maximum(nearby, apart / np.sqrt(max(1, rival.cost - self.cost)))
 
     def _moves(self, width: float) -> Iterator[Self]:
         """Levenberg and Marquardt's steps, from long to short, and beyond the longest."""
@@ -146,7 +159,7 @@ class Search:
         return self._errors_at(*self._engine(self.point))
 
     def _errors_at(self, times: StepTimes, prefix: int) -> Floats:
-        return self.replay.errors(self.limits, times, prefix) / _USUAL_ERROR
+        return self.replay.errors(self.limits, times, prefix) / self.usual_error
 
     def _engine(self, point: Floats) -> tuple[StepTimes, int]:
         values = dict(zip(_GUESSES, (point * self._units).tolist(), strict=True))
@@ -172,7 +185,7 @@ def _units(replay: ObservedLoad) -> Floats:
     new = np.maximum(seen.prompt_tokens - np.maximum(seen.cached_tokens, 0), 1)
     soonest_ms, token_ms = np.quantile(first_ms, 0.02), np.quantile(first_ms / new, 0.05)
     streams = (tpot_s > 0).any()
-    step_ms = 1000 * np.quantile(tpot_s[tpot_s > 0], 0.1) if streams else soonest_ms / 2
+    step_ms, full_ms = 1000 * np.quantile(tpot_s[tpot_s > 0], (0.1, 0.9)) if streams else (soonest_ms / 2, 0)
     batch = np.quantile(open_at(first_s, first_s, seen.done_s), 0.95) + 1
     context = batch * np.mean(seen.prompt_tokens + seen.output_tokens / 2)
     units = {
@@ -180,8 +193,8 @@ def _units(replay: ObservedLoad) -> Floats:
         "prefill_ms": token_ms,
         "free_tokens": 1,
         "prefill_step_ms": streams * step_ms,
-        "decode_ms": streams * step_ms / batch,
-        "context_ms": streams * step_ms / context,
+        "decode_ms": full_ms / batch,
+        "context_ms": full_ms / context,
         "attention_ms": 2 * token_ms / np.quantile(seen.prompt_tokens / seen.texts, 0.95),
         "transit_ms": min(soonest_ms, _SLOW_NETWORK_MS),
         "transit_token_ms": min(token_ms, _SLOW_TOKENIZER_MS),
