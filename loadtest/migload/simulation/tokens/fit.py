@@ -21,9 +21,9 @@ from migload.simulation.tokens.fit_search import Search, best_of, cheapest
 _LEAST_REQUESTS = 20
 # Something that the records do not show is believed only if it takes away this much of the loss.
 _CONVINCING = 0.4
-# Past these, a fit is refused: the mean error of a percentile, and the doubt about the time of some work.
+# Past these, a fit is refused: the mean error of a percentile, and the doubt about the time of its work.
 _WORST_ERROR = 0.4
-_WORST_DOUBT = 0.5
+_WORST_DOUBT = 0.3
 _PARTS = 8
 # A longer start that all prompts share is the traffic's own, and no chat template's.
 _LONGEST_TEMPLATE = 64
@@ -80,8 +80,8 @@ def fit_row(
     doubt = _doubt(search, coverage)
     if coverage.is_light(limits):
         notes.append(
-            f"It had at most {coverage.seen_batch} requests at once, so what it does with far more is a guess, "
-            "and gets a wide range. Add a load with as many as it is to take."
+            f"It had at most {coverage.seen_batch} requests at once, so far more are a guess, with a wide "
+            "range. Add a load with as many as it is to take."
         )
     fitted = {
         "steps_ahead": search.limits.steps_ahead,
@@ -140,11 +140,11 @@ def _errors(replay: ObservedLoad, played: dict[str, Floats]) -> dict[str, float]
 def _doubt(search: Search, coverage: Coverage) -> float:
     """What the data leaves open about the time of each kind of work, within the loads that it covers."""
     probes = coverage.probes(search.replay.seen)
-    doubts = search.doubts(lambda times: np.array([probe.busy_s(search.limits, times) for probe in probes]))
-    if doubts.max() > _WORST_DOUBT:
+    doubts = search.doubts(lambda times: np.array([probe.took_s(search.limits, times) for probe in probes]))
+    if (doubt := float(np.sqrt(np.mean(doubts**2)))) > _WORST_DOUBT:
         work = probes[doubts.argmax()].work
         raise BadInput(f"These requests do not settle how long the server takes for {work}. Add such a load.")
-    return float(np.sqrt(np.mean(doubts**2)))
+    return doubt
 
 
 def _misfit(replay: ObservedLoad, played: dict[str, Floats]) -> float:

@@ -25,9 +25,9 @@ class WorkProbe(NamedTuple):
     prompt_tokens: int
     output_tokens: int
 
-    def busy_s(self, limits: EngineLimits, times: StepTimes) -> float:
+    def took_s(self, limits: EngineLimits, times: StepTimes) -> float:
         asked = TokenRequests(np.zeros(self.requests), self.prompt_tokens, self.output_tokens)
-        return play(EngineLimits(*limits[:3]), times, asked).busy_s[0]
+        return float(play(EngineLimits(*limits[:3]), times, asked).done_s.max())
 
 
 class Coverage(NamedTuple):
@@ -76,6 +76,7 @@ class Coverage(NamedTuple):
             WorkProbe("many short prompts at once", self.seen_batch, -(-prompt // _SHORTER), output),
             WorkProbe("many short answers at once", batch, prompt, -(-output // _SHORTER)),
             WorkProbe("one request at a time", 1, prompt, output),
+            WorkProbe("one request at a time", 1, prompt, min(1, output)),
         ]
         return list({probe[1:]: probe for probe in reversed(probes)}.values())
 

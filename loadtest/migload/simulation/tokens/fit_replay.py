@@ -94,7 +94,7 @@ class ObservedLoad:
     @cached_property
     def _logarithms(self) -> dict[str, tuple[NDArray[Any], ...]]:
         """Those of each run are raised above those of the run before, so that one sort ranks them all."""
-        found = {}
+        found: dict[str, tuple[NDArray[Any], ...]] = {}
         for metric, times_s in self.seen.times_s().items():
             rows = np.flatnonzero(times_s > 0)
             apart = self.runs[rows] * np.log(_LONGEST_S / _SHORTEST_S)
@@ -118,7 +118,8 @@ def _clients(run: SeenRequests) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
         first, last = spans[:, 0], spans[:, -1]
         full_s = (waiting[spans].max(axis=1) - 1 + _CLOSED_SHARE) * (run.at_s[last] - run.at_s[first])
         closed[spans[open_s[last] - open_s[first] > full_s]] = True
-    clients, idle, by_end = np.arange(count), [], np.argsort(run.done_s, kind="stable")
+    idle: list[int] = []
+    clients, by_end = np.arange(count), np.argsort(run.done_s, kind="stable")
     for at in np.flatnonzero(closed[1:] & closed[:-1]) + 1:
         idle = idle * bool(closed[at - 2]) + by_end[ended[at - 1] : ended[at]].tolist()
         if idle:

@@ -41,6 +41,7 @@ _STARTS: tuple[dict[str, float], ...] = (
     {},
     {"step_ms": 0.5, "context_ms": 0.5, "prefix": 0.3},
     {"step_ms": 0.5, "decode_ms": 0.4, "prefill_ms": 0.4, "free_tokens": 0.1, "prefix": 0.7},
+    {"step_ms": 0.15, "prefill_ms": 0.9, "free_tokens": 0.3},
 )
 _ROUGH, _FINE = (0.1, 0.04), (0.06, 0.02, 0.007)
 _RIVAL_STEP = 0.25
@@ -89,7 +90,7 @@ class Search:
         search = self
         for width in widths:
             for _ in range(_MOVES):
-                before, search = search, cheapest(search, *search._moves(width))
+                before, search = search, min(search, *search._moves(width), key=lambda other: other.cost)
                 if search.cost > (1 - _LEAST_GAIN) * before.cost:
                     break
         return search
@@ -120,7 +121,7 @@ class Search:
         # If few steps were within the free tokens, a far shorter step with fewer of them fits as well.
         rival = replace(self, point=self.point * np.where(_NAMES == "step_ms", _RIVAL_STEP, 1)).descended()
         apart = np.abs(np.log(figures(rival.times) / figures(self.times)))
-        return np.maximum(nearby, apart / np.sqrt(max(1, rival.cost - self.cost)))
+        return np.asarray(np.maximum(nearby, apart / np.sqrt(max(1, rival.cost - self.cost))))
 
     def _moves(self, width: float) -> Iterator[Self]:
         """Levenberg and Marquardt's steps, from long to short, and beyond the longest."""
@@ -169,7 +170,7 @@ class Search:
 
     @cached_property
     def _free(self) -> NDArray[np.bool_]:
-        return (self._units > 0) & ((_NAMES != "prefix") | (self.shared_prefix is None))
+        return np.asarray((self._units > 0) & ((_NAMES != "prefix") | (self.shared_prefix is None)))
 
     @property
     def _units(self) -> Floats:

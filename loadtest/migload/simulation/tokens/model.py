@@ -169,12 +169,9 @@ class TokenServer(ServerModel):
     def slowdown(self, run: Run, endpoints: Sequence[str], keys: Mapping[str, Any]) -> tuple[float, float]:
         """By the times that clients saw. A server counts as at work for the whole run."""
         records, setting = run.records(), self._limited(keys.get("max_batch"))
-        prefixes = np.array(
-            [w.shared_prefix.tokens if w.shared_prefix else 0 for w in run.scenario.workloads]
-        )
         places = [at for at, endpoint in enumerate(run.manifest.endpoints) if endpoint.name in endpoints]
         own = (records.take(records.endpoint == at) for at in places)
-        runs = [SeenRequests.of(each, run.summary.warmup_s, prefixes) for each in own]
+        runs = [SeenRequests.of(each, run.scenario.workloads, run.summary.warmup_s) for each in own]
         row = setting.rows[0].model_copy(update={"batch": setting.replica.limits.max_batch})
         spent_s = run.summary.duration_s * len(places)
         return spent_s, spent_s / slowness(row, runs)

@@ -58,7 +58,7 @@ class LoadedServer(NamedTuple):
         if any(w.streams_tokens and summary.workloads[w.name].output_tokens is None for w in workloads):
             return "It did not count the tokens of its answers."
         known = np.maximum(self.seen.cached_tokens, 0).sum() / max(1, self.seen.prompt_tokens.sum())
-        hits = endpoint.metrics and endpoint.metrics.cache_hit_rate
+        hits = endpoint.metrics.cache_hit_rate if endpoint.metrics else None
         untold = any(summary.workloads[workload.name].cache_hit_rate is None for workload in workloads)
         if untold and hits is not None and abs(hits - known) > _UNEXPLAINED_HITS:
             return (
