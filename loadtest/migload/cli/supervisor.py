@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from migload.common import progress
 from migload.common.channel import Channel, Closed
 from migload.common.errors import Exit
-from migload.common.signals import interruptible, on_stop_signal
+from migload.common.signals import interruptible, on_stop_signal, shielded
 from migload.common.stdout import harden_output
 from migload.load.messages import Done, Hello, RunRequest, RunStatus
 
@@ -29,14 +29,16 @@ def main() -> None:
     with on_stop_signal(lambda: None):
         try:
             with interruptible():
-                channel.send(Hello())
-                threading.Thread(target=_stop_with_locust, args=(channel,), daemon=True).start()
-                from pydantic import TypeAdapter
+                # An import can swallow the exception of a signal, and Locust sends only one.
+                with shielded():
+                    channel.send(Hello())
+                    threading.Thread(target=_stop_with_locust, args=(channel,), daemon=True).start()
+                    from pydantic import TypeAdapter
 
-                from migload.cli.run_flags import run_from_flags
-                from migload.common.validation import validating
-                from migload.gpu.journal import pending_notice
-                from migload.run.flags import RunFlags
+                    from migload.cli.run_flags import run_from_flags
+                    from migload.common.validation import validating
+                    from migload.gpu.journal import pending_notice
+                    from migload.run.flags import RunFlags
 
                 if notice := pending_notice():
                     progress.warn(notice)
