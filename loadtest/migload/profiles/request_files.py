@@ -78,7 +78,8 @@ def _requests(table: Table, arrival: Column, at_s: Floats) -> tuple[SeenRequests
         failed |= (outputs <= 0) & ~(ttft_s > 0)
         output.require(failed | (outputs > 0), "must count the answer's tokens. Fill it in.")
         ttft.require(failed | (ttft_s > 0), "needs the time to the first token. Measure with streaming on.")
-        latency.require(failed | (latency_s >= ttft_s), "is less than its first token took. Check the units.")
+        too_soon = latency_s < ttft_s - 1e-9
+        latency.require(failed | ~too_soon, "is less than its first token took. Check the units.")
     else:
         output.require(failed | (outputs == 0) | ~(ttft_s < latency_s), "must count the answer's tokens.")
         outputs = np.zeros_like(outputs)

@@ -20,7 +20,7 @@ from migload.simulation.tokens.fit_search import Search, best_of, cheapest
 
 _LEAST_REQUESTS = 20
 # Something that the records do not show is believed only if it takes away this much of the loss.
-_CONVINCING = 0.4
+_CONVINCING = 0.3
 # Past these, a fit is refused: the mean error of a percentile, and the doubt about the time of its work.
 _WORST_ERROR = 0.4
 _WORST_DOUBT = 0.3
@@ -57,7 +57,7 @@ def fit_row(
     if shared_prefix is None and limits.prefix_cache and any(NEVER in run.cached_tokens for run in runs):
         other = best_of(search.replay, engines, None)
         search = cheapest(search, replace(other, shared_prefix=0).descended())
-        if other.loss < (1 - _CONVINCING) * search.loss:
+        if other.prefix > _LONGEST_TEMPLATE and other.loss < (1 - _CONVINCING) * search.loss:
             search = other
             notes.append(
                 f"Its times show that about {other.prefix:,} tokens of each prompt came from the prefix "

@@ -42,6 +42,7 @@ class ObservedLoad:
         self.seen = seen = SeenRequests(
             *(np.concatenate([getattr(p, name) for p in parts]) for name in names)
         )
+        self.usual_prompt = float(np.median(seen.prompt_tokens))
         self.runs = np.repeat(np.arange(len(runs)), list(map(len, runs)))
         later, cached = np.concatenate(follows), np.maximum(seen.cached_tokens, 0)
         self._requests = TokenRequests(

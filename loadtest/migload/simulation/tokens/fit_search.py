@@ -30,7 +30,7 @@ _GUESSES = {
     "attention_ms": (0.05, 0.2),
     "transit_ms": (0.0, 0.5),
     "transit_token_ms": (0.0, 0.2),
-    "prefix": (0.0, 1.0),
+    "prefix": (0.0, 3.0),
 }
 _FIRST, _SPREAD = np.array(list(_GUESSES.values())).T
 _NAMES = np.array(list(_GUESSES))
@@ -41,10 +41,11 @@ _STARTS: tuple[dict[str, float], ...] = (
     {},
     {"step_ms": 0.5, "context_ms": 0.5, "prefix": 0.3},
     {"step_ms": 0.5, "decode_ms": 0.4, "prefill_ms": 0.4, "free_tokens": 0.1, "prefix": 0.7},
-    {"step_ms": 0.15, "prefill_ms": 0.9, "free_tokens": 0.3},
+    {"step_ms": 0.15, "prefill_ms": 0.9, "free_tokens": 0.3, "prefix": 0.9},
 )
 _ROUGH, _FINE = (0.1, 0.04), (0.06, 0.02, 0.007)
 _RIVAL_STEP = 0.25
+_LEAST_NEW = 0.02
 _MOVES = 6
 _LEAST_GAIN = 0.01
 # The damping of each step that is tried, and its multiple.
@@ -164,9 +165,12 @@ class Search:
 
     def _engine(self, point: Floats) -> tuple[StepTimes, int]:
         values = dict(zip(_GUESSES, (point * self._units).tolist(), strict=True))
+        found = round(values.pop("prefix"))
+        prefix = found if self.shared_prefix is None else self.shared_prefix
+        # A longer prefix leaves fewer tokens to take the same time.
+        values["prefill_ms"] /= max(_LEAST_NEW, 1 - prefix / self.replay.usual_prompt)
         values["free_tokens"] *= values["step_ms"] / values["prefill_ms"]
-        prefix = round(values.pop("prefix"))
-        return StepTimes(**values), prefix if self.shared_prefix is None else self.shared_prefix
+        return StepTimes(**values), prefix
 
     @cached_property
     def _free(self) -> NDArray[np.bool_]:

@@ -179,7 +179,7 @@ def _power(servers: Sequence[LoadedServer]) -> dict[str, float]:
         alone = len(loaded) == len(busy) and not trained and not any(e.sharing for e in loaded)
         alone &= WarningCode.SHARED_GPU not in run.summary.warning_codes
         if alone and power and power.idle_w and power.mean_w > power.idle_w and np.mean(busy) >= best[0]:
-            idle_w = power.idle_w / len(power.gpus)
+            idle_w = power.idle_w / max(1, len(power.gpus))
             added_w = (power.mean_w - power.idle_w) / sum(busy)
             best = (float(np.mean(busy)), {"power_w": idle_w + added_w, "idle_w": idle_w})
     return best[1]
