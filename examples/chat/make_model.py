@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-_CONTROL = ("<unk>", "<s>", "</s>")
+_CONTROL = ("<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>")
 _WORDS, _FIRST_WORD = 500, ord("\N{CJK UNIFIED IDEOGRAPH-4E00}")
 
 

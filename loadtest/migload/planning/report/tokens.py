@@ -82,4 +82,4 @@ def _added_w(offers: Sequence[Offer], rates: Floats, seed: int) -> float:
             played = trial.play(float(level.mean()) * offer.capacity_rps / capacity_rps, _REQUESTS)
             busy = played.busy_s[0] / np.ptp(played.records().scheduled_ns / NS_PER_S)
             watts += count * offer.setting.added_w * min(1, busy) * len(level) / len(totals)
-    return watts
+    return float(watts)
