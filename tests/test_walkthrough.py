@@ -1,11 +1,13 @@
-"""The walk-through in docs/planning.md, with a tiny model under the real name and seconds of traffic."""
+"""The manual's walk-throughs, with a tiny model under the real name and seconds of traffic."""
 
 import json
+import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,13 +16,20 @@ from migload.profiles.rows import read_profile
 from migload.results.folder import open_run
 from support.commands import ROOT, migload
 from support.inputs import save_tokenizer
+from support.llama import llama_program, write_model
 
 TINY_MODEL = """
 import transformers
 sizes = dict(hidden_size=8, intermediate_size=8, num_attention_heads=1, num_hidden_layers=1)
 transformers.BertModel(transformers.BertConfig(vocab_size=50, **sizes)).save_pretrained(".")
 """
-SHORTER = {"profile": ["--batch", "2", "--rounds", "2", "-t", "0.3s"]}
+
+
+def follow(walkthrough, folder, rounds, **env):
+    shorter = {"profile": ["--batch", 2, "--rounds", rounds, "-t", "0.3s"]}
+    for words in map(shlex.split, re.findall(r"^\$ migload (.*)", walkthrough, re.MULTILINE)):
+        done = migload(*words, *shorter.get(words[0], ()), cwd=folder, env=env)
+        assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.slow
@@ -39,11 +48,7 @@ def test_a_grafana_export_and_a_file_of_queries_end_in_a_confirmed_plan(tmp_path
     with (example / "scenario.yaml").open("a") as scenario:
         scenario.write("warmup: 0s\n")
 
-    walkthrough = (ROOT / "docs" / "planning.md").read_text().split("\n## ")[1]
-    commands = re.findall(r"^\$ migload (.*)", walkthrough, re.MULTILINE)
-    for words in map(shlex.split, commands):
-        done = migload(*words, *SHORTER.get(words[0], ()), cwd=tmp_path, env={"HF_HUB_OFFLINE": 1})
-        assert done.returncode == 0, done.stdout + done.stderr
+    follow((ROOT / "docs" / "planning.md").read_text().split("\n## ")[1], tmp_path, 2, HF_HUB_OFFLINE=1)
 
     (row,) = read_profile(tmp_path / "results" / "search-profile" / "profile.csv")
     assert (row.model, row.length, row.rounds, row.origin) == ("search", 32, 2, "measured")
@@ -54,3 +59,29 @@ def test_a_grafana_export_and_a_file_of_queries_end_in_a_confirmed_plan(tmp_path
     live = open_run(tmp_path / "results" / "search-confirmed" / plan.live_runs[-1].folder).summary
     expected = 300 * len(live.endpoints) / plan.models["search"].slices
     assert live.workloads["search"].scheduled == pytest.approx(expected, abs=4 * expected**0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.alone
+def test_azures_trace_ends_in_a_confirmed_plan_for_llama_cpp(tmp_path, shared_data):
+    path = f"{Path(llama_program()).parent}{os.pathsep}{os.environ['PATH']}"
+    example = shutil.copytree(ROOT / "examples" / "chat", tmp_path / "examples" / "chat")
+    write_model(example / "chat.gguf", width=256)
+    trace = shared_data / "azure-llm-2023" / "AzureLLMInferenceTrace_code.csv"
+    lines = trace.read_text().splitlines()
+    header, rows = lines[0], lines[303:345]
+    (example / trace.name).write_text("\n".join([header, *rows]))
+    scenario = example / "scenario.yaml"
+    # A higher percentile would have the peak played again and again.
+    scenario.write_text(scenario.read_text().replace("p95", "p80") + "warmup: 0s\n")
+
+    page = (ROOT / "docs" / "language-models.md").read_text()
+    follow(page.partition("### From Azure's trace")[2].split("\n#")[0], tmp_path, 1, PATH=path)
+
+    plan = read_plan(tmp_path / "results" / "chat-plan")
+    assert plan.confirmed and plan.tokens["chat"].cost_per_million and plan.tokens["chat"].energy_absent
+    live = open_run(tmp_path / "results" / "chat-plan" / plan.live_runs[-1].folder)
+    assert {endpoint.limits.max_batch for endpoint in live.manifest.endpoints} == {2}
+    asked = {min(512, int(row.split(",")[1])) for row in rows}
+    sent = live.records().asked_prompt_tokens
+    assert 512 in sent and set(sent.tolist()) <= asked

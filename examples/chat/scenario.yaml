@@ -8,4 +8,4 @@ workloads:
     arrivals: {trace: {file: AzureLLMInferenceTrace_code.csv}}
     prompt_tokens: {column: ContextTokens, max: 512}
     output_tokens: {column: GeneratedTokens, max: 64}
-    slo: {ttft: {p95: 2s}, tpot: {p95: 200ms}}
+    slo: {ttft: {p95: 2s}, p95: 3s}

@@ -9,6 +9,7 @@ import yaml
 from migload import load_scenario, plan
 from migload.common.errors import BadInput
 from migload.load.inputs.asks import Asks
+from migload.load.schedules.schedule import mean_rate
 from migload.planning.assumptions import sped_up
 from migload.planning.demand.peaks import busiest_stretches
 from migload.planning.plan import NoPlan
@@ -18,6 +19,7 @@ from migload.profiles.rows import ProfileRow
 from migload.scenario.files import build_scenario
 from migload.simulation.simulate import simulate
 from migload.simulation.tokens.engine import StepTimes
+from migload.studies.confirm.length import long_enough
 from support.brute_force import row as triton_row
 from support.commands import migload
 
@@ -219,3 +221,11 @@ def test_a_rag_chain_shares_a_fleet_with_a_triton_model(tmp_path):
 def test_a_slower_server_has_slower_steps_and_the_same_wire():
     slower = StepTimes.of(sped_up(row(transit_ms=3, free_tokens=8), 0.5))
     assert slower == StepTimes(step_ms=20, prefill_ms=0.2, decode_ms=2, transit_ms=3, free_tokens=8)
+
+
+def test_a_live_run_repeats_a_peak_with_too_few_requests(tmp_path):
+    given = scenario(azure(tmp_path, (601, 20, 5)) | {"slo": "p95=1s"}, folder=tmp_path, duration=60)
+    assert long_enough(given) is given
+    longer = long_enough(given.scaled(0.02))
+    assert (longer.duration, mean_rate(longer.workloads[0], 240)) == pytest.approx((240, 0.2), rel=0.01)
+    assert long_enough(given.scaled(0.001)).duration == 600

@@ -21,6 +21,7 @@ from migload.scenario.slo import Slo
 from migload.scenario.takers import takes
 from migload.scenario.workload import Workload
 from migload.serving.layout import cpu_slices
+from migload.studies.confirm.length import long_enough
 
 
 class Parts(NamedTuple):
@@ -79,7 +80,7 @@ def _ways(planned: Scenario, chains: Sequence[PlannedChain], given: Sequence[Giv
     def parts(gpus: Iterable[GpuGroup]) -> list[Scenario]:
         return [_part(planned, chains, layout.model_copy(update={"gpus": (gpu,)})) for gpu in gpus]
 
-    yield Parts("fleet", [planned])
+    yield Parts("fleet", [long_enough(planned)])
     if sum(gpu.count for gpu in layout.gpus) > 1:
         yield Parts("gpu", parts(kinds))
     singles = (
@@ -119,7 +120,7 @@ def _part(planned: Scenario, chains: Sequence[PlannedChain], layout: Layout) -> 
     ):
         played = tuple(_apart(planned, workload, chains) for workload in played)
     workloads = tuple(w.scaled(shares[w.name]) for w in played if shares[w.name])
-    return planned.model_copy(update={"workloads": workloads, "layouts": {LAYOUT: layout}})
+    return long_enough(planned.model_copy(update={"workloads": workloads, "layouts": {LAYOUT: layout}}))
 
 
 def _apart(scenario: Scenario, workload: Workload, chains: Sequence[PlannedChain]) -> Workload:
