@@ -165,6 +165,10 @@ def plan(
     prices: Mapping[str, float] | None = None,
     time_limit_s: float = 10.0,
     assume: Mapping[str, str | float] | None = None,
+    growth: str | None = None,
+    months: int | None = None,
+    leave_out: str | Sequence[str] = (),
+    percentile: float | str | None = None,
     rate_scale: float = 1.0,
     out: AnyPath | None = None,
     confirm: bool = False,
@@ -192,6 +196,10 @@ def plan(
         prices=prices or {},
         time_limit_s=time_limit_s,
         assume=assume or {},
+        growth=growth,
+        months=months,
+        leave_out=[leave_out] if isinstance(leave_out, str) else list(leave_out),
+        percentile=percentile,
     )
     loaded = override(as_scenario(scenario), rate_scale=rate_scale)
     check_simulable(loaded)

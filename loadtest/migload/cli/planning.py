@@ -73,6 +73,16 @@ def plan(
     assume: Annotated[
         list[str] | None, option("TYPE=SPEED", "Plan for a type with no profile: h100-80gb=1.8x.")
     ] = None,
+    growth: Annotated[
+        str | None, option("RATE", "Of the workloads with no `growth` of their own: 6%/month, 80%/year.")
+    ] = None,
+    months: Annotated[int | None, option("N", "How many months of growth to plan. Default: 12.")] = None,
+    leave_out: Annotated[
+        list[str] | None, option("FROM..TO", "Do not size for this window of the traces. Can be repeated.")
+    ] = None,
+    percentile: Annotated[
+        str | None, option("P", "Size each model for this percentile of its minutes: 99.9.")
+    ] = None,
     time_limit: Annotated[str, option("TIME", "For the solver.")] = "10s",
     rate_scale: RateScale = 1.0,
     confirm: Annotated[
@@ -106,6 +116,10 @@ def plan(
         gpu_budget=gpus,
         prices=dict(map(_price, price or [])),
         assume=dict(text.partition("=")[::2] for text in assume or []),
+        growth=growth,
+        months=months,
+        leave_out=leave_out or [],
+        percentile=percentile,
         time_limit_s=parse_seconds(time_limit, bare_is_seconds=True),
     )
     scenario = read_scenario(file, rate_scale=rate_scale, devices=devices)

@@ -12,11 +12,13 @@ from migload.load.schedules.description import TrafficSummary
 from migload.profiles.rows import ProfileRow
 from migload.results.manifest import Origin
 from migload.results.summary import Interval, Percentiles, Verdict
+from migload.scenario.growth import Growth
 from migload.scenario.slo import END_TO_END, LATENCY, TTFT, Bound
 
 PLAN_FILE = "plan.json"
 LAYOUT = "plan"
 MOST_HEADROOM = 100
+MOST_MONTHS = 120
 
 Objective = Literal["gpus", "cost", "energy"]
 Scope = Literal["fleet", "gpu", "slice"]
@@ -173,6 +175,60 @@ class Hourly(Record):
     """The share of GPU-hours that turning the others off would save."""
 
 
+class GrowthMonth(Record):
+    """The fleet for the traffic at the end of a month. Month 0 has the scenario's own."""
+
+    month: int
+    traffic: float
+    """The mean rate of all workloads, as a multiple of the scenario's."""
+    gpu_count: int | None
+    gpus_to_buy: int | None = None
+    """Beyond the fleet that is there, and what earlier months bought."""
+    cost_per_hour: float | None = None
+    problem: str | None = None
+    """Why there is no such fleet. No later month is planned."""
+
+
+class RunsOut(Record):
+    rates: dict[str, str]
+    """The growth of each workload."""
+    gpu_count: int
+    """Of the fleet that is there."""
+    month: int | None
+    """The first that needs more. Null if none of those planned does."""
+    as_cut_month: int | None
+    """The first that may need other slices than the plan's."""
+
+
+class Spike(Record):
+    """A few minutes that stand far above all the rest of a model's traffic."""
+
+    model: str
+    window: str
+    """As --leave-out takes it."""
+    length_s: float
+    multiple: float
+    """Of the highest rate outside it."""
+
+
+class Spikes(Record):
+    found: list[Spike]
+    gpu_count: int
+    """The fleet without them."""
+
+
+class Uncovered(Record):
+    """What --leave-out and --percentile give up."""
+
+    span_s: float
+    left_out_s: float
+    """The time for which some model was not sized."""
+    over_s: float
+    """The part of that in which some model's traffic is more than its slices take."""
+    request_shares: dict[str, float]
+    """By the keys of `Plan.sizes`: the share of its requests that come in its own part of that time."""
+
+
 class ModelBasis(Record):
     """Hashes by which two plans tell whether a model changed, and whether its times did."""
 
@@ -257,6 +313,13 @@ class Rules(Record):
     time_limit_s: float = Field(default=10.0, gt=0, le=86400)
     assume: dict[str, Assumption] = Field(default_factory=dict)
     """By type."""
+    growth: Growth | None = None
+    """Of the workloads that have none of their own."""
+    months: int | None = Field(default=None, ge=0, le=MOST_MONTHS)
+    leave_out: list[str] = Field(default_factory=list)
+    """Windows of the traces that the fleet is not sized for."""
+    percentile: float | None = Field(default=None, ge=50, le=100)
+    """Of each model's minutes. The fleet is not sized for those above it."""
 
 
 class Plan(Document):
@@ -297,6 +360,10 @@ class Plan(Document):
     """By workload."""
     what_if: list[WhatIf] = Field(default_factory=list)
     hourly: Hourly | None = None
+    growth: list[GrowthMonth] = Field(default_factory=list)
+    runs_out: RunsOut | None = None
+    spikes: Spikes | None = None
+    uncovered: Uncovered | None = None
     gpus: list[PlannedGpu]
 
     @property

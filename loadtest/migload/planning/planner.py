@@ -11,7 +11,10 @@ from migload.common.validation import validating
 from migload.gpu.catalogue import type_name
 from migload.models.fingerprint import model_hashes
 from migload.planning.assumptions import parse_assumption, with_assumed_types
-from migload.planning.checking.fleet import checked_fleet
+from migload.planning.checking.fleet import checked_fleet, holds_by_pool
+from migload.planning.demand.minutes import check_windows
+from migload.planning.outlook.coverage import spikes_of, uncovered_time
+from migload.planning.outlook.growth import add_growth, check_growth
 from migload.planning.plan import MOST_HEADROOM, ModelBasis, Planned, Rules
 from migload.planning.problem import Problem
 from migload.planning.report.document import written_up
@@ -31,6 +34,8 @@ def checked_rules(**values: Any) -> Rules:
         if values.get(name) is not None:
             with prefixed(name):
                 values[name] = parse_share(values[name], most=most)
+    if isinstance(percentile := values.get("percentile"), str):
+        values["percentile"] = percentile.strip().lower().removeprefix("p").removesuffix("%")
     with validating():
         rules = Rules(**values)
     rules.prices = {type_name(name): price for name, price in rules.prices.items()}
@@ -46,10 +51,16 @@ def make_plan(scenario: Scenario, profile: Profile, gpu_types: Sequence[str], ru
         )
     assumed = with_assumed_types(profile, rules.assume)
     problem = Problem(scenario, assumed, _types(assumed, gpu_types, rules), rules)
+    check_growth(problem)
+    check_windows(scenario, rules)
     chains = cheapest_budgets(problem)
     candidates = Candidates(problem, cheapest_pools(problem, chains))
-    planned = written_up(candidates, chains, checked_fleet(candidates, chains))
-    planned.plan.models_measured = {model: _basis(scenario, profile, model) for model in scenario.model_names}
+    fleet = checked_fleet(candidates, chains)
+    plan, _ = planned = written_up(candidates, chains, fleet)
+    plan.models_measured = {model: _basis(scenario, profile, model) for model in scenario.model_names}
+    plan.spikes = spikes_of(candidates, plan)
+    plan.uncovered = uncovered_time(candidates, holds_by_pool(candidates, fleet, fleet.slices))
+    add_growth(plan, candidates, holds_by_pool(candidates, fleet, fleet.surviving))
     return planned
 
 

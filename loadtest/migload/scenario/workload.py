@@ -33,6 +33,7 @@ from migload.scenario.fields import (
     Share,
     is_stored,
 )
+from migload.scenario.growth import Growth
 from migload.scenario.slo import CHAIN_METRICS, METRICS, Bound, Slo, is_slo_key
 
 MAX_TURNS = 1000
@@ -228,6 +229,8 @@ class Workload(Section):
     share: Share = Field(default=1.0, gt=0)
     """With `after`: how many of the requests that reach it are sent."""
     arrivals: Arrivals = Field(default_factory=Arrivals)
+    growth: Growth | None = None
+    """For `plan`: how its traffic grows, such as 6%/month, 80%/year or -2%/month."""
     slo: Slo | None = None
     routing: Routing | None = None
     batch: Count = 1
@@ -291,6 +294,8 @@ class Workload(Section):
             raise BadInput("This workload has no load. Add `rate: 100`, in requests a second.")
         if self.after and self.arrivals != Arrivals():
             raise BadInput("A later step sends when an answer comes. Give 'arrivals' to the first step.")
+        if self.after and self.growth:
+            raise BadInput("A later step grows with its chain. Give 'growth' to the first step.")
         if len(set(self.after)) < len(self.after):
             raise BadInput("'after' names a workload twice. Keep one.")
         if self.slo and self.slo.end_to_end and not self.after:

@@ -90,6 +90,9 @@ class Replay:
 
     def file_time_s(self, played_s: float) -> float:
         """The time since the file's first row that is played at this time, or that would be."""
+        return float(self.file_times_s(np.array(played_s)))
+
+    def file_times_s(self, played_s: Floats) -> Floats:
         into_s = played_s * self.speed - self.delay_s
         return self.trace.start + (into_s % self._period_s if self.repeats else into_s)
 

@@ -22,6 +22,8 @@ _HOLDS_TOLERANCE = 1.02
 class CheckedFleet(NamedTuple):
     packing: Packing
     slices: Slices
+    surviving: Slices
+    """What each pool keeps after the worst loss that the plan allows for."""
     forecasts: list[Forecast]
     """At the scenario's own rates."""
     fits: bool
@@ -31,12 +33,50 @@ class CheckedFleet(NamedTuple):
 
 
 def checked_fleet(candidates: Candidates, chains: Sequence[PlannedChain]) -> CheckedFleet:
-    problem, packing = candidates.problem, candidates.packer().pack()
-    rules, load = problem.rules, 1 + problem.rules.headroom
-    forecasters = [
-        Forecaster(problem.scenario, pools, chains) for pools in _linked(problem, candidates.pools)
-    ]
-    chained = [forecaster for forecaster in forecasters if forecaster.chained]
+    rules, forecasters = candidates.problem.rules, _forecasters(candidates, chains)
+    packing, worst = _packed_until_held(candidates, forecasters)
+    slices, surviving = (
+        _slices(candidates, packing, after_loss=lost) for lost in (False, rules.survive_gpu_loss)
+    )
+    requests = sum(pool.rate * pool.stretches[0].length_s for pool in candidates.pools)
+    usual = [forecaster.forecast(slices, run_requests=requests) for forecaster in forecasters]
+    fits = not packing.short and not (worst and any(forecast.missed for forecast in [*worst, *usual]))
+    holds = packing.holds * (load := 1 + rules.headroom)
+    if (chained := [forecaster for forecaster in forecasters if forecaster.chained]) and fits and worst:
+        holds = _chains_hold(chained, surviving, load, holds)
+    return CheckedFleet(packing, slices, surviving, usual, fits, holds)
+
+
+def holding_packing(candidates: Candidates, chains: Sequence[PlannedChain]) -> Packing | None:
+    """That of `checked_fleet`, with no predictions. None if it misses."""
+    packing, worst = _packed_until_held(candidates, _forecasters(candidates, chains))
+    return None if any(forecast.missed for forecast in worst) else packing
+
+
+def holds_by_pool(candidates: Candidates, fleet: CheckedFleet, slices: Slices) -> dict[str, float]:
+    """The multiple of its traffic that each takes on these slices. A chain may hold less than its steps."""
+    workloads = candidates.problem.scenario.workloads
+    steps = {name for workload in workloads if workload.after for name in (workload.name, *workload.after)}
+    return {
+        pool.name: min(
+            sum(offer.capacity_rps for offer in slices[pool.name]) / pool.rate,
+            fleet.holds if any(workload.name in steps for workload in pool.workloads) else math.inf,
+        )
+        for pool in candidates.pools
+    }
+
+
+def _forecasters(candidates: Candidates, chains: Sequence[PlannedChain]) -> list[Forecaster]:
+    problem = candidates.problem
+    return [Forecaster(problem.scenario, pools, chains) for pools in _linked(problem, candidates.pools)]
+
+
+def _packed_until_held(
+    candidates: Candidates, forecasters: Sequence[Forecaster]
+) -> tuple[Packing, list[Forecast]]:
+    """The forecasts are of the last fleet, with the headroom and after any loss."""
+    rules, packing = candidates.problem.rules, candidates.packer().pack()
+    load, chained = 1 + rules.headroom, [forecaster for forecaster in forecasters if forecaster.chained]
     steps = {pool.name for forecaster in chained for pool in forecaster.pools}
     worst: list[Forecast] = []
     for factor in () if rules.latency_share else (*(_CHAIN_DERATINGS if chained else _DERATINGS), None):
@@ -50,14 +90,7 @@ def checked_fleet(candidates: Candidates, chains: Sequence[PlannedChain]) -> Che
             used = surviving[name][0].pool.rate / sum(offer.capacity_rps for offer in surviving[name])
             candidates.derate(name, factor * min(1, used) if name in steps else factor)
         packing = candidates.packer().pack()
-    slices = _slices(candidates, packing, after_loss=False)
-    requests = sum(pool.rate * pool.stretches[0].length_s for pool in candidates.pools)
-    usual = [forecaster.forecast(slices, run_requests=requests) for forecaster in forecasters]
-    fits = not packing.short and not (worst and any(forecast.missed for forecast in [*worst, *usual]))
-    holds = packing.holds * load
-    if chained and fits and worst:
-        holds = _chains_hold(chained, surviving, load, holds)
-    return CheckedFleet(packing, slices, usual, fits, holds)
+    return packing, worst
 
 
 def _linked(problem: Problem, pools: Sequence[Pool]) -> list[list[Pool]]:

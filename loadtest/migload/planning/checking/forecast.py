@@ -1,7 +1,10 @@
 """Pools simulated on their slices, with their traffic split at random. Chained ones play together."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import NamedTuple
+
+import numpy as np
 
 from migload.planning.checking.blame import blamed_steps
 from migload.planning.demand.peaks import busiest_stretches
@@ -54,7 +57,11 @@ class Forecaster:
         self.pools, self._chains, self._timeout_s = pools, chains, scenario.timeout
         self._pool_of = {workload.name: pool for pool in pools for workload in pool.workloads}
         self._workloads = [workload for workload in scenario.workloads if workload.name in self._pool_of]
-        self._stretches = busiest_stretches(scenario, self._workloads) if pools[1:] else pools[0].stretches
+        self._stretches = pools[0].stretches
+        if pools[1:]:
+            masks = [pool.skipped for pool in pools if len(pool.skipped)]
+            skipped = reduce(np.logical_or, masks or [pools[0].skipped])
+            self._stretches = tuple(busiest_stretches(scenario, self._workloads, skipped))
         self._seed = scenario.seed + _FRESH_SEEDS
         self._effort = effort(self._workloads) * mean_turns(self._workloads, scenario.seed)
         self._known: dict[tuple[Stretch, float, tuple[Offer, ...]], Forecast] = {}

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from migload.planning.demand.stretch import Stretch, at_rate
 from migload.planning.demand.tokens import by_row, token_curves
 from migload.planning.plan import Plan, PlannedStretch
 from migload.readers.traffic.recording import RateCurve
+from migload.results.records import Mask
 from migload.scenario.schema import Scenario
 from migload.scenario.workload import Workload
 
@@ -23,16 +25,60 @@ HOUR_S = 3600.0
 
 # A short spike in a calm minute can be worse than the busiest minute. Each width of window comes with the
 # share of its peak that a minute must reach to stand for it.
-_WINDOWS = ((MINUTE_S, 0.99), (10.0, 0.95), (3.0, 0.95), (1.0, 0.95))
+WINDOWS = ((MINUTE_S, 0.99), (10.0, 0.95), (3.0, 0.95), (1.0, 0.95))
 _MOST_STRETCHES = 6
 _MOST_TOKEN_STRETCHES = 12
 _MOST_POINTS = 2_000_000
+_NO_MINUTES = np.zeros(0, bool)
 
 
-def busiest_stretches(scenario: Scenario, workloads: Sequence[Workload]) -> list[Stretch]:
-    """The parts of the traffic that may decide what these workloads need together, the busiest first."""
+class Loads(NamedTuple):
+    """The ways in which some workloads' traffic can be heavy."""
+
+    samples: RateCurve
+    tokens: list[RateCurve]
+    """Which are most work depends on the server: those of prompts, of answers, or both with equal weight."""
+    kinds: list[RateCurve]
+    """Each kind of request or SLO, if there are several."""
+
+    @property
+    def curves(self) -> list[RateCurve]:
+        return [self.samples, *self.tokens, *self.kinds]
+
+    @property
+    def work(self) -> RateCurve:
+        """In samples of the mean size."""
+        if not self.tokens:
+            return self.samples
+        counts = self.tokens[-1].counts
+        return self.samples._replace(counts=counts * self.samples.counts[-1] / counts[-1])
+
+    def without(self, skipped: Mask) -> "Loads":
+        """With no traffic in these minutes."""
+        if not skipped.any():
+            return self
+        changes_s = MINUTE_S * (1 + np.flatnonzero(np.diff(skipped)))
+        times_s = np.union1d(self.samples.times_s, changes_s[changes_s < self.samples.length_s])
+        kept = ~skipped[np.minimum(times_s[:-1] // MINUTE_S, len(skipped) - 1).astype(np.intp)]
+
+        def cleared(curves: list[RateCurve]) -> list[RateCurve]:
+            return [
+                RateCurve(times_s, np.append(0, np.cumsum(np.diff(c.at(times_s)) * kept))) for c in curves
+            ]
+
+        tokens, kinds = ([c for c in cleared(own) if c.counts[-1]] for own in (self.tokens, self.kinds))
+        return Loads(cleared([self.samples])[0], tokens, kinds)
+
+
+def busiest_stretches(
+    scenario: Scenario, workloads: Sequence[Workload], skipped: Mask = _NO_MINUTES
+) -> list[Stretch]:
+    """The parts of the traffic that may decide what these workloads need together, the busiest first.
+
+    None reaches into a minute that is `skipped`.
+    """
     if any(workload.arrivals.trace for workload in scenario.workloads):
-        busiest, *others = _busiest_minutes(scenario, workloads)
+        busiest, *others = _busiest_minutes(scenario, workloads, skipped)
     else:
         length_s = run_length_s(scenario)
         days = [_whole_day(on_its_own(scenario.workloads, workload), length_s) for workload in workloads]
@@ -43,15 +89,18 @@ def busiest_stretches(scenario: Scenario, workloads: Sequence[Workload]) -> list
     return [busiest, *(stretch for stretch in others if stretch.rate)]
 
 
-def _busiest_minutes(scenario: Scenario, workloads: Sequence[Workload]) -> list[Stretch]:
+def _busiest_minutes(scenario: Scenario, workloads: Sequence[Workload], skipped: Mask) -> list[Stretch]:
     length_s = min(MINUTE_S, max(rate_curve(workload).length_s for workload in scenario.workloads))
     starts_s: list[float] = []
-    for (width_s, enough), load in itertools.product(_WINDOWS, load_curves(scenario, workloads)):
+    curves = loads_of(scenario, workloads).without(skipped).curves
+    for (width_s, enough), load in itertools.product(WINDOWS, curves):
         at_s, rate = load.busiest(width_s)
         known = (load.between(start_s, start_s + length_s).busiest(width_s)[1] for start_s in starts_s)
         if max(known, default=-1) < enough * rate:
             centred_s = at_s - max(0, length_s - width_s) // 2
-            starts_s.append(float(np.clip(centred_s, 0, max(0, load.length_s - length_s))))
+            from_s, until_s = _kept_run_s(skipped, at_s, at_s + width_s)
+            latest_s = max(from_s, min(until_s, load.length_s) - length_s)
+            starts_s.append(float(np.clip(centred_s, from_s, latest_s)))
     loads = [on_its_own(scenario.workloads, workload) for workload in workloads]
     logged = {workload.name for workload in workloads if by_row(workload, scenario.seed)}
 
@@ -61,7 +110,18 @@ def _busiest_minutes(scenario: Scenario, workloads: Sequence[Workload]) -> list[
         return Stretch(start_s, length_s, cuts, scenario.seed, logs)
 
     most = _MOST_TOKEN_STRETCHES if logged else _MOST_STRETCHES
+    most *= len({workload.model for workload in workloads})
     return list(map(stretch, list(dict.fromkeys(starts_s))[:most]))
+
+
+def _kept_run_s(skipped: Mask, start_s: float, end_s: float) -> tuple[float, float]:
+    """The run of minutes that are not skipped which holds most of this time, or is nearest to it."""
+    if not skipped.any() or skipped.all():
+        return 0.0, math.inf
+    edges_s = np.append(MINUTE_S * np.arange(len(skipped)), math.inf)
+    firsts_s, ends_s = edges_s[np.diff(skipped, prepend=True, append=True)].reshape(-1, 2).T
+    best = np.argmax(np.minimum(ends_s, end_s) - np.maximum(firsts_s, start_s))
+    return float(firsts_s[best]), float(ends_s[best])
 
 
 def peak_scenario(scenario: Scenario, plan: Plan) -> Scenario:
@@ -108,12 +168,8 @@ def linked_workloads(workloads: Sequence[Workload], groups: Mapping[str, str]) -
     return list(sets.values())
 
 
-def load_curves(scenario: Scenario, workloads: Sequence[Workload], until_s: float = 0.0) -> list[RateCurve]:
-    """The samples that these workloads send together, their tokens, and each kind of request or SLO.
-
-    They last as long as the longest of the workloads, or `until_s`. Which tokens are most work depends on the
-    server, so there are those of prompts, those of answers, and both with equal weight.
-    """
+def loads_of(scenario: Scenario, workloads: Sequence[Workload], until_s: float = 0.0) -> Loads:
+    """They last as long as the longest of the workloads, or `until_s`."""
     loads = [on_its_own(scenario.workloads, workload) for workload in workloads]
     curves = [rate_curve(load) for load in loads]
     for workload, curve in zip(workloads, list(curves), strict=True):
@@ -126,26 +182,30 @@ def load_curves(scenario: Scenario, workloads: Sequence[Workload], until_s: floa
     times_s = times_s if len(times_s) > 1 else np.array([0, MINUTE_S])
     kinds: dict[str, Floats] = {}
     for load, curve in zip(loads, curves, strict=False):
-        kind = load.model_dump_json(exclude={"name", "rate", "arrivals"})
+        kind = load.model_dump_json(exclude={"name", "rate", "arrivals", "growth"})
         kinds[kind] = kinds.get(kind, 0) + load.batch * curve.at(times_s)
     parts = list(kinds.values())
     sums = (np.sum([own.at(times_s) for own in curves[len(loads) + at :: 2]], axis=0) for at in (0, 1))
     tokens = [counts / counts[-1] for counts in sums if np.any(counts)]
     tokens += [tokens[0] + tokens[1]] if tokens[1:] else []
-    every = (np.sum(parts, axis=0), *tokens, *(parts if parts[1:] else ()))
-    return [RateCurve(times_s, counts) for counts in every]
+    curve_of = partial(RateCurve, times_s)
+    return Loads(
+        curve_of(np.sum(parts, axis=0)),
+        list(map(curve_of, tokens)),
+        list(map(curve_of, parts)) * (len(parts) > 1),
+    )
 
 
-def hourly_shares(scenario: Scenario, workloads: Sequence[Workload], hours: int) -> Floats:
+def hourly_shares(scenario: Scenario, workloads: Sequence[Workload], hours: int, skipped: Mask) -> Floats:
     """How near each hour comes to these workloads' peak. Outside its own hours, a trace sends nothing."""
     shares = np.zeros(hours)
-    for load in load_curves(scenario, workloads, hours * HOUR_S):
+    for load in loads_of(scenario, workloads, hours * HOUR_S).without(skipped).curves:
         # Each hour gets points of its own, however long the steps are.
         times_s = np.union1d(load.times_s, np.arange(HOUR_S / 2, load.length_s, HOUR_S))
-        for width_s, _ in _WINDOWS:
+        for width_s, _ in WINDOWS:
             starts_s, rates = RateCurve(times_s, load.at(times_s)).windows(width_s)
             hour = np.minimum((starts_s + width_s / 2) // HOUR_S, hours - 1).astype(np.intp)
-            np.maximum.at(shares, hour, rates / rates.max())
+            np.maximum.at(shares, hour, rates / (rates.max() or 1))
     return shares
 
 

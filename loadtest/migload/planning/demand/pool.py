@@ -1,13 +1,15 @@
 """A pool: workloads of one model that share its slices. It is sized, packed, checked and reported as one."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from migload.planning.demand.minutes import skipped_minutes
 from migload.planning.demand.peaks import busiest_stretches
 from migload.planning.demand.stretch import Stretch
 from migload.planning.plan import PlannedChain
-from migload.scenario.schema import Scenario
+from migload.planning.problem import Problem
+from migload.results.records import Mask
 from migload.scenario.slo import Bound
 from migload.scenario.workload import Workload
 
@@ -21,16 +23,18 @@ class Pool:
     """For each workload: those on its own requests, with its budgets in any chains."""
     stretches: tuple[Stretch, ...]
     """The parts of its traffic that may decide its size, the busiest first."""
+    skipped: Mask
+    """The minutes of the traces that it is not sized for. Empty if the plan leaves none out."""
     apart: bool = False
     """Whether its model has other pools."""
 
     @classmethod
-    def of(
-        cls, scenario: Scenario, workloads: Sequence[Workload], chains: Sequence[PlannedChain] = ()
-    ) -> Self:
+    def of(cls, problem: Problem, workloads: Sequence[Workload], chains: Sequence[PlannedChain] = ()) -> Self:
         model, bounds = workloads[0].model, tuple(step_bounds(workload, chains) for workload in workloads)
+        scenario, skipped = problem.scenario, skipped_minutes(problem.scenario, problem.rules, model)
+        stretches = tuple(busiest_stretches(scenario, workloads, skipped))
         apart = len(workloads) < sum(workload.model == model for workload in scenario.workloads)
-        return cls(model, tuple(workloads), bounds, tuple(busiest_stretches(scenario, workloads)), apart)
+        return cls(model, tuple(workloads), bounds, stretches, skipped, apart)
 
     @property
     def name(self) -> str:
@@ -41,6 +45,14 @@ class Pool:
     @property
     def rate(self) -> float:
         return self.stretches[0].rate
+
+    @property
+    def shape(self) -> Hashable | None:
+        """Pools that agree in it get the same capacities at any rate. None unless its traffic is steady."""
+        if not all(stretch.poisson and not stretch.logs for stretch in self.stretches):
+            return None
+        mix = (tuple(round(rate / self.rate, 7) for rate in stretch.rates) for stretch in self.stretches)
+        return tuple(workload.name for workload in self.workloads), self.bounds, tuple(mix)
 
     def scaled(self, factor: float) -> Self:
         return replace(self, stretches=tuple(stretch.scaled(factor) for stretch in self.stretches))

@@ -90,7 +90,7 @@ class Stretch:
 
     def sample(self, rate: float, count: int) -> list[Schedule]:
         """About `count` requests at `rate`. Every rate has the same random numbers, so a search is smooth."""
-        if self._poisson:
+        if self.poisson:
             shares = tuple(own / self.rate for own in self.rates)
             return [own._replace(at_s=own.at_s / rate) for own in _unit_poisson(shares, count, self.seed)]
         (base, period_s), share = self._base, rate / self.rate
@@ -120,7 +120,7 @@ class Stretch:
         return [workload.arrivals for workload in self._played if workload]
 
     @cached_property
-    def _poisson(self) -> bool:
+    def poisson(self) -> bool:
         return all(arrivals == Arrivals() for arrivals in self._arrivals)
 
     @cached_property

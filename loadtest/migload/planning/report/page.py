@@ -6,7 +6,7 @@ from pathlib import Path
 from migload.common.files import PROFILE_FILE, SCENARIO_FILE
 from migload.planning.folder import alike_gpus
 from migload.planning.plan import LAYOUT, Plan
-from migload.planning.report import charts, sentences, tables
+from migload.planning.report import charts, outlook, sentences, tables
 from migload.report.blocks import Code, Grid, Notices
 from migload.report.page import Page
 from migload.report.terminal import print_grids, say, say_path, say_warnings
@@ -21,6 +21,7 @@ def write_plan_report(plan: Plan, folder: Path, verdict: str | None = None, runs
     page = Page("Fleet plan", sentences.opening(plan), sentences.tone(plan), sentences.badges(plan))
     page.section(
         "",
+        Notices([text for text in (outlook.spikes(plan), outlook.uncovered(plan)) if text]),
         sentences.margin(plan),
         sentences.speed_margin(plan),
         sentences.apart(plan),
@@ -29,6 +30,10 @@ def write_plan_report(plan: Plan, folder: Path, verdict: str | None = None, runs
         Notices(plan.warnings),
         tables.facts(plan),
     )
+    if running_out := outlook.running_out(plan):
+        page.section(
+            "Growth", running_out, outlook.growth_chart(plan), outlook.months(plan), outlook.ON_MONTHS
+        )
     page.section("Tokens", tables.token_costs(plan), sentences.token_basis(plan))
     page.section("Live runs", runs)
     stretches = {name: plan.sizes[result.group].stretch for name, result in plan.predicted.items()}
@@ -56,10 +61,13 @@ def write_plan_report(plan: Plan, folder: Path, verdict: str | None = None, runs
     page.section("How it was sized", *sentences.method(plan))
     page.section("Next", *(Code(command) for command in _commands(plan, folder).values()))
     page.write(folder / "report.html")
+    outlook.write_budget(plan, folder)
 
 
 def print_plan(plan: Plan, folder: Path, verdict: str | None = None, runs: Grid | None = None) -> None:
     say(sentences.opening(plan), sentences.tone(plan), bold=True)
+    for sentence in filter(None, (outlook.spikes(plan), outlook.uncovered(plan))):
+        say(sentence, "warn")
     notes = (sentences.margin, sentences.speed_margin, sentences.apart, sentences.saving)
     for sentence in filter(None, (note(plan) for note in notes)):
         say(sentence)
@@ -75,6 +83,10 @@ def print_plan(plan: Plan, folder: Path, verdict: str | None = None, runs: Grid 
     if basis := sentences.token_basis(plan):
         print_grids(tables.token_costs(plan))
         say(basis)
+    if running_out := outlook.running_out(plan):
+        print_grids(outlook.months(plan))
+        say(running_out, bold=True)
+        say(outlook.ON_MONTHS)
     print_grids(runs)
     say()
     if verdict := verdict or sentences.untried(plan):
@@ -84,6 +96,8 @@ def print_plan(plan: Plan, folder: Path, verdict: str | None = None, runs: Grid 
     say_warnings(plan.warnings)
     say(f"Figures: {', '.join(sentences.badges(plan))}.")
     say_path("Report", folder / "report.html")
+    if plan.growth:
+        say_path("Budget", folder / outlook.BUDGET_FILE)
     for label, command in _commands(plan, folder).items():
         say_path(label, command)
 

@@ -55,7 +55,7 @@ def hourly_needs(candidates: Candidates, packing: Packing, plan: Plan) -> Hourly
     span_s = max((rate_curve(workload).length_s for workload in traced), default=0)
     if not 2 <= (hours := math.ceil(span_s / HOUR_S - 0.01)) <= _MOST_HOURS:
         return None
-    shares = np.array([hourly_shares(scenario, pool.workloads, hours) for pool in pools]).T
+    shares = np.array([hourly_shares(scenario, pool.workloads, hours, pool.skipped) for pool in pools]).T
     levels, level_of_hour = np.unique(
         np.maximum(1, np.ceil(shares / _HOUR_STEP - 1e-6)) * _HOUR_STEP, axis=0, return_inverse=True
     )

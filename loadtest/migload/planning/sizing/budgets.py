@@ -120,7 +120,7 @@ class _StepSizes:
         scenario = self._problem.scenario
         workload = next(workload for workload in scenario.workloads if workload.name == name)
         if name not in self._pools:
-            self._pools[name] = Pool.of(scenario, [workload])
+            self._pools[name] = Pool.of(self._problem, [workload])
         return replace(self._pools[name], bounds=(step_bounds(workload, chains),))
 
     def _cost(self, step: Pool) -> float:

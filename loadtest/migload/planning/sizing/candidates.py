@@ -1,7 +1,7 @@
 """What a plan can choose from: each pool's capacity on each slice, and GPU types with their layouts."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -35,12 +35,24 @@ _FEW_DEGREES = 10
 
 
 class Candidates:
-    def __init__(self, problem: Problem, pools: Sequence[Pool], *, rough: bool = False) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        pools: Sequence[Pool],
+        *,
+        rough: bool = False,
+        like: "Candidates | None" = None,
+    ) -> None:
+        """Those that it is `like` have the same profile and rules, and lend their sizes of steady pools."""
         self.problem, self.pools, self._rough = problem, pools, rough
         self.deratings = {workload.name: 1.0 for pool in pools for workload in pool.workloads}
         """By workload: what its slices' capacities were multiplied by, after misses in the whole fleet."""
         self.unfit: list[list[Offer]] = []
         """The settings of each pool on each slice that cannot serve it."""
+        self._by_shape: dict[Hashable, list[Offer]] = like._by_shape if like else {}
+        self.borrowed = like is not None and {pool.shape for pool in pools} <= like._own_shapes
+        """Whether every pool is one of the others' at another rate."""
+        self._own_shapes = {pool.shape for pool in pools} - {None}
         sites = [_sites(problem, pool.model) for pool in pools]
         # Once it has freed a block this large, glibc keeps the samples' memory, which halves a search's time.
         np.empty(_KEPT_BYTES, np.uint8)
@@ -53,6 +65,13 @@ class Candidates:
         self.metered = all(offer.setting.power for offer in self.offers.values())
 
     def _best(self, pool: Pool, sites: list[Site]) -> list[Offer]:
+        if not (shape := pool.shape):
+            return self._sized(pool, sites)
+        if shape not in self._by_shape:
+            self._by_shape[shape] = self._sized(pool, sites)
+        return [replace(offer, pool=pool) for offer in self._by_shape[shape]]
+
+    def _sized(self, pool: Pool, sites: list[Site]) -> list[Offer]:
         rules, timeout_s = self.problem.rules, self.problem.scenario.timeout
         tightest_s = min(bound.limit_s for own in limits_of(pool, timeout_s) for bound in own)
         tried = [list(offers_on(self.problem, pool, site)) for site in sites]

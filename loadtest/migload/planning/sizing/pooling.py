@@ -30,7 +30,7 @@ def cheapest_pools(problem: Problem, chains: Sequence[PlannedChain]) -> list[Poo
 
     @cache
     def pool(places: tuple[int, ...]) -> Pool:
-        return Pool.of(scenario, [scenario.workloads[at] for at in places], chains)
+        return Pool.of(problem, [scenario.workloads[at] for at in places], chains)
 
     def split_by(key: Callable[[Workload], Hashable]) -> _Split:
         return {model: tuple(map(pool, _grouped(scenario, model, key))) for model in scenario.model_names}
