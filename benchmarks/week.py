@@ -110,7 +110,7 @@ def main():
         week, week_s, week_mb = plan(folder, write_export(Path(folder, "week.csv"), 1))
         ten, ten_s, ten_mb = plan(folder, write_export(Path(folder, "ten.csv"), 10))
         tokens = write_chat_profile(Path(folder, "chat.csv"))
-        plan(folder, {"model": "chat", "rate": 1}, tokens)
+        plan(folder, {"model": "chat", "rate": 1, "slo": "p50=9s"}, tokens)
         chat = plan(folder, write_log(Path(folder, "log.csv"), 1), tokens)
         more = plan(folder, write_log(Path(folder, "more.csv"), 10), tokens)
     table = Table("Traffic", "GPUs", "Time", "Memory", "Target")

@@ -35,7 +35,7 @@ class Metric(NamedTuple):
 
 
 LATENCY, FIRST_RESPONSE, TPOT, END_TO_END = "latency", "first_response", "tpot", "end_to_end"
-TTFT, GAP, END_TO_END_TTFT = "ttft", "gap", "end_to_end_ttft"
+TTFT, END_TO_END_TTFT = "ttft", "end_to_end_ttft"
 
 METRICS = {
     LATENCY: Metric("done_ns", True, "latency", "within", bare=True),
@@ -50,7 +50,7 @@ METRICS = {
         tokens=True,
         per_token=True,
     ),
-    GAP: Metric("gap_ns", False, "longest gap", "with no gap over", needs="two responses"),
+    "gap": Metric("gap_ns", False, "longest gap", "with no gap over", needs="two responses"),
     END_TO_END: Metric("done_ns", True, "end to end", "end to end within", of_chain=True),
     END_TO_END_TTFT: Metric(
         "first_ns",

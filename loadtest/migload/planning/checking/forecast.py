@@ -17,8 +17,9 @@ from migload.results.chains import WorkloadRecords
 from migload.results.figures import percentiles
 from migload.results.manifest import PredictedRange
 from migload.results.records import Records
+from migload.results.summary import Percentiles
 from migload.scenario.schema import Scenario
-from migload.scenario.slo import CHAIN_METRICS, GAP, LATENCY, TOKEN_METRICS
+from migload.scenario.slo import METRICS, REQUEST_METRICS
 from migload.scenario.workload import Workload
 from migload.simulation.cohort import SimulatedFlow
 from migload.simulation.luck import SLOW_END, Luck
@@ -32,7 +33,6 @@ _MOST_REQUESTS = 1_000_000
 # Sizing uses the scenario's seed and those just after it.
 _FRESH_SEEDS = 1_000_003
 _SEEDS_A_REPEAT = 10_007
-_TIMES = (LATENCY, *CHAIN_METRICS, *TOKEN_METRICS, GAP)
 
 Slices = Mapping[str, Sequence[Offer]]
 """By pool."""
@@ -88,8 +88,9 @@ class Forecaster:
         ranges = {part: self._ranges(part, offers, run_requests) for part in set(worst.values())}
         for name, part in worst.items():
             usual = self._at_speed(part, 0, offers).predictions[name]
-            times = {f"{metric}_ms": getattr(usual, f"{metric}_ms") for metric in _TIMES}
-            times |= {f"{m}_range_ms": getattr(ranges[part][name], f"{m}_ms") for m in _TIMES if m != GAP}
+            times: dict[str, object] = {key: value for key, value in usual if isinstance(value, Percentiles)}
+            ends = {key: value for key, value in ranges[part][name] if isinstance(value, dict)}
+            times |= {key.replace("_ms", "_range_ms"): value for key, value in ends.items()}
             predictions[name] = predictions[name].model_copy(update=times)
         return result._replace(busy=self._at_speed(parts[0], 0, offers).busy)
 
@@ -170,7 +171,8 @@ def _predict(workload: Workload, pool: Pool, played: WorkloadRecords, length_s: 
     """Answers that time out make a live run invalid, and a plan miss."""
     slo, own = workload.slo, played.own
     verdict = played.judge(slo, length_s).verdict
-    seen = {metric: own.observed_ns(metric) for metric in (*TOKEN_METRICS, GAP) if workload.streams_tokens}
+    streamed = (m for m in REQUEST_METRICS if workload.streams_tokens and METRICS[m].tokens is not False)
+    seen = {metric: own.observed_ns(metric) for metric in streamed}
     tokens = {f"{metric}_ms": percentiles(ns) for metric, ns in seen.items() if ns is not None}
     return Prediction(
         model=pool.model,
