@@ -7,8 +7,7 @@ from typer.testing import CliRunner
 
 from migload.cli.profile import app
 from migload.common.errors import BadInput
-from migload.profiles.charts import charts_of
-from migload.profiles.report import write_profile_report
+from migload.profiles.report import charts_of, write_profile_report
 from migload.profiles.rows import ProfileRow, read_profile
 from support.browser import browse, drawn_charts, fits_a_phone
 

@@ -12,8 +12,8 @@ import pytest
 from migload.common.errors import BadInput, CannotMeasure
 from migload.scenario.files import build_scenario, scenario_content
 from migload.serving import commands
-from migload.serving.command_logs import command_cause
 from migload.serving.fleet import FleetOptions
+from migload.serving.logs import command_cause
 from support.commands import finish, migload, start, wait_until
 from support.llama import llama_program
 from support.mlserver import mlserver_program, write_models

@@ -9,7 +9,7 @@ from migload.profiles.curves import Profile
 from migload.scenario.files import build_scenario
 from migload.simulation.simulate import simulate
 from migload.studies.profile.figures import timing
-from migload.studies.profile.rounds import pooled
+from migload.studies.profile.sweep import pooled
 from support.brute_force import row
 
 SIZES = (1, 2, 4, 8)

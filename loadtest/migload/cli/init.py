@@ -11,7 +11,7 @@ from migload.common.errors import BadInput, CannotMeasure
 from migload.load.inputs.advice import UNDECLARED_LINES, lines_to_add
 from migload.load.inputs.model_info import ModelInfo
 from migload.load.protocols.base import Client, load_protocol
-from migload.run.reaching import access_with
+from migload.run.endpoints import access_with
 from migload.scenario.overrides import named_endpoints
 from migload.scenario.protocols import DEFAULT_PROTOCOL, PROTOCOLS
 from migload.scenario.workload import Api, Workload

@@ -58,7 +58,7 @@ def serve(
     from migload.common.files import check_unused
     from migload.planning.plan import read_plan
     from migload.readers.availability import read_availability
-    from migload.spot.serve.losses import Losses, RateLosses, TraceLosses
+    from migload.spot.serve.fleet import Losses, RateLosses, TraceLosses
     from migload.spot.serve.mix import SpotMarket, plan_spot_serving
     from migload.spot.serve.report import print_spot_serving, spot_serving_page
 

@@ -11,14 +11,15 @@ from migload.common.signals import shielded
 from migload.common.torch_process import TorchProcess
 from migload.models.config import (
     CONFIG_FILE,
+    DEFAULT_MAX_BATCH,
     ONNX_BACKEND,
     backend_of,
     ensemble_members,
+    exported_config,
     format_config,
     read_config,
 )
 from migload.models.entries import check_model_name, read_entries
-from migload.models.exported_config import DEFAULT_MAX_BATCH, exported_config
 from migload.models.specs import check_spec
 from migload.models.stamp import GRAPH_FILE, Stamp, read_stamp
 from migload.scenario.schema import Scenario

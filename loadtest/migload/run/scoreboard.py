@@ -1,21 +1,24 @@
-"""The verdict so far, by the report's own code, from the requests that have ended and the open ones."""
+"""A run's latest rates, and its verdict so far, by the report's own code, from ended and open requests."""
 
+import itertools
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from migload.common.arrays import Floats
+from migload.common.units import NS_PER_S
 from migload.load.messages import BoundStatus, RecordBatch, WorkloadStatus
-from migload.load.outcomes import NEVER, ROW
+from migload.load.outcomes import NEVER, ROW, Status
 from migload.results.chains import WorkloadRecords
 from migload.results.collect import summarise
 from migload.results.figures import percentiles
 from migload.results.manifest import Manifest
 from migload.results.records import Mask, Records, start_times
 from migload.run.live import Progress, Rows, open_rows
-from migload.run.rates import Rates
 from migload.run.statuses import bound_status, error_statuses, workload_status
 from migload.scenario.chains import steps_to
 from migload.scenario.schema import Scenario
@@ -25,6 +28,10 @@ from migload.scenario.slo import Bound
 _MOST_JUDGED = 50_000
 # That judging takes at most this share of a core, which the engines may need.
 _JUDGING_SHARE = 0.05
+
+# Reports come four times a second. A rate is over the last second, or up to ten if that holds few requests.
+_SPANS = (4, 12, 40)
+_ENOUGH = 50
 
 
 class Scoreboard:
@@ -170,3 +177,58 @@ def _decided(waiting: Records, bound: Bound) -> Mask:
     metric = bound.facts
     showing: Mask = getattr(waiting, metric.column) != NEVER
     return (showing & (metric.column != "done_ns")) | (~waiting.keeps_to(bound) & metric.from_schedule)
+
+
+class _Totals(NamedTuple):
+    at_s: float
+    scheduled: Floats
+    texts: Floats
+
+
+class Rates:
+    """By workload: requests as they are sent, and tokens as they arrive."""
+
+    def __init__(self, workloads: int) -> None:
+        self._size, none = workloads, np.zeros(workloads)
+        self._totals: dict[int, deque[_Totals]] = defaultdict(
+            lambda: deque([_Totals(0, none, none)], maxlen=_SPANS[-1] + 1)
+        )
+        self._ended_texts: dict[int, Floats] = defaultdict(none.copy)
+        """These two are by worker."""
+        self._counted = np.zeros((3, workloads))
+        """The tokens and the events of the answers that have a count, and the answers that have none."""
+
+    def add(self, batch: RecordBatch, ended: Rows) -> None:
+        streams = ended[ended["texts"] > 0]
+        counted = streams["output_tokens"] != NEVER
+        tokens, texts = streams["output_tokens"], streams["texts"]
+        columns = texts, tokens * counted, texts * counted, ~counted & (streams["status"] == Status.OK)
+        sums = [np.bincount(streams["workload"], column, self._size) for column in columns]
+        self._ended_texts[batch.worker] += sums[0]
+        self._counted += sums[1:]
+        all_texts = self._ended_texts[batch.worker] + (batch.open_texts or 0)
+        scheduled = np.zeros(self._size) + (batch.scheduled or 0)
+        self._totals[batch.worker].append(_Totals(batch.at_ns / NS_PER_S, scheduled, all_texts))
+
+    def offered_rps(self) -> list[float]:
+        rates = self._over(_SPANS[0], "scheduled")
+        for shorter, longer in itertools.pairwise(_SPANS):
+            rates = np.where(rates * shorter / _SPANS[0] < _ENOUGH, self._over(longer, "scheduled"), rates)
+        return list(map(float, rates))
+
+    def tokens_per_s(self) -> list[float | None]:
+        """An event is taken to be as large as those of the answers so far. None if they had no count."""
+        return [
+            float(rate * tokens / texts) if texts else None if uncounted else float(rate)
+            for rate, tokens, texts, uncounted in zip(
+                self._over(_SPANS[0], "texts"), *self._counted, strict=True
+            )
+        ]
+
+    def _over(self, reports: int, name: str) -> Floats:
+        rates = np.zeros(self._size)
+        for totals in self._totals.values():
+            first, last = totals[max(0, len(totals) - 1 - reports)], totals[-1]
+            if last.at_s > first.at_s:
+                rates += (getattr(last, name) - getattr(first, name)) / (last.at_s - first.at_s)
+        return rates

@@ -24,7 +24,7 @@ from migload.load.schedules.rows import with_distinct_rows
 from migload.load.schedules.schedule import arrival_plan, stream_seed
 from migload.results.manifest import EndpointInfo
 from migload.run.discovery import discover
-from migload.run.reaching import reach
+from migload.run.endpoints import reach
 from migload.scenario.chains import bounds_over
 from migload.scenario.limits import check_pair_count
 from migload.scenario.protocols import PROTOCOLS

@@ -22,13 +22,19 @@ from migload.models.fingerprint import model_hashes
 from migload.results.folder import Run
 from migload.results.manifest import Manifest, Origin
 from migload.run.active import ActiveRun
-from migload.run.endpoints import given_endpoints, named_gpus, origin_of, running_servers, started_endpoints
+from migload.run.endpoints import (
+    check_access,
+    given_endpoints,
+    named_gpus,
+    origin_of,
+    running_servers,
+    started_endpoints,
+)
 from migload.run.locust_process import KeptLocust
 from migload.run.neighbours import Neighbours, check_neighbours
 from migload.run.options import RunOptions
 from migload.run.preemption import plan_steps
 from migload.run.provenance import host, versions
-from migload.run.reaching import check_access
 from migload.run.session import Guard, RunResources, Session, Watch
 from migload.run.targets import Targets
 from migload.scenario.files import scenario_content

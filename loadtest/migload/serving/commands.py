@@ -22,8 +22,8 @@ from migload.load.protocols.kserve.client import Declined
 from migload.scenario.model_server import ModelServer
 from migload.scenario.protocols import PROTOCOLS
 from migload.serving import docker
-from migload.serving.command_logs import command_cause
 from migload.serving.launchers import Command, Launch, Launcher
+from migload.serving.logs import command_cause
 
 _MARK = "MIGLOAD_SERVER"
 # A process that leaves the server's group still has its environment, and in that the mark of this launch.

@@ -19,7 +19,7 @@ from migload.common.processes import Child, free_port
 from migload.run.endpoints import given_endpoints, named_gpus, origin_of
 from migload.scenario.files import load_scenario
 from migload.serving.deploy import stage
-from migload.studies.capacity.sizing import gpu_count
+from migload.studies.capacity.document import gpu_count
 from support.commands import migload, wait_until
 from support.nginx import NGINX
 from support.triton import embedded_command, python_model, request_inputs

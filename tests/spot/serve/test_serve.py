@@ -12,8 +12,7 @@ from migload.common.files import write_document
 from migload.planning.plan import Plan, PlannedGpu, PlannedSlice
 from migload.readers.availability import Availability, read_availability
 from migload.spot.serve import fleet as spot_fleet
-from migload.spot.serve.fleet import Capacities, SpotFleet
-from migload.spot.serve.losses import RateLosses, TraceLosses
+from migload.spot.serve.fleet import Capacities, RateLosses, SpotFleet, TraceLosses
 from migload.spot.serve.mix import SpotMarket, plan_spot_serving
 from support.browser import browse, drawn_charts, fits_a_phone
 from support.commands import ROOT, migload

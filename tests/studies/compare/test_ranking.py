@@ -6,10 +6,9 @@ from migload import compare
 from migload.results.manifest import EndpointInfo, Origin
 from migload.scenario.files import build_scenario
 from migload.studies.capacity.answer import search_warnings
-from migload.studies.capacity.document import Capacity
+from migload.studies.capacity.document import Capacity, gpu_count, size
 from migload.studies.capacity.drift import between_searches, widened
 from migload.studies.capacity.search import Limits, conclude
-from migload.studies.capacity.sizing import gpu_count, size
 from migload.studies.compare.answer import comparison_answer, comparison_warnings
 from migload.studies.compare.charts import pareto_front
 from migload.studies.compare.document import Comparison, LayoutResult

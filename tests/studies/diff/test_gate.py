@@ -9,8 +9,7 @@ from migload import api
 from migload.common.errors import BadInput
 from migload.common.files import write_document
 from migload.results.manifest import Origin
-from migload.studies.capacity.document import Capacity, CapacityStudy
-from migload.studies.capacity.sizing import size
+from migload.studies.capacity.document import Capacity, CapacityStudy, size
 from migload.studies.diff.folders import diff_folders
 from support.commands import ROOT, migload
 

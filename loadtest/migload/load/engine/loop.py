@@ -13,9 +13,8 @@ from migload.load import messages
 from migload.load.engine.flow import EngineState, Flow
 from migload.load.engine.follower import Follower
 from migload.load.engine.recorder import Recorder
-from migload.load.engine.timer_tuning import ask_for_prompt_wakeups
 from migload.load.job import Job
-from migload.load.poller import Poller
+from migload.load.poller import Poller, ask_for_prompt_wakeups
 from migload.load.schedules.pacing import FAR_NS
 
 _REPORT_NS = 250 * NS_PER_MS

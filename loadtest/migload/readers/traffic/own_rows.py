@@ -14,11 +14,11 @@ from migload.common.errors import BadInput, did_you_mean
 from migload.common.wording import listing
 from migload.readers.tables.columns import Column
 from migload.readers.tables.delimited import name_key
-from migload.readers.traffic.metrics import counted_once
 from migload.readers.traffic.names import (
     MODEL_LABELS,
     TOTALS,
     Labels,
+    counted_once,
     first_borne,
     label_key,
     labels_in,

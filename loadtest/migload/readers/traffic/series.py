@@ -14,8 +14,7 @@ from migload.common.wording import duration, plural
 from migload.readers.tables.columns import Column
 from migload.readers.tables.rates import rate_unit, read_amounts
 from migload.readers.traffic import counters
-from migload.readers.traffic.choice import is_counted, named_after
-from migload.readers.traffic.kinds import series_kind
+from migload.readers.traffic.choice import is_counted, named_after, series_kind
 from migload.readers.traffic.names import labels_in
 from migload.readers.traffic.own_rows import OwnRows, own_series
 from migload.readers.traffic.recording import RateCurve, Recording, clock

@@ -7,6 +7,7 @@ from migload.common.errors import BadInput
 from migload.load.inputs.lengths import lengths_of
 from migload.models.config import (
     CONFIG_FILE,
+    DEFAULT_MAX_BATCH,
     ModelConfig,
     backend_of,
     cannot_batch,
@@ -15,7 +16,6 @@ from migload.models.config import (
     read_config,
 )
 from migload.models.entries import Entry, check_model_name, has_versions
-from migload.models.exported_config import DEFAULT_MAX_BATCH
 from migload.profiles.rows import MAX_BATCH, MAX_INSTANCES
 from migload.scenario.layout import SliceSpec
 from migload.scenario.schema import Scenario

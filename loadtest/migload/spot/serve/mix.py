@@ -9,8 +9,7 @@ from migload.common.errors import BadInput
 from migload.common.files import Document, Record
 from migload.planning.plan import Plan
 from migload.results.manifest import Origin
-from migload.spot.serve.fleet import Capacities, SpotFleet
-from migload.spot.serve.losses import MAX_SPOT_GPUS, Losses, TraceLosses
+from migload.spot.serve.fleet import MAX_SPOT_GPUS, Capacities, Losses, SpotFleet, TraceLosses
 
 # The search looks this far past its answer, in cost and in risk, to show what more safety would cost.
 _DEARER = 1.25

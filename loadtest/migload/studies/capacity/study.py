@@ -9,7 +9,7 @@ from migload.gpu.consent import ask
 from migload.load.schedules.schedule import run_length_s
 from migload.scenario.schema import Scenario
 from migload.studies.capacity.answer import capacity_answer, search_warnings
-from migload.studies.capacity.document import Capacity, CapacityStudy
+from migload.studies.capacity.document import Capacity, CapacityStudy, gpu_count, size
 from migload.studies.capacity.interference import check_has_neighbours, interference, run_alone, run_untrained
 from migload.studies.capacity.options import (
     SearchOptions,
@@ -19,7 +19,6 @@ from migload.studies.capacity.options import (
 )
 from migload.studies.capacity.report import KIND
 from migload.studies.capacity.search import conclude, search
-from migload.studies.capacity.sizing import gpu_count, size
 from migload.studies.digest import base_rates, is_steady
 from migload.studies.runner import TrialRunner, TrialStudy
 from migload.studies.trial import Step

@@ -9,7 +9,7 @@ from migload.common.wording import ABSENT, count, money, number, percent
 from migload.report.blocks import Cell, Grid, Notices, Tone, Toned, verdict_cell
 from migload.report.gpus import gpu_bars
 from migload.report.junit import OUTCOME_OF_VERDICT, Case, write_junit
-from migload.report.layout_notation import layout_notation
+from migload.report.layouts import layout_notation
 from migload.report.page import Page
 from migload.report.repeat import how_to_repeat
 from migload.report.terminal import print_grids, say

@@ -14,12 +14,13 @@ from migload.common.wording import duration, plural
 from migload.gpu.consent import ask
 from migload.gpu.mode import MigStaysOn
 from migload.load.schedules.schedule import run_length_s
-from migload.report.layout_notation import layout_notation
+from migload.report.layouts import layout_notation
 from migload.results.verdict import how_sure, worst
 from migload.scenario.files import dump_scenario
 from migload.scenario.layout import Layout
 from migload.scenario.schema import Scenario
 from migload.serving.slices import SlicePlan
+from migload.studies.capacity.document import gpu_count, size
 from migload.studies.capacity.interference import check_has_neighbours, interference, run_alone, run_untrained
 from migload.studies.capacity.options import (
     SearchOptions,
@@ -28,7 +29,6 @@ from migload.studies.capacity.options import (
     search_limits,
 )
 from migload.studies.capacity.search import Limits, search
-from migload.studies.capacity.sizing import gpu_count, size
 from migload.studies.compare.answer import comparison_answer, comparison_warnings
 from migload.studies.compare.document import Comparison, LayoutResult
 from migload.studies.compare.ranking import pooled_capacity, pooled_points, rank

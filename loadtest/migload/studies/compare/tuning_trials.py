@@ -5,7 +5,7 @@ from typing import Any
 
 from migload.common.errors import MigloadError
 from migload.common.progress import note
-from migload.report.layout_notation import layout_notation
+from migload.report.layouts import layout_notation
 from migload.scenario.layout import Layout
 from migload.scenario.schema import Scenario
 from migload.studies.capacity.document import Capacity

@@ -15,7 +15,7 @@ from migload.load.inputs.shapes import can_pad
 from migload.load.protocols.grpc.client import TritonClient
 from migload.models.config import cannot_batch
 from migload.models.entries import Entry, read_entries
-from migload.profiles.idle import lone_requests, transit_ms
+from migload.profiles.fit import lone_requests, transit_ms
 from migload.results.folder import Run
 from migload.run.endpoints import started_endpoints
 from migload.run.locust_process import KeptLocust

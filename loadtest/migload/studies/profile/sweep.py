@@ -5,7 +5,10 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean, geometric_mean, median
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from migload.common.errors import BadInput
 from migload.gpu.spec import PowerSetting
@@ -13,7 +16,6 @@ from migload.load.inputs.lengths import lengths_of
 from migload.profiles.report import describe_point
 from migload.profiles.rows import CPU, MAX_BATCH, MAX_INSTANCES, ProfileRow, Task
 from migload.scenario.schema import Scenario
-from migload.studies.profile.rounds import pooled
 
 MAX_POINTS = 10_000
 MAX_LENGTH = 1_000_000
@@ -24,6 +26,11 @@ WARMUP_S = 0.5
 # Starting Triton and Locust, or loading torch, on a usual server with a model of a usual size.
 _START_S = 6.0
 _MOST_OWN_LENGTHS = 4
+
+# Drift multiplies these, so their usual value is the geometric mean.
+_TIMES = ("latency_ms", "latency_p50_ms", "latency_p99_ms", "throughput", "energy_j_per_sample")
+_MEANS = ("latency_std_ms", "batch_overhead_ms", "activity", "power_w", "idle_w")
+_MEDIANS = ("transit_ms", "after_idle_ms", "reshape_ms")
 
 
 @dataclass(frozen=True)
@@ -195,3 +202,27 @@ class ProfileTable:
     def _count(self, point: ProfilePoint) -> None:
         rounds = len(self._visits[point]) if self._rows[point].status == "ok" else 0
         self._rounds[point._replace(length=None)][point.length] = rounds or math.inf
+
+
+def pooled(visits: Sequence[ProfileRow]) -> ProfileRow:
+    """One row from a point's rounds. One that failed is noted, and any lack of memory rules the point out."""
+    good = [visit for visit in visits if visit.status == "ok"]
+    if not good or visits[-1].status == "oom":
+        return visits[-1]
+
+    def known(column: str) -> list[float]:
+        return [value for visit in good if (value := getattr(visit, column)) is not None]
+
+    figures: dict[str, object] = {"rounds": len(good), "batches": sum(known("batches")) or None}
+    figures |= {column: max(known(column), default=None) for column in ("memory_mib", "latency_max_ms")}
+    for columns, centre in ((_TIMES, geometric_mean), (_MEANS, fmean), (_MEDIANS, median)):
+        figures |= {column: centre(known(column)) for column in columns if known(column)}
+    if len(good) > 1:
+        cycles_ms = np.array([(visit.latency_ms or 0) + (visit.batch_overhead_ms or 0) for visit in good])
+        # Part of the difference between rounds is the chance of their few batches.
+        chances = np.array([(visit.latency_std_ms or 0) ** 2 / (visit.batches or 1) for visit in good])
+        variance = np.log(cycles_ms).var(ddof=1) - np.mean(chances / cycles_ms**2)
+        figures["drift"] = min(1.0, float(np.sqrt(max(0.0, variance))))
+    lost = [f"A round was left out: {visit.note}" for visit in visits if visit.status != "ok"]
+    figures["note"] = next(filter(None, [*lost, *(visit.note for visit in good)]), "")
+    return good[0].model_copy(update=figures)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from migload.load.poller import Poller
 from migload.load.protocols.http1.wire import BadResponse
+from migload.load.protocols.openai.client import parse_metrics
 from migload.load.protocols.openai.events import EventSplitter
-from migload.load.protocols.openai.metrics import parse_metrics
 from migload.load.protocols.openai.readers import TokenReader, UsageReader
 from migload.load.protocols.transport import Request
 

@@ -16,16 +16,16 @@ from typing import Any
 
 from migload.common.errors import CannotMeasure, MigloadError, did_you_mean
 from migload.load.address import Balancing
-from migload.load.inputs.model_info import ModelInfo
+from migload.load.inputs.model_info import ModelInfo, TensorInfo
 from migload.load.inputs.payloads import PayloadPool, build_pool
-from migload.load.inputs.tensors import Tensor
+from migload.load.inputs.tensors import DATATYPES, Tensor
 from migload.load.inputs.understood import Encoding
 from migload.load.protocols.base import Client, NoSuchModel
-from migload.load.protocols.kserve import messages
 from migload.load.protocols.kserve.regions import Region
 from migload.load.protocols.kserve.requests import InferRequest, infer_request
 from migload.load.protocols.retries import Lasting, persist
 from migload.load.protocols.transport import SequenceStep
+from migload.models.config import RANGE_PARAMETER, SHAPE_PARAMETER, ensemble_members, pb
 from migload.scenario.workload import Workload
 
 TIMEOUT_S = 5.0
@@ -98,8 +98,8 @@ class KServeClient(Client):
         except (NoSuchCall, Declined) as error:
             if isinstance(error, Declined) and self.has(_CONFIGURATION):
                 raise self._missing(name, version) from None
-            return messages.standard_model_info(name, described)
-        info = messages.model_info(described, config)
+            return standard_model_info(name, described)
+        info = model_info(described, config)
         members = [self.model(member) for member in info.members]
         # Triton's default is a second.
         idle_s = (config.sequence_batching.max_sequence_idle_microseconds or 1e6) / 1e6
@@ -136,7 +136,7 @@ class KServeClient(Client):
         totals: dict[str, Counter[str]] = defaultdict(Counter)
         try:
             for version in self.call("ModelStatistics", 1).model_stats if self._has_statistics else ():
-                totals[version.name].update(messages.counters(version))
+                totals[version.name].update(counters(version))
         except MigloadError as error:
             self._has_statistics = not isinstance(error, NoSuchCall)
         return totals
@@ -175,3 +175,83 @@ def lone_step(model: ModelInfo) -> SequenceStep:
 def _counters_fall(clients: list[KServeClient]) -> bool:
     readings = list(takewhile(bool, map(KServeClient.statistics, clients)))
     return any(before[model] - after[model] for before, after in pairwise(readings) for model in before)
+
+
+def standard_model_info(name: str, metadata: Any) -> ModelInfo:
+    """With no config to say so, an open first dimension in every input is taken for the batch."""
+
+    def has_batch(entry: Any) -> bool:
+        return entry.shape[:1] == [-1] and (len(entry.shape) > 1 or entry.datatype == "BYTES")
+
+    def tensor(entry: Any) -> TensorInfo:
+        batched = batching and entry.shape[:1] == [-1]
+        return TensorInfo(entry.name, entry.datatype, tuple(entry.shape[batched:]), batched=batched)
+
+    # A server may list an input and say nothing of it.
+    inputs = metadata.inputs if all(entry.datatype in DATATYPES for entry in metadata.inputs) else []
+    batching = all(map(has_batch, inputs))
+    return ModelInfo(
+        name=name,
+        inputs={entry.name: tensor(entry) for entry in inputs},
+        outputs={entry.name: tensor(entry) for entry in metadata.outputs if entry.datatype in DATATYPES},
+        has_config=False,
+    )
+
+
+def model_info(metadata: Any, config: Any) -> ModelInfo:
+    batching = config.max_batch_size > 0
+    declared = {entry.name: entry for entry in config.input}
+
+    def hint(key: str) -> tuple[int, ...] | None:
+        if key not in config.parameters:
+            return None
+        try:
+            return tuple(int(part) for part in config.parameters[key].string_value.split(","))
+        except ValueError:
+            return None
+
+    def tensor(entry: Any) -> TensorInfo:
+        own = declared.get(entry.name)
+        return TensorInfo(
+            entry.name,
+            entry.datatype,
+            tuple(entry.shape[1:] if batching else entry.shape),
+            optional=bool(own and own.optional),
+            batched=batching and not (own and own.is_shape_tensor),
+            usual_shape=hint(SHAPE_PARAMETER + entry.name),
+            usual_range=hint(RANGE_PARAMETER + entry.name),
+        )
+
+    controls = [control for entry in config.sequence_batching.control_input for control in entry.control]
+    return ModelInfo(
+        name=metadata.name,
+        inputs={entry.name: tensor(entry) for entry in metadata.inputs},
+        outputs={entry.name: tensor(entry) for entry in metadata.outputs},
+        max_batch=config.max_batch_size,
+        decoupled=config.model_transaction_policy.decoupled,
+        stateful=config.HasField("sequence_batching"),
+        text_ids=any(control.data_type == pb.TYPE_STRING for control in controls),
+        caches=config.response_cache.enable,
+        members=tuple(ensemble_members(config)),
+    )
+
+
+def counters(stats: Any) -> dict[str, int]:
+    """`inference_stats` counts a batch's time once for each request in it, and `batch_stats` once."""
+
+    def compute_ns(part: Any) -> int:
+        return int(part.compute_input.ns + part.compute_infer.ns + part.compute_output.ns)
+
+    requests = stats.inference_stats
+    return {
+        "succeeded": requests.success.count,
+        "failed": requests.fail.count,
+        "inferences": stats.inference_count,
+        "executions": stats.execution_count,
+        "server_ns": requests.success.ns,
+        "queue_ns": requests.queue.ns,
+        "compute_ns": compute_ns(requests),
+        "busy_ns": sum(map(compute_ns, stats.batch_stats)),
+        **{f"executions@{size.batch_size}": size.compute_infer.count for size in stats.batch_stats},
+        **{f"busy_ns@{size.batch_size}": compute_ns(size) for size in stats.batch_stats},
+    }
