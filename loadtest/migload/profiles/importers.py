@@ -129,7 +129,8 @@ def _migperf(table: Table, _: Given) -> Iterator[tuple[int, Values]]:
     latencies = table.column("latency").numbers(minimum=0, unit="ms").tolist()
     rates = table.column("throughput").numbers(minimum=0).tolist()
     length, spread, activity, memory = (
-        _optional(table, name) for name in ("seq_length", "latency_std", "gract_mean", "fb_used_mean")
+        column.optional_numbers() if column else [None] * len(table)
+        for column in map(table.find, ("seq_length", "latency_std", "gract_mean", "fb_used_mean"))
     )
     for at, batch in enumerate(batches):
         values = {
@@ -157,13 +158,6 @@ def _migperf_task(file: Path) -> str:
         if "infer" in name.lower():
             break
     return "inference"
-
-
-def _optional(table: Table, name: str) -> list[float | None]:
-    if (column := table.find(name)) is None:
-        return [None] * len(table)
-    numbers = column.numbers(missing=True, minimum=0).tolist()
-    return [None if absent else number for number, absent in zip(numbers, column.absent(), strict=True)]
 
 
 def _agree(one: float, other: float, rounding: float = 0.0) -> bool:

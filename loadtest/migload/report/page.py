@@ -2,15 +2,17 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from migload.common.files import write_atomically
 from migload.common.text import printable
+from migload.common.yaml_files import dump_yaml
 from migload.report.blocks import Cell, Code, Facts, GpuBar, Grid, Linked, Notices, Tone
 from migload.report.charts import Chart, colour
 
@@ -40,6 +42,13 @@ class Page:
         if kept := [block for block in blocks if block is not None and not _is_empty(block)]:
             self.sections.append((title, kept))
         return self
+
+    def how_to_repeat(
+        self, command: Sequence[str], scenario: Mapping[str, Any] | None = None, setup: Grid | None = None
+    ) -> Self:
+        line = Code(_without_folder(command)) if command else None
+        file = Code(dump_yaml(scenario), "The scenario, with its flags applied") if scenario else None
+        return self.section("How to repeat it", line, file, setup)
 
     def html(self) -> str:
         blocks = [block for _, blocks in self.sections for block in blocks]
@@ -85,6 +94,16 @@ def _template() -> "jinja2.Template":
     loader = jinja2.PackageLoader("migload.report", "assets")
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return templates.get_template("page.html")
+
+
+def _without_folder(command: Sequence[str]) -> str:
+    """The result folder is no longer empty, so a command that named it would be refused."""
+    words = itertools.pairwise(["", Path(command[0]).name, *command[1:]])
+    return shlex.join(
+        word
+        for before, word in words
+        if before != "--out" and word.split("=")[0] not in ("--out", "--resume")
+    )
 
 
 def _is_empty(block: Block) -> bool:

@@ -14,7 +14,6 @@ from migload.report.blocks import Cell, Facts, Grid, Linked, Notices, verdict_to
 from migload.report.gpus import gpu_bars
 from migload.report.junit import OUTCOME_OF_VERDICT, Case, write_junit
 from migload.report.page import Page, plotly_script
-from migload.report.repeat import how_to_repeat
 from migload.report.terminal import print_grids, say, say_path, say_warnings
 from migload.report.traffic import trace_blocks, trace_sentences
 from migload.results.folder import Run, open_run
@@ -118,8 +117,7 @@ def run_page(run: Run) -> Page:
     )
     if (triton := tables.triton(summary)).rows:
         page.section("Where the time went", charts.time_split(run), triton, _ON_TIME)
-    page.section("How to repeat it", *how_to_repeat(run.manifest.command, run.manifest.scenario), _setup(run))
-    return page
+    return page.how_to_repeat(run.manifest.command, run.manifest.scenario, _setup(run))
 
 
 _ON_BOUNDS = (
@@ -278,22 +276,16 @@ def _inputs(manifest: Manifest) -> Iterator[str | Grid]:
     if not manifest.inputs:
         return
     yield " ".join(f"{name}: {inputs}." for name, inputs in manifest.inputs.items())
-    yield Grid(
-        ["Workload", "Requests"],
-        [
-            [name, line]
-            for name, own in manifest.inputs.items()
-            if own.prompts
-            for line in own.prompts.lines()
-        ],
+    yield Grid.of(
+        {"Workload": name, "Requests": line}
+        for name, own in manifest.inputs.items()
+        if own.prompts
+        for line in own.prompts.lines()
     )
-    yield Grid(
-        ["Workload", "Input", "Type", "Shape", "Values"],
-        [
-            [name, tensor.name, tensor.datatype, tensor.shape, tensor.source]
-            for name, inputs in manifest.inputs.items()
-            for tensor in inputs.tensors
-        ],
+    yield Grid.of(
+        {"Workload": name, "Input": t.name, "Type": t.datatype, "Shape": t.shape, "Values": t.source}
+        for name, inputs in manifest.inputs.items()
+        for t in inputs.tensors
     )
     if any(inputs.shapes > 1 for inputs in manifest.inputs.values()):
         yield "Triton batches only requests of the same shape. A workload's 'pad' gives it fewer shapes."

@@ -1,5 +1,6 @@
 """Layouts that migload brings up. Every short form expands to GPUs that hold slices."""
 
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -128,6 +129,10 @@ class Layout(Section):
     @property
     def specs(self) -> list[SliceSpec]:
         return [spec for gpu in self.gpus for spec in gpu.slices]
+
+    def with_slices(self, change: Callable[[tuple[SliceSpec, ...]], Iterable[SliceSpec]]) -> Self:
+        gpus = tuple(gpu.model_copy(update={"slices": tuple(change(gpu.slices))}) for gpu in self.gpus)
+        return self.model_copy(update={"gpus": gpus})
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:

@@ -125,6 +125,11 @@ class Column:
             self.require(~(values < minimum), f"is below {minimum:g}. Correct it or remove the row.")
         return values
 
+    def optional_numbers(self, unit: str | None = None) -> list[float | None]:
+        """From 0 up, with None for N/A."""
+        values = self.numbers(missing=True, minimum=0, unit=unit).tolist()
+        return [None if np.isnan(value) else value for value in values]
+
     def integers(self, *, minimum: int | None = None) -> NDArray[np.int64]:
         values = self.numbers(minimum=minimum)
         self.require(values == np.floor(values), "is not a whole number. Correct it or remove the row.")

@@ -10,7 +10,6 @@ from migload.readers.availability import Availability
 from migload.report.blocks import Cell, Facts, Grid, Notices, Toned
 from migload.report.charts import QUIET_COLOUR, Chart, colour
 from migload.report.page import Page
-from migload.report.repeat import how_to_repeat
 from migload.report.terminal import print_grid, say, say_path, say_warnings
 from migload.spot.serve.mix import Mix, SpotServing
 
@@ -62,11 +61,9 @@ def spot_serving_page(
     page.section("", Notices(result.warnings), Facts(facts), _options(result), _MEANING)
     page.section("Cost against risk", _risk(result), Grid(_HEADER, [_row(mix) for mix in result.frontier]))
     page.section("The trace", _availability(trace) if trace else None, _backtest(result))
-    models = Grid(
-        ["Model", "Attainment"], [[m, percent(share, 3)] for m, share in result.best.models.items()]
-    )
+    models = Grid.of({"Model": m, "Attainment": percent(share, 3)} for m, share in result.best.models.items())
     page.section("What to run", _fleet(result, plan), models)
-    return page.section("How to repeat it", *how_to_repeat(command))
+    return page.how_to_repeat(command)
 
 
 def _cost(mix: Mix) -> str:

@@ -12,7 +12,6 @@ from migload.common.wording import ABSENT, count, duration, money, number, perce
 from migload.report.blocks import Grid, Notices, Toned
 from migload.report.charts import Chart, colour
 from migload.report.page import Page
-from migload.report.repeat import how_to_repeat
 from migload.report.terminal import print_grid, say, say_path, say_warnings
 from migload.spot.train.bids import Bidding, Bids
 from migload.spot.train.prices import PriceHistory
@@ -63,7 +62,7 @@ def spot_training_page(
         "run through the history itself, from start times spread evenly over it.",
         _replays(result),
     )
-    return page.section("How to repeat it", *how_to_repeat(command))
+    return page.how_to_repeat(command)
 
 
 def _title(name: str) -> str:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import Field
@@ -148,20 +149,17 @@ def profiled_step(path: Path, wanted: Mapping[str, str | int | None]) -> Profile
 
 
 def _by_bids(bidding: Bidding, bids: Bids, job: TrainingJob) -> Strategy:
-    replays, time_s = bidding.replay(bids), bidding.expected_time_s(bids)
-    bound = job.errors.bound(job.iterations, bidding.mean_inverse_workers(bids)) if job.errors else None
-    reason = _shortfall(job, time_s, bound)
-    return Strategy(
-        feasible=reason is None,
-        reason=reason,
+    replays = bidding.replay(bids)
+    return _judged(
+        job,
+        bidding.expected_time_s(bids),
+        job.errors.bound(job.iterations, bidding.mean_inverse_workers(bids)) if job.errors else None,
         bid=bids.high,
         workers=bids.workers,
         low_bid=bids.low if bids.extra else None,
         low_bid_workers=bids.extra,
         iterations=job.iterations,
         expected_cost=bidding.expected_cost(bids),
-        expected_time_s=time_s,
-        error_bound=bound,
         replay=Replayed(
             deadline_missed=replays.missed_share(job.deadline_s),
             mean_cost=float(replays.costs.mean()),
@@ -174,26 +172,23 @@ def _by_bids(bidding: Bidding, bids: Bids, job: TrainingJob) -> Strategy:
 def _by_pool(workers: Preemptible, pool: WorkerSchedule | None, job: TrainingJob) -> Strategy:
     if pool is None:
         return Strategy(feasible=False, reason=f"needs over {MAX_WORKERS:,} workers")
-    time_s = workers.expected_time_s(pool)
-    bound = workers.bound(pool, job.errors) if job.errors else None
-    reason = _shortfall(job, time_s, bound)
-    return Strategy(
-        feasible=reason is None,
-        reason=reason,
+    return _judged(
+        job,
+        workers.expected_time_s(pool),
+        workers.bound(pool, job.errors) if job.errors else None,
         workers=pool.last,
         initial_workers=pool.first,
         growth=pool.growth,
         iterations=pool.iterations,
         expected_cost=workers.expected_cost(pool),
-        expected_time_s=time_s,
-        error_bound=bound,
     )
 
 
-def _shortfall(job: TrainingJob, time_s: float, bound: float | None) -> str | None:
+def _judged(job: TrainingJob, time_s: float, bound: float | None, **figures: Any) -> Strategy:
+    reason = "misses the deadline" if time_s > job.deadline_s * _SLACK else None
     if job.errors and bound is not None and bound > job.errors.target * _SLACK:
-        return "misses the error target"
-    return "misses the deadline" if time_s > job.deadline_s * _SLACK else None
+        reason = "misses the error target"
+    return Strategy(feasible=not reason, reason=reason, expected_time_s=time_s, error_bound=bound, **figures)
 
 
 def _warnings(history: PriceHistory, job: TrainingJob, allowed: float) -> list[str]:

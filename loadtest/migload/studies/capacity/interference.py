@@ -53,8 +53,4 @@ def _cost(workload: str, alone: WorkloadPoint, together: WorkloadPoint) -> Inter
 
 
 def _quiet(layout: Layout) -> Layout:
-    gpus = (
-        gpu.model_copy(update={"slices": tuple(s.model_copy(update={"neighbour": None}) for s in gpu.slices)})
-        for gpu in layout.gpus
-    )
-    return layout.model_copy(update={"gpus": tuple(gpus)})
+    return layout.with_slices(lambda specs: (spec.model_copy(update={"neighbour": None}) for spec in specs))

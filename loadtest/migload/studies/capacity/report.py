@@ -10,7 +10,6 @@ from migload.report.charts import Chart
 from migload.report.gpus import gpu_bars
 from migload.report.junit import Case, Outcome, write_junit
 from migload.report.page import Page
-from migload.report.repeat import how_to_repeat
 from migload.report.terminal import print_grids
 from migload.report.traffic import trace_blocks
 from migload.results.summary import Percentiles
@@ -80,7 +79,7 @@ def _page(study: CapacityStudy) -> Page:
         )
         page.section("Trials", parts.ON_RANGES if study.rps else None, parts.trials_grid({"": study.trials}))
     page.section("Interference", parts.interference_grid({"": study.interference}))
-    return page.section("How to repeat it", *how_to_repeat(study.command, study.scenario))
+    return page.how_to_repeat(study.command, study.scenario)
 
 
 def _with_range(chart: Chart, study: CapacityStudy) -> Chart:

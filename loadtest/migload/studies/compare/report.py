@@ -11,7 +11,6 @@ from migload.report.gpus import gpu_bars
 from migload.report.junit import OUTCOME_OF_VERDICT, Case, write_junit
 from migload.report.layouts import layout_notation
 from migload.report.page import Page
-from migload.report.repeat import how_to_repeat
 from migload.report.terminal import print_grids, say
 from migload.report.traffic import trace_blocks
 from migload.scenario.files import stored_scenario
@@ -85,7 +84,7 @@ def _page(study: Comparison) -> Page:
     page.section("Trials", parts.trials_grid({r.name: r.trials for r in ranked[:_MOST_CHARTED_LAYOUTS]}))
     page.section("Interference", _interference(study))
     page.section("How to read it", f"{_ON_RANKS} {parts.ON_RANGES}")
-    return page.section("How to repeat it", *how_to_repeat(study.command, study.scenario))
+    return page.how_to_repeat(study.command, study.scenario)
 
 
 def _add_measurements(page: Page, study: Comparison, ranked: Sequence[LayoutResult]) -> None:

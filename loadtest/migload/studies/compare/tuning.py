@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
+from itertools import groupby, islice
 
 from migload.gpu.notation import slice_size
 from migload.scenario.layout import Layout, SliceSpec
@@ -130,12 +129,12 @@ def dedicate(sizes: Sequence[int], demand: Mapping[str, float]) -> list[tuple[st
 
 def compact(layout: Layout) -> Layout:
     """The same layout, with like slices in one entry again."""
-    gpus = []
-    for gpu in layout.gpus:
-        runs = groupby(gpu.slices, lambda spec: spec.model_copy(update={"count": 1}))
-        specs = [spec.model_copy(update={"count": sum(s.count for s in same)}) for spec, same in runs]
-        gpus.append(gpu.model_copy(update={"slices": tuple(specs)}))
-    return layout.model_copy(update={"gpus": tuple(gpus)})
+
+    def joined(specs: Sequence[SliceSpec]) -> Iterator[SliceSpec]:
+        for spec, same in groupby(specs, lambda spec: spec.model_copy(update={"count": 1})):
+            yield spec.model_copy(update={"count": sum(s.count for s in same)})
+
+    return layout.with_slices(joined)
 
 
 def _leaning(
@@ -150,8 +149,8 @@ def _leaning(
 
 
 def _assigned(layout: Layout, models: Sequence[tuple[str, ...] | None]) -> Layout:
-    changes: list[dict[str, Any]] = [{"models": held, "weight": None} for held in models]
-    specs = [spec.model_copy(update=change) for spec, change in zip(_slices(layout), changes, strict=True)]
+    pairs = zip(_slices(layout), models, strict=True)
+    specs = [spec.model_copy(update={"models": held, "weight": None}) for spec, held in pairs]
     return _with_slices(layout, specs)
 
 
@@ -163,8 +162,6 @@ def _slices(layout: Layout) -> list[SliceSpec]:
 
 def _with_slices(layout: Layout, specs: Sequence[SliceSpec]) -> Layout:
     new = iter(specs)
-    gpus = []
-    for gpu in layout.gpus:
-        groups = ([old] if old.models == () else [next(new) for _ in range(old.count)] for old in gpu.slices)
-        gpus.append(gpu.model_copy(update={"slices": tuple(spec for group in groups for spec in group)}))
-    return layout.model_copy(update={"gpus": tuple(gpus)})
+    return layout.with_slices(
+        lambda olds: (s for old in olds for s in ([old] if old.models == () else islice(new, old.count)))
+    )

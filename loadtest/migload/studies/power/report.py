@@ -216,24 +216,17 @@ def _setting_charts(job: Outcome) -> list[Chart]:
 
 
 def _jobs_grid(study: PowerStudy) -> Grid:
-    rows = [
-        [
-            job.job,
-            _name(job.best, job) if job.best else "none",
-            *(_signed(found.change if found else None) for found in (job.j_per_unit, job.s_per_unit)),
-            *((number(job.year.saved_kwh), money(job.year.saved_cost)) if job.year else (ABSENT, ABSENT)),
-        ]
+    return Grid.of(
+        {
+            "Job": job.job,
+            "Best": _name(job.best, job) if job.best else "none",
+            "Energy": _signed(job.j_per_unit.change if job.j_per_unit else None),
+            "Time": _signed(job.s_per_unit.change if job.s_per_unit else None),
+            "kWh saved\na year": number(job.year and job.year.saved_kwh),
+            f"Saved a year,\nat ${study.price_per_kwh:g} a kWh": money(job.year and job.year.saved_cost),
+        }
         for job in study.jobs
-    ]
-    header = [
-        "Job",
-        "Best",
-        "Energy",
-        "Time",
-        "kWh saved\na year",
-        f"Saved a year,\nat ${study.price_per_kwh:g} a kWh",
-    ]
-    return Grid(header, rows).without_empty_columns()
+    ).without_empty_columns()
 
 
 def _jobs_chart(study: PowerStudy) -> Chart | None:

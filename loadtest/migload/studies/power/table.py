@@ -1,6 +1,5 @@
 """`sweep.csv`: one row for each run of a power sweep. Zeus's tables are read too."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -76,8 +75,8 @@ def _own_trials(table: Table) -> list[PowerTrial]:
     for version in np.unique(table.column("format").integers()).tolist():
         check_format(version, table.path)
     rounds = table.column("round").integers(minimum=1).tolist()
-    limits_w = _optional(table.column("power_limit_w"), "W")
-    clocks_mhz = _optional(table.column("clock_mhz"), "MHz")
+    limits_w = table.column("power_limit_w").optional_numbers("W")
+    clocks_mhz = table.column("clock_mhz").optional_numbers("MHz")
     fields: dict[str, Sequence[Any]] = {
         "job": table.column("job").texts(),
         "unit": _words(table.column("unit"), get_args(Unit)),
@@ -143,11 +142,6 @@ def _positive(column: Column, unit: str | None = None) -> list[float]:
     return [float(value) for value in values]
 
 
-def _optional(column: Column, unit: str | None = None) -> list[float | None]:
-    values = column.numbers(missing=True, minimum=0, unit=unit).tolist()
-    return [None if math.isnan(value) else value for value in values]
-
-
 def _words(column: Column, known: Sequence[str]) -> list[str]:
     words = [" ".join(text.lower().split()) for text in column.texts()]
     column.require(np.isin(words, known), f"is not one of: {', '.join(known)}. Correct it.")
@@ -164,7 +158,7 @@ def _family(table: Table, prefix: str) -> list[dict[str, float]]:
     for column in table.columns:
         head, _, name = column.name.partition(".")
         if name and name_key(head) == name_key(prefix):
-            columns[name] = _optional(column)
+            columns[name] = column.optional_numbers()
     return [
         {name: value for name, values in columns.items() if (value := values[row]) is not None}
         for row in range(len(table))
