@@ -23,9 +23,9 @@ from migload.scenario.model_server import ModelServer
 from migload.scenario.protocols import PROTOCOLS
 from migload.scenario.schema import Scenario
 from migload.serving import docker
-from migload.serving.command_logs import command_cause
 from migload.serving.containers import Command, Container, Image, mount_flags
 from migload.serving.launchers import Launch, Launcher, image_kind
+from migload.serving.logs import command_cause
 
 _MARK = "MIGLOAD_SERVER"
 # A process that leaves the server's group still has its environment, and in that the mark of this launch.
