@@ -58,3 +58,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the study in --out.")]
 GpuType = Annotated[str | None, option("TYPE", "Such as a100-80gb or h100-80gb.")]
 Duration = Annotated[str | None, run_flag("duration")]
+Peak = Annotated[bool, typer.Option("--peak", help="Judge each model at its peak, as a plan is checked.")]
+LeaveOut = Annotated[
+    list[str] | None, option("FROM..TO", "Ignore this window of the traces. Can be repeated.")
+]
+Percentile = Annotated[str | None, option("P", "Ignore each model's minutes above this percentile: 99.9.")]

@@ -139,6 +139,9 @@ def compare(
     interference: Interference = False,
     resume: options.Resume = False,
     profile: Annotated[Path | None, option("FILE", "Simulate from this profile, with no servers.")] = None,
+    peak: options.Peak = False,
+    leave_out: options.LeaveOut = None,
+    percentile: options.Percentile = None,
     emulate: options.Emulate = None,
     processes: options.Processes = 1,
     devices: options.Devices = None,
@@ -151,10 +154,11 @@ def compare(
     from migload.studies.capacity.options import search_options
     from migload.studies.compare.candidates import with_candidates
     from migload.studies.compare.study import LayoutComparison
+    from migload.studies.peak.study import Peaks, peak_comparison
 
     run = RunOptions(yes=yes, processes=processes, emulate=emulate)
     flags = {"run": run, "resume": resume, "interference": interference, "tune": tune, "profile": profile}
-    repeats = repeats or (1 if profile else 2)
+    repeats = repeats or (1 if profile or peak else 2)
     wanted = search_options(max_time, max_rate, target_rate, price, repeats=repeats, **flags)
     scenario = with_candidates(
         read_scenario(file, devices=devices),
@@ -168,7 +172,10 @@ def compare(
     options.warn_own_type(gpu_type, scenario.layouts.values())
     if profile:
         warn_unused({"--processes": processes > 1}, "--profile sends no load")
-    raise typer.Exit(run_study(LayoutComparison(scenario, out, wanted), dry_run=dry_run, as_json=as_json))
+    at_peaks = peak_comparison(scenario, out, wanted, Peaks(peak, leave_out or (), percentile))
+    raise typer.Exit(
+        run_study(at_peaks or LayoutComparison(scenario, out, wanted), dry_run=dry_run, as_json=as_json)
+    )
 
 
 @app.command()

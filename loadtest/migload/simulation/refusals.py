@@ -28,10 +28,11 @@ def check_simulable(scenario: Scenario) -> None:
             raise BadInput(f"'{workload.name}' has '{key}', which needs a live run. Give it a 'rate'.")
 
 
-def check_request_count(count: float, effort: int = 1) -> None:
+def check_request_count(count: float, effort: int = 1, fix: str | None = None) -> None:
     if count > (most := MAX_SIMULATED_REQUESTS // effort):
         raise BadInput(
-            f"This would simulate {count:,.0f} requests, and the limit is {most:,}. Shorten the duration."
+            f"This would simulate {count:,.0f} requests, and the limit is {most:,}. "
+            + (fix or "Shorten the duration.")
         )
 
 

@@ -1,5 +1,6 @@
 """A run with no server: the live run's schedules and routing, simulated servers, and the same records."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +8,17 @@ from typing import Any
 import numpy as np
 
 from migload.common.units import NS_PER_S
-from migload.load.inputs.asks import Asks
+from migload.load.inputs.asks import asks_of
 from migload.load.inputs.lengths import length_warnings
 from migload.load.schedules.description import describe_traces, trace_warnings
 from migload.load.schedules.rows import logged_arrivals
-from migload.load.schedules.schedule import arrival_times, check_size, run_length_s
+from migload.load.schedules.schedule import (
+    arrival_times,
+    check_size,
+    for_long_traces,
+    request_count,
+    run_length_s,
+)
 from migload.models.fingerprint import model_hashes
 from migload.profiles.curves import Profile
 from migload.results.collect import summarise
@@ -28,7 +35,13 @@ from migload.simulation.luck import Luck
 from migload.simulation.play import Played, SimulatedFleet
 from migload.simulation.power import estimated_power
 from migload.simulation.ranges import Runs, any_doubt, range_warnings
-from migload.simulation.refusals import TOKEN_EFFORT, check_backend, check_request_count, check_simulable
+from migload.simulation.refusals import (
+    MAX_SIMULATED_REQUESTS,
+    TOKEN_EFFORT,
+    check_backend,
+    check_request_count,
+    check_simulable,
+)
 from migload.simulation.servers import fleet_of
 from migload.simulation.slices import chosen_layout, slices_of
 from migload.simulation.warnings import NO_DRIFT, setting_warnings
@@ -61,10 +74,10 @@ def simulate(
     check_simulable(scenario)
     layout_name = scenario.layout_name(layout_name)
     duration_s = run_length_s(scenario)
-    asks = {workload.name: Asks(workload, scenario.seed) for workload in scenario.workloads if workload.api}
-    count = check_size(scenario, duration_s) * max((own.mean_turns for own in asks.values()), default=1)
-    check_request_count(count, effort := TOKEN_EFFORT if asks else 1)
-    by_row = {name for name, own in asks.items() if own.by_row}
+    check_size(scenario, duration_s)
+    count, effort = _size(scenario)
+    check_request_count(count, effort, for_long_traces(scenario))
+    by_row = {w.name for w in scenario.workloads if w.api and asks_of(w, scenario.seed).by_row}
     layout = chosen_layout(scenario, layout_name)
     slices = slices_of(layout, scenario, profile, gpu_type)
     fleet, endpoints = fleet_of(scenario, profile, slices, emulated=emulated)
@@ -107,6 +120,20 @@ def simulate(
         predicted_ranges=ranges,
     )
     return Simulation(manifest, records)
+
+
+def too_long(scenario: Scenario) -> bool:
+    """Whether it has traces, and more requests than can be simulated."""
+    check_simulable(scenario)
+    return bool(for_long_traces(scenario)) and math.prod(_size(scenario)) > MAX_SIMULATED_REQUESTS
+
+
+def _size(scenario: Scenario) -> tuple[float, int]:
+    """The requests of its run, and what each costs to simulate."""
+    turns = [asks_of(workload, scenario.seed).mean_turns for workload in scenario.workloads if workload.api]
+    return request_count(scenario, run_length_s(scenario)) * max(
+        turns, default=1
+    ), TOKEN_EFFORT if turns else 1
 
 
 def _longer_warmup_s(scenario: Scenario, fleet: SimulatedFleet, by_row: set[str]) -> float | None:

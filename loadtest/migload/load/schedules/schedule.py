@@ -117,15 +117,28 @@ def check_size(scenario: Scenario, duration_s: float) -> float:
                 f"The trace of '{replay.workload.name}' begins {clock(delay_s)} into a run of "
                 f"{clock(duration_s)}. Remove the duration, or give the trace `delay: 0s` to play it at once."
             )
-    loads = (on_its_own(scenario.workloads, workload) for workload in scenario.workloads)
-    open_loop = [workload for workload in loads if not workload.concurrency]
-    total = sum(mean_rate(workload, duration_s) for workload in open_loop) * (duration_s + scenario.warmup)
-    if total > MAX_REQUESTS:
+    if (total := request_count(scenario, duration_s)) > MAX_REQUESTS:
         raise BadInput(
             f"This run would make {total:,.0f} requests, and the limit is {MAX_REQUESTS:,}. "
-            "Lower the rates or the duration."
+            + (for_long_traces(scenario) or "Lower the rates or the duration.")
         )
     return total
+
+
+def request_count(scenario: Scenario, duration_s: float) -> float:
+    loads = (on_its_own(scenario.workloads, workload) for workload in scenario.workloads)
+    open_loop = [workload for workload in loads if not workload.concurrency]
+    return sum(mean_rate(workload, duration_s) for workload in open_loop) * (duration_s + scenario.warmup)
+
+
+def for_long_traces(scenario: Scenario) -> str | None:
+    """The way on from a run that is too large, if it has traces."""
+    if not any(workload.arrivals.trace for workload in scenario.workloads):
+        return None
+    return (
+        "`migload simulate --peak` and `migload compare --peak` judge layouts at the traces' peaks, from a "
+        "profile. To play a part, give the traces a 'start' and a 'length'."
+    )
 
 
 def arrival_times(

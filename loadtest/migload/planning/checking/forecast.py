@@ -25,7 +25,7 @@ from migload.simulation.cohort import SimulatedFlow
 from migload.simulation.luck import SLOW_END, Luck
 from migload.simulation.play import Played, SimulatedFleet
 from migload.simulation.ranges import Runs, any_doubt
-from migload.simulation.seam import SimulatedServer
+from migload.simulation.seam import Setting, SimulatedServer
 
 # A queue near saturation needs many requests to forget that it started empty.
 _REQUESTS_A_SLICE = 100_000
@@ -36,6 +36,16 @@ _SEEDS_A_REPEAT = 10_007
 
 Slices = Mapping[str, Sequence[Offer]]
 """By pool."""
+_Servers = Sequence[SimulatedServer]
+
+
+class _Staff(NamedTuple):
+    servers: tuple[SimulatedServer, ...]
+    routed: bool
+
+    @property
+    def settings(self) -> set[Setting]:
+        return {server.setting for server in self.servers}
 
 
 class Forecast(NamedTuple):
@@ -52,29 +62,39 @@ class Forecast(NamedTuple):
 
 
 class Forecaster:
-    def __init__(self, scenario: Scenario, pools: Sequence[Pool], chains: Sequence[PlannedChain]) -> None:
-        """`pools` are one, or all that chains link."""
+    def __init__(
+        self, scenario: Scenario, pools: Sequence[Pool], chains: Sequence[PlannedChain], least_each: int = 0
+    ) -> None:
+        """`pools` are one, or all that chains or slices link. A server gets some `least_each` requests."""
+        self._routing, self._least_each = scenario.routing, least_each
         self.pools, self._chains, self._timeout_s = pools, chains, scenario.timeout
         self._pool_of = {workload.name: pool for pool in pools for workload in pool.workloads}
-        self._workloads = [workload for workload in scenario.workloads if workload.name in self._pool_of]
-        self._stretches = pools[0].stretches
+        self.workloads = [workload for workload in scenario.workloads if workload.name in self._pool_of]
+        self.stretches = pools[0].stretches
         if pools[1:]:
             masks = [pool.skipped for pool in pools if len(pool.skipped)]
             skipped = reduce(np.logical_or, masks or [pools[0].skipped])
-            self._stretches = tuple(busiest_stretches(scenario, self._workloads, skipped))
+            self.stretches = tuple(busiest_stretches(scenario, self.workloads, skipped))
         self._seed = scenario.seed + _FRESH_SEEDS
-        self._effort = effort(self._workloads) * mean_turns(self._workloads, scenario.seed)
-        self._known: dict[tuple[Stretch, float, tuple[Offer, ...]], Forecast] = {}
-        self.chained = any(workload.after for workload in self._workloads)
+        self._effort = effort(self.workloads) * mean_turns(self.workloads, scenario.seed)
+        self._known: dict[tuple[Stretch, float, _Staff], Forecast] = {}
+        self.chained = any(workload.after for workload in self.workloads)
 
     def forecast(self, slices: Slices, load: float = 1, run_requests: float | None = None) -> Forecast:
+        offers = (offer for pool in self.pools for offer in slices[pool.name])
+        servers = [SimulatedServer(offer.setting, at, offer.capacity_rps) for at, offer in enumerate(offers)]
+        return self.on_servers(servers, load, run_requests)
+
+    def on_servers(
+        self, servers: _Servers, load: float, run_requests: float | None = None, *, routed: bool = False
+    ) -> Forecast:
         """Each workload's worst stretch at the slow end, and how busy the slices are in the busiest.
 
         With the `run_requests` of the whole plan, the latencies are those at the usual speed, with ranges.
         """
-        offers = tuple(offer for pool in self.pools for offer in slices[pool.name])
-        parts = [stretch.scaled(load) for stretch in self._stretches]
-        slow = {part: self._at_speed(part, SLOW_END, offers) for part in parts}
+        staff = _Staff(tuple(servers), routed)
+        parts = [stretch.scaled(load) for stretch in self.stretches]
+        slow = {part: self._at_speed(part, SLOW_END, staff) for part in parts}
         worst = {
             name: max(parts, key=lambda part: _badness(slow[part].predictions[name]))
             for name in self._pool_of
@@ -83,78 +103,85 @@ class Forecaster:
         result = Forecast(
             predictions, slow[parts[0]].busy, frozenset().union(*(f.blamed for f in slow.values()))
         )
-        if run_requests is None or not any_doubt(offer.setting.doubt for offer in offers):
+        if run_requests is None or not any_doubt(setting.doubt for setting in staff.settings):
             return result
-        ranges = {part: self._ranges(part, offers, run_requests) for part in set(worst.values())}
+        ranges = {part: self._ranges(part, staff, run_requests) for part in set(worst.values())}
         for name, part in worst.items():
-            usual = self._at_speed(part, 0, offers).predictions[name]
+            usual = self._at_speed(part, 0, staff).predictions[name]
             times: dict[str, object] = {key: value for key, value in usual if isinstance(value, Percentiles)}
             ends = {key: value for key, value in ranges[part][name] if isinstance(value, dict)}
             times |= {key.replace("_ms", "_range_ms"): value for key, value in ends.items()}
             predictions[name] = predictions[name].model_copy(update=times)
-        return result._replace(busy=self._at_speed(parts[0], 0, offers).busy)
+        return result._replace(busy=self._at_speed(parts[0], 0, staff).busy)
 
-    def _fleet(self, stretch: Stretch, offers: Sequence[Offer]) -> SimulatedFleet:
-        def flow(workload: Workload) -> SimulatedFlow:
-            name = self._pool_of[workload.name].name
-            return SimulatedFlow(
-                workload, [at for at, o in enumerate(offers) if o.pool.name == name], after=workload.after
+    def flows(self, servers: _Servers, *, routed: bool) -> list[SimulatedFlow]:
+        """Traffic is split at random, unless it is `routed` as the scenario says."""
+        taken = [{workload.name for workload in server.setting.model.workloads} for server in servers]
+        return [
+            SimulatedFlow(
+                workload,
+                [at for at, names in enumerate(taken) if workload.name in names],
+                (workload.routing or self._routing) if routed else "random",
+                workload.after,
             )
-
-        settings = {offer: stretch.served_by(offer.setting) for offer in set(offers)}
-        servers = [
-            SimulatedServer(settings[offer], at, offer.capacity_rps) for at, offer in enumerate(offers)
+            for workload in self.workloads
         ]
-        return SimulatedFleet(list(map(flow, stretch.asking(self._workloads))), servers, self._timeout_s)
+
+    def _fleet(self, stretch: Stretch, staff: _Staff) -> SimulatedFleet:
+        settings = {own: stretch.served_by(own) for own in staff.settings}
+        servers = [server._replace(setting=settings[server.setting]) for server in staff.servers]
+        flows = zip(self.flows(servers, routed=staff.routed), stretch.asking(self.workloads), strict=True)
+        return SimulatedFleet([flow._replace(workload=own) for flow, own in flows], servers, self._timeout_s)
 
     def _play(
         self, fleet: SimulatedFleet, stretch: Stretch, count: float, luck: Luck
     ) -> tuple[Played, float]:
         seed = self._seed + _SEEDS_A_REPEAT * luck.repeat
         schedules, length_s = stretch.whole(count, seed)
-        by_name = {workload.name: own for workload, own in zip(self._workloads, schedules, strict=True)}
+        by_name = {workload.name: own for workload, own in zip(self.workloads, schedules, strict=True)}
         return fleet.play(by_name, seed, luck), length_s
 
-    def _ranges(
-        self, stretch: Stretch, offers: Sequence[Offer], requests: float
-    ) -> dict[str, PredictedRange]:
+    def _ranges(self, stretch: Stretch, staff: _Staff, requests: float) -> dict[str, PredictedRange]:
         """Of runs as long as a live run of the plan, each with arrivals of its own."""
-        fleet, start_s = self._fleet(stretch, offers), _filling_s(stretch, offers)
+        fleet, start_s = self._fleet(stretch, staff), _filling_s(stretch, staff)
         end_s = start_s + _run_s(stretch, self._effort)
 
         def run(luck: Luck) -> Records:
             return self._play(fleet, stretch, stretch.rate * end_s, luck)[0].records()
 
-        doubts = [offer.setting.doubt for offer in offers]
-        return Runs(run, self._workloads, (start_s, end_s), doubts, requests * self._effort).ranges()
+        doubts = [server.setting.doubt for server in staff.servers]
+        return Runs(run, self.workloads, (start_s, end_s), doubts, requests * self._effort).ranges()
 
-    def _at_speed(self, stretch: Stretch, slowness: float, offers: tuple[Offer, ...]) -> Forecast:
-        if known := self._known.get((stretch, slowness, offers)):
+    def _at_speed(self, stretch: Stretch, slowness: float, staff: _Staff) -> Forecast:
+        if known := self._known.get((stretch, slowness, staff)):
             return known
-        start_s = _filling_s(stretch, offers)
-        count = min(_MOST_REQUESTS, _REQUESTS_A_SLICE * (len(offers) + 1)) / self._effort
-        count = max(count, 2 * start_s * stretch.rate)
-        played, end_s = self._play(self._fleet(stretch, offers), stretch, count, Luck(slowness))
+        start_s, size = _filling_s(stretch, staff), len(staff.servers)
+        count = min(_MOST_REQUESTS, _REQUESTS_A_SLICE * (size + 1))
+        count = max(count, min(10 * _MOST_REQUESTS, self._least_each * size))
+        sample = max(count / self._effort, 2 * start_s * stretch.rate)
+        played, end_s = self._play(self._fleet(stretch, staff), stretch, sample, Luck(slowness))
         every, length_s = played.records(), end_s - start_s
         records = every.between(start_s, end_s) if start_s else every
         busy, counted = {pool.name: list[float]() for pool in self.pools}, len(records) / max(1, len(every))
-        for offer, busy_s in zip(offers, played.busy_s.tolist(), strict=True):
-            busy[offer.pool.name].append(busy_s * counted / length_s)
+        for server, busy_s in zip(staff.servers, played.busy_s.tolist(), strict=True):
+            busy[self._pool_of[server.setting.model.workloads[0].name].name].append(
+                busy_s * counted / length_s
+            )
         predictions = {
             w.name: _predict(
-                w, self._pool_of[w.name], WorkloadRecords.of(records, self._workloads, at), length_s
+                w, self._pool_of[w.name], WorkloadRecords.of(records, self.workloads, at), length_s
             )
-            for at, w in enumerate(self._workloads)
+            for at, w in enumerate(self.workloads)
         }
         result = Forecast(predictions, busy, frozenset())
         if missed := [name for name, own in predictions.items() if own.verdict == "missed"]:
-            steps = blamed_steps(records, self._workloads, self._chains) or missed
+            steps = blamed_steps(records, self.workloads, self._chains) or missed
             result = result._replace(blamed=frozenset(self._pool_of[name].name for name in steps))
-        return self._known.setdefault((stretch, slowness, offers), result)
+        return self._known.setdefault((stretch, slowness, staff), result)
 
 
-def _filling_s(stretch: Stretch, offers: Sequence[Offer]) -> float:
-    return max(filling_s(stretch.served_by(offer.setting)) for offer in set(offers))
+def _filling_s(stretch: Stretch, staff: _Staff) -> float:
+    return max(filling_s(stretch.served_by(setting)) for setting in staff.settings)
 
 
 def _run_s(stretch: Stretch, cost: float) -> float:

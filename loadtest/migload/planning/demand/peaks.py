@@ -209,6 +209,20 @@ def hourly_shares(scenario: Scenario, workloads: Sequence[Workload], hours: int,
     return shares
 
 
+def stretch_record(stretch: Stretch) -> PlannedStretch | None:
+    """None for traffic with no trace."""
+    if stretch.start_s is None:
+        return None
+    dates = (Replay(w).date(0) for w in stretch.workloads if w and w.arrivals.trace)
+    return PlannedStretch(
+        start_s=stretch.start_s,
+        length_s=stretch.length_s,
+        mean_rps=stretch.rate,
+        peak_rps=busiest_second_rps(stretch),
+        date=next(dates, None),
+    )
+
+
 def busiest_second_rps(stretch: Stretch) -> float:
     times_s = np.linspace(0, stretch.length_s, math.ceil(stretch.length_s) + 1)
     counts = np.sum([rate_curve(workload).at(times_s) for workload in stretch.workloads if workload], axis=0)

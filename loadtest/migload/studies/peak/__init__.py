@@ -1,0 +1,1 @@
+"""Layouts at the peaks of their traffic, however long it is."""
