@@ -16,7 +16,7 @@ from migload.scenario.workload import Workload
 from migload.serving.layout import MAX_SERVERS
 from migload.simulation.chains import Chains, Schedule
 from migload.simulation.luck import Luck, Stalls
-from migload.simulation.records import as_records, gathered, joined, picked
+from migload.simulation.records import Rows, as_records, gathered, joined, picked
 from migload.simulation.seam import Answers, Calls, Column, Requests, SimulatedServer, Tangle, Waits
 from migload.simulation.sessions import in_order, sessions_of
 
@@ -129,7 +129,10 @@ class Cohort:
         played = []
         firsts = np.cumsum([0, *counts[:-1]])
         for place, schedule, begun, first in zip(self._places, arrivals, sessions, firsts, strict=True):
-            rows = slice(first, first + len(schedule.at_s))
+            rows: Rows = slice(first, first + len(schedule.at_s))
+            if schedule.chains is not None and (called := schedule.at_s < np.inf).size > called.sum():
+                rows = first + np.flatnonzero(called)
+                schedule = Schedule(schedule.at_s[called], chains=schedule.chains[called])
             columns = {"workload": place, "endpoint": self._endpoints[picked(routes, rows)]}
             sent_s = schedule.at_s
             if begun is not None and answers.sent_s is not None:
@@ -182,7 +185,7 @@ class Cohort:
         seed: int,
         clock: Stalls,
     ) -> tuple[Answers, Column, list[Schedule]]:
-        """All at once. It also gives the routes and the arrivals that were left open."""
+        """All at once. It also gives the routes and the arrivals that were left open, infinite if unsent."""
         order, counts = np.argsort(requests.at_s, kind="stable"), [len(own.at_s) for own in arrivals]
         flows, routes = np.repeat(np.arange(len(counts)), counts), np.full(len(order), routes, np.int32)
         chains = (np.arange(len(own.at_s)) if own.chains is None else own.chains for own in arrivals)
@@ -193,9 +196,8 @@ class Cohort:
         routes[order], arrivals = tangle.routes, list(arrivals)
         for at, own in enumerate(waits):
             if calls and own.after:
-                called = (calls.workloads == at) & (tangle.requests.at_s < np.inf)
-                times_s = clock.restored(tangle.requests.at_s[called])
-                arrivals[at] = Schedule(times_s, chains=calls.chains[called])
+                rows = calls.workloads == at
+                arrivals[at] = Schedule(clock.restored(tangle.requests.at_s[rows]), chains=calls.chains[rows])
         return gathered([(order, answers)], len(order)), routes, arrivals
 
 

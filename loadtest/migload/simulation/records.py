@@ -16,11 +16,13 @@ from migload.simulation.compiled import compiled
 from migload.simulation.luck import Stalls
 from migload.simulation.seam import Answers, Column
 
+Rows = NDArray[np.intp] | slice
+
 _OK, _TIMEOUT, _REJECTED = map(int, (Status.OK, Status.TIMEOUT, Status.REJECTED))
 _ON_CLOCK = {metric.column for metric in METRICS.values() if metric.from_schedule}
 
 
-def picked(column: Column, rows: NDArray[np.intp] | slice) -> Column:
+def picked(column: Column, rows: Rows) -> Column:
     return column if isinstance(column, int) else column[rows]
 
 
@@ -50,7 +52,7 @@ def as_ns(times_s: Floats) -> Times:
 
 
 def as_records(
-    at_s: Floats, answers: Answers, rows: slice, timeout_s: float, clock: Stalls, **columns: Any
+    at_s: Floats, answers: Answers, rows: Rows, timeout_s: float, clock: Stalls, **columns: Any
 ) -> Records:
     scheduled_ns, done_ns = np.empty((2, len(at_s)), np.int64)
     status = np.empty(len(at_s), np.uint8)

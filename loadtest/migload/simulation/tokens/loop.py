@@ -22,38 +22,108 @@ _LATE_S = 1e-6
 
 @compiled_in_place
 def run(servers: Table, requests: Table, nodes: Table, sent: Table, choices: Table, log: Table) -> None:
-    """Play the rows `sent`, in that order, and the turns that follow them.
-
-    A request whose `server` is ~r goes to the least loaded of `choices[r]`. A `log` is for one server.
-    """
-    chosen = 0
+    """Play the rows `sent`, in that order, and the turns that follow them. A `log` is for one server."""
     for turn in range(len(sent)):
-        request = requests[sent[turn]]
-        if request.server >= 0:
-            chosen = request.server
-            _advance(servers[chosen], requests, nodes, request.at, log)
-        elif request.server != AS_BEFORE:
-            least = (np.inf, 0)
-            for at in choices[~request.server]:
-                if at != NONE:
-                    _advance(servers[at], requests, nodes, request.at, log)
-                    load = (servers[at].open / servers[at].weight, servers[at].picked)
-                    if load < least:
-                        chosen, least = at, load
-            servers[chosen].picked = turn + 1
-        request.server, own = chosen, nodes[request.node]
-        if request.prefix != NONE and servers[chosen].room:
-            own.parent = servers[chosen].free + 1 + request.prefix
-        else:
-            own.start = 0
-        _enqueue(servers[chosen], requests, sent[turn])
+        _send(servers, requests, nodes, sent[turn], turn, choices, log)
     for at in range(len(servers)):
-        _advance(servers[at], requests, nodes, np.inf, log)
+        _advance(servers[at], requests, nodes, np.inf, np.inf, log)
 
 
 @compiled_in_place
-def _advance(server: Any, requests: Table, nodes: Table, until: float, log: Table) -> None:
-    """Begin the steps that begin before `until`, and end those that end by then."""
+def run_chains(
+    servers: Table,
+    requests: Table,
+    nodes: Table,
+    sent: Table,
+    choices: Table,
+    log: Table,
+    followers: Table,
+    due: Table,
+) -> None:
+    """As `run`, where a timely answer also counts towards sending each of its row of `followers`.
+
+    Any server may then send another a request, so all keep to one clock. `due` has when each acts next.
+    """
+    given = turn = 0
+    called = NONE
+    while True:
+        row = sent[given] if given < len(sent) else NONE
+        if row == NONE or (called != NONE and requests[called].at < requests[row].at):
+            row = called
+        at = 0
+        for other in range(len(due)):
+            at = other if due[other] < due[at] else at
+        server, coming = servers[at], np.inf if row == NONE else requests[row].at
+        if due[at] < coming or (due[at] == coming and server.steps):
+            until = due[at] if server.steps else np.nextafter(due[at], np.inf)
+            _advance(server, requests, nodes, until, np.inf, log)
+        elif row == NONE:
+            return
+        else:
+            if row == called:
+                called = _merged(requests, requests[row].older, requests[row].newer)
+            else:
+                given += 1
+            _send(servers, requests, nodes, row, turn, choices, log)
+            at, turn = requests[row].server, turn + 1
+            server = servers[at]
+        called = _call(server, requests, followers, called)
+        next_turn = np.inf if server.turns == NONE else requests[server.turns].at
+        due[at] = server.now if server.open else next_turn
+
+
+@compiled_in_place
+def _call(server: Any, requests: Table, followers: Table, called: int) -> int:
+    """The heap `called`, with the requests that waited only for the server's latest answers."""
+    while server.answered != NONE:
+        answer = requests[server.answered]
+        for row in followers[server.answered]:
+            if row != NONE and answer.done <= answer.at + server.timeout:
+                request = requests[row]
+                request.at, request.awaits = max(request.at, answer.done), request.awaits - 1
+                if not request.awaits:
+                    request.older = request.newer = NONE
+                    called = _merged(requests, called, row)
+        server.answered = answer.older
+    return called
+
+
+@compiled_in_place
+def _send(servers: Table, requests: Table, nodes: Table, row: int, turn: int, choices: Table, log: Table) -> None:
+    """A request with all of its texts. If its `server` is ~r, it goes to the least loaded of `choices[r]`."""
+    chosen, now = requests[row].server, requests[row].at
+    if chosen < 0:
+        least = (np.inf, 0)
+        for at in choices[~chosen]:
+            if at != NONE:
+                _advance(servers[at], requests, nodes, now, now, log)
+                load = (servers[at].open / servers[at].weight, servers[at].picked)
+                if load < least:
+                    chosen, least = at, load
+        servers[chosen].picked = turn + 1
+    server = servers[chosen]
+    if server.steps > 1 and now <= server.began:
+        _take_steps(server, server.steps, now)
+    _advance(server, requests, nodes, now, now, log)
+    while True:
+        request, own = requests[row], nodes[requests[row].node]
+        request.server, request.at = chosen, now
+        if request.prefix != NONE and server.room:
+            own.parent = server.free + 1 + request.prefix
+        else:
+            own.start = 0
+        _enqueue(server, requests, row)
+        row += 1
+        if requests[row].server != AS_BEFORE:
+            return
+
+
+@compiled_in_place
+def _advance(server: Any, requests: Table, nodes: Table, until: float, horizon: float, log: Table) -> None:
+    """Begin the steps that begin before `until`, and end those that end by then.
+
+    Steps that are taken together may go on until `horizon`.
+    """
     while True:
         if server.steps and server.now <= until:
             _end_steps(server, requests, nodes)
@@ -69,7 +139,7 @@ def _advance(server: Any, requests: Table, nodes: Table, until: float, log: Tabl
         elif deadline <= server.now:
             _leave(server, requests, nodes, oldest, max(server.now, deadline + _LATE_S))
         else:
-            _begin_steps(server, requests, nodes, min(until, turn_at, deadline), log)
+            _begin_steps(server, requests, nodes, min(horizon, turn_at, deadline), log)
 
 
 @compiled_in_place
@@ -116,26 +186,32 @@ def _begin_steps(server: Any, requests: Table, nodes: Table, horizon: float, log
     if tokens:
         first_s += server.prefill_step_s + server.attention_s * pairs
     stretch = _beyond_trust(server, tokens, pairs) if server.distrust else 1.0
-    steps, first_s, growth_s = 1, stretch * first_s, stretch * server.context_s * decodes
+    server.first_s, server.growth_s = stretch * first_s, stretch * server.context_s * decodes
+    server.start, server.steps, steps = server.now, 1, 1
     # A request that came too late for this step may join the next.
     joining = known_by < requests[server.waiting].at <= server.now
     if not (tokens or preempted or joining or len(log)):
         steps = min(server.next_end - server.step, 1 + (server.kv - held) // decodes)
-        span_s, slope_s = horizon - server.now, first_s - growth_s / 2
-        if steps * (slope_s + growth_s * steps / 2) > span_s:
-            root = 2 * span_s / (slope_s + math.sqrt(slope_s * slope_s + 2 * growth_s * span_s))
-            steps = max(1, min(steps, math.ceil(root)))
-        server.used += decodes * (steps - 1)
-    took_s = steps * (first_s + growth_s * (steps - 1) / 2)
-    server.steps = steps
-    server.now += took_s
-    server.busy += took_s
-    server.began = server.now - (first_s + growth_s * (steps - 1))
+    _take_steps(server, steps, horizon)
     if len(log):
         row = log[server.step]
         row.end_s, row.prefill_tokens, row.pairs, row.decodes = server.now, tokens, pairs, decodes
         row.passes = passes
         row.context, row.sequences, row.held = server.context, server.running, held - server.block // 2
+
+
+@compiled_in_place
+def _take_steps(server: Any, steps: int, horizon: float) -> None:
+    """In place of those under way: so many, or those of them that begin before `horizon`."""
+    first_s, growth_s = server.first_s, server.growth_s
+    span_s, slope_s = horizon - server.start, first_s - growth_s / 2
+    if steps > 1 and steps * (slope_s + growth_s * steps / 2) > span_s:
+        root = 2 * span_s / (slope_s + math.sqrt(slope_s * slope_s + 2 * growth_s * span_s))
+        steps = max(1, min(steps, math.ceil(root)))
+    server.used += server.decodes * (steps - server.steps)
+    server.steps = steps
+    server.now = server.start + steps * (first_s + growth_s * (steps - 1) / 2)
+    server.began = server.now - (first_s + growth_s * (steps - 1))
 
 
 @compiled_in_place
@@ -187,6 +263,7 @@ def _take_prompts(server: Any, requests: Table, nodes: Table, known_by: float) -
 @compiled_in_place
 def _end_steps(server: Any, requests: Table, nodes: Table) -> None:
     server.step += server.steps
+    server.busy += server.now - server.start
     server.context += server.steps * server.decodes
     server.steps = 0
     # An older request has seen every gap that a newer one has.
@@ -256,6 +333,8 @@ def _leave(server: Any, requests: Table, nodes: Table, at: int, done_s: float) -
     unlink(requests, at)
     server.open -= 1
     request.done = done_s + _transit_s(server, request)
+    if done_s < np.inf:
+        request.older, server.answered = server.answered, at
     _follow(server, requests, at, server.now if done_s == np.inf else request.done)
 
 

@@ -25,7 +25,7 @@ from migload.simulation.tokens.command import SEQUENCES, STEP_TOKENS, limit_in
 from migload.simulation.tokens.engine import EngineLimits, StepTimes
 from migload.simulation.tokens.fit import slowness
 from migload.simulation.tokens.playing import Replica, TokenRequests, Trust, play, play_replicas
-from migload.simulation.tokens.traffic import columns_of, recorded, token_requests
+from migload.simulation.tokens.traffic import chained, columns_of, recorded, token_requests
 
 # A fit is trusted for batches and prompts up to this many times those that it saw.
 _REACH = 2
@@ -121,7 +121,7 @@ class TokenSetting(Setting):
 
 
 class TokenServer(ServerModel):
-    shares = True
+    shares = follows = True
 
     @staticmethod
     def takes(scenario: Scenario, workload: Workload) -> bool:
@@ -190,8 +190,10 @@ class TokenServer(ServerModel):
             s.replica._replace(weight=own.weight) for s, own in zip(settings, tangle.servers, strict=True)
         ]
         asked = settings[0].asked(tangle.requests, traffic)
+        asked = chained(asked, tangle.calls) if tangle.calls else asked
         got = play_replicas(replicas, asked, tangle.routes, tangle.choices, timeout_s)
         tangle.routes[:] = got.routes
+        np.copyto(tangle.requests.at_s, got.at_s, where=tangle.requests.at_s == np.inf)
         return recorded(asked, got, timeout_s)
 
     def _place(self, workload: Workload) -> int:

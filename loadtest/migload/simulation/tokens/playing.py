@@ -11,7 +11,7 @@ from migload.common.arrays import Floats
 from migload.profiles.rows import MAX_TOKENS
 from migload.simulation.seam import Column
 from migload.simulation.tokens.engine import EngineLimits, StepTimes
-from migload.simulation.tokens.loop import run
+from migload.simulation.tokens.loop import run, run_chains
 from migload.simulation.tokens.state import AS_BEFORE, MAX_SLOTS, NODE, NONE, REQUEST, SERVER, STEP, Table
 
 Counts = NDArray[np.int32]
@@ -45,11 +45,13 @@ class TokenRequests(NamedTuple):
     """These bound the tokens of its prompt that are found in the cache, where a run has shown them."""
     end_s: float = math.inf
     """No later turn is sent after this."""
+    followers: NDArray[Any] | None = None
+    """For each, a row of the requests that wait for its answer, or NONE. Their `at_s` is their earliest."""
 
 
 class TokenAnswers(NamedTuple):
     at_s: Floats
-    """Infinite for a turn that was never sent."""
+    """Infinite for a turn or a follower that was never sent."""
     first_s: Floats
     """Infinite if no token came."""
     done_s: Floats
@@ -113,6 +115,7 @@ def play_replicas(
     own["least_cached"], own["most_cached"] = asked.least_cached, asked.most_cached
     later = np.broadcast_to(asked.follows, count) != 0
     firsts: NDArray[np.intp] | None = None
+    followers = asked.followers
     if count and np.max(texts) > 1:
         texts = np.broadcast_to(texts, count)
         own["prompt"] = -(-own["prompt"] // texts)
@@ -120,6 +123,10 @@ def play_replicas(
         own, firsts = requests[: -len(replicas)], np.cumsum(texts) - texts
         own["server"] = AS_BEFORE
         own["server"][firsts] = routes
+        if followers is not None:
+            followers = np.repeat(np.append(firsts, NONE)[followers], texts, axis=0)
+    if followers is not None:
+        own["awaits"] = np.bincount(followers[followers != NONE], minlength=len(own))
     turns = np.flatnonzero(later)
     own["next_turn"][turns - 1], own["server"][turns] = turns, NONE
     servers, nodes = _tables(replicas, requests, asked.tree, timeout_s)
@@ -127,14 +134,17 @@ def play_replicas(
     table = np.full((len(choices), max(map(len, choices), default=0)), NONE)
     for row, among in zip(table, choices, strict=True):
         row[: len(among)] = among
-    given = (np.flatnonzero(~later), table)
+    given = (np.flatnonzero(~later & (own["server"] != AS_BEFORE) & (own["awaits"] == 0)), table)
     steps = np.zeros(0, STEP)
     if log:
         run(counted := servers.copy(), requests.copy(), nodes.copy(), *given, steps)
         # Rounding may differ by a step here and there between the two ways.
         steps = np.zeros(2 * counted["step"][0] + 1, STEP)
-    run(servers, requests, nodes, *given, steps)
-    unsent = turns[own["server"][turns] == NONE]
+    if followers is None:
+        run(servers, requests, nodes, *given, steps)
+    else:
+        run_chains(servers, requests, nodes, *given, steps, followers, np.full(len(servers), np.inf))
+    unsent = np.append(turns[own["server"][turns] == NONE], np.flatnonzero(own["awaits"]))
     own["at"][unsent] = own["done"][unsent] = np.inf
     own["server"][unsent] = 0
     if firsts is not None:
@@ -188,6 +198,7 @@ def _tables(
             "waiting": ring,
             "free": free,
             "turns": NONE,
+            "answered": NONE,
         }
         for name, value in values.items():
             server[name] = value

@@ -16,7 +16,7 @@ MAX_SLOTS = 256
 
 REQUEST = np.dtype(
     [
-        ("at", "f8"),  # Of a later turn, its think time until it is sent.
+        ("at", "f8"),  # Until it is sent: a later turn's think time, or a later step's earliest time.
         ("first", "f8"),
         ("done", "f8"),  # Of a preempted request, when its last token came.
         ("gap", "f8"),  # The longest since it last began to decode.
@@ -36,6 +36,7 @@ REQUEST = np.dtype(
         ("phase", "i4"),
         ("server", "i4"),
         ("prefix", "i4"),
+        ("awaits", "i4"),  # The answers that must come before it is sent.
         ("node", "i4"),  # Its own part of the cache, which a session's turns hand on.
     ],
     align=True,
@@ -87,6 +88,9 @@ _LIMITS = [
 ]
 _STATE = [
     ("steps", "i8"),  # Those under way.
+    ("start", "f8"),  # When they began.
+    ("first_s", "f8"),  # How long the first takes,
+    ("growth_s", "f8"),  # and how much longer each next one.
     ("now", "f8"),  # When they end.
     ("began", "f8"),  # When the last of them begins.
     ("step", "i8"),  # How many have ended.
@@ -103,6 +107,7 @@ _STATE = [
     ("prompting", "i8"),  # The oldest request that does not decode.
     ("waiting", "i8"),  # The oldest that waits.
     ("turns", "i8"),  # The root of a heap of the turns that are yet to come.
+    ("answered", "i8"),  # The latest answer that has yet to call others. Its `older` is the one before.
     ("free", "i8"),  # Its row among the nodes. Its copy of the tree of prefixes follows.
     ("passes", "i8"),  # The runs of busy slots.
 ]

@@ -10,7 +10,7 @@ from migload.common.units import NS_PER_S
 from migload.load.inputs.asks import Asks
 from migload.load.inputs.blocks import Blocks
 from migload.load.outcomes import NEVER
-from migload.simulation.seam import TURN, Answers, Column, Requests
+from migload.simulation.seam import TURN, Answers, Calls, Column, Requests
 from migload.simulation.tokens.playing import PrefixTree, TokenAnswers, TokenRequests
 from migload.simulation.tokens.state import NONE
 
@@ -41,6 +41,21 @@ def token_requests(requests: Requests, traffic: Mapping[int, Asks]) -> TokenRequ
     at_s = np.where(asked[TURN], asked["think_s"], requests.at_s)
     lengths = (asked["prompt"], asked["output"], asked["texts"])
     return TokenRequests(at_s, *lengths, asked[TURN], prefix, tree, asked["template"], end_s=requests.end_s)
+
+
+def chained(asked: TokenRequests, calls: Calls) -> TokenRequests:
+    """With the requests that wait for answers tied to those of their own chains."""
+    waiting = [at for at, waits in enumerate(calls.waits) if waits.after]
+    at_s, followers = asked.at_s.copy(), np.full((len(asked.at_s), len(waiting)), NONE)
+    for column, workload in enumerate(waiting):
+        waits = calls.waits[workload]
+        rows = np.flatnonzero((calls.workloads == workload) & (asked.at_s == np.inf))
+        at_s[rows] = waits.earliest_s[calls.chains[rows]]
+        by_chain = np.full(len(waits.answers), NONE)
+        by_chain[calls.chains[rows]] = rows
+        awaited = np.isin(calls.workloads, waits.after)
+        followers[awaited, column] = by_chain[calls.chains[awaited]]
+    return asked._replace(at_s=at_s, followers=followers)
 
 
 def _blocks(asks: Asks, starts: NDArray[Any]) -> Blocks:
