@@ -6,12 +6,17 @@ import pytest
 from migload.load.schedules.shares import first_chain_id, picks
 from migload.profiles.curves import Profile
 from migload.scenario.files import build_scenario
-from migload.simulation.batcher.model import Batcher
 from migload.simulation.simulate import simulate
 from support.brute_force import row
 
 APART = [{"slice": "1g", "models": ["m"]}, {"slice": "1g", "models": ["n"]}]
 LAST = {"name": "last", "model": "n", "after": "m", "slo": "end_to_end.p99=100ms"}
+SERVER = {"command": ["vllm", "{port}"]}
+
+
+def token_row(model, **columns):
+    engine = {"engine": "vllm", "max_batch_tokens": 2048, "prefill_ms": 0, "latency_ms": None}
+    return row(model).model_copy(update=engine | columns)
 
 
 def played(rows, *workloads, layout=APART, **keys):
@@ -99,9 +104,15 @@ def drawn_steps(seed):
     return steps
 
 
-def played_steps(steps, **keys):
-    models = {step["model"] for step in steps}
-    rows = [row(model, latency_ms=1000 * TOOK_S[model]) for model in models]
+def played_steps(steps, tokens="", **keys):
+    """The models in `tokens` are token servers that take one request at a time."""
+    models = sorted({step["model"] for step in steps})
+    rows = [row(model, latency_ms=1000 * TOOK_S[model]) for model in models if model not in tokens]
+    rows += [token_row(model, step_ms=500 * TOOK_S[model]) for model in tokens]
+    steps = [
+        step | {"api": "chat", "output_tokens": 2} if step["model"] in tokens else step for step in steps
+    ]
+    keys["models"] = {model: SERVER for model in models if model in tokens}
     return played(rows, *steps, layout=[{"slice": "1g", "models": [model]} for model in models], **keys)
 
 
@@ -122,18 +133,18 @@ def check_who_is_sent_what_and_when(steps, records):
             assert not sent or abs(ends[name, chain][0] - max(done_ns for _, done_ns, _ in before)) <= 1
 
 
-@pytest.mark.parametrize("follows", [True, False])
+@pytest.mark.parametrize("tokens", ["", "m", "no", "mno"])
 @pytest.mark.parametrize("seed", range(8))
-def test_any_chain_sends_each_step_its_requests_even_as_some_time_out(monkeypatch, seed, follows):
-    monkeypatch.setattr(Batcher, "follows", follows)
-    records = played_steps(steps := drawn_steps(seed), duration=6, warmup=0, timeout="12ms").records
+def test_any_chain_sends_each_step_its_requests_even_as_some_time_out(seed, tokens):
+    records = played_steps(steps := drawn_steps(seed), tokens, duration=6, warmup=0, timeout="12ms").records
     assert not records.ok.all()
     check_who_is_sent_what_and_when(steps, records)
 
 
+@pytest.mark.parametrize("tokens", ["", "mno"])
 @pytest.mark.parametrize("seed", range(8))
-def test_each_server_takes_the_steps_of_any_chain_in_their_order_of_arrival(seed):
-    records = played_steps(steps := drawn_steps(seed), duration=6, warmup=0).records
+def test_each_server_takes_the_steps_of_any_chain_in_their_order_of_arrival(seed, tokens):
+    records = played_steps(steps := drawn_steps(seed), tokens, duration=6, warmup=0).records
     for model in {step["model"] for step in steps}:
         own = records.take(np.array([step["model"] == model for step in steps])[records.workload])
         work_s = TOOK_S[model] * np.arange(len(own))
@@ -142,14 +153,45 @@ def test_each_server_takes_the_steps_of_any_chain_in_their_order_of_arrival(seed
 
 
 @pytest.mark.parametrize("rate", [30, 90, 125])
-def test_servers_that_are_played_again_and_again_come_near_those_played_at_once(monkeypatch, rate):
+def test_a_chain_that_returns_by_way_of_another_kind_comes_near_one_on_a_single_kind(rate):
     again = {"name": "again", "model": "m", "after": "n"}
     steps, times = [{"model": "m", "rate": rate}, {"model": "n", "after": "m"}, again], []
-    for follows in (True, False):
-        monkeypatch.setattr(Batcher, "follows", follows)
-        whole = played_steps(steps, duration=100).summary().workloads["again"].end_to_end_ms
+    for tokens in ("", "m", "n"):
+        whole = played_steps(steps, tokens, duration=100).summary().workloads["again"].end_to_end_ms
         times.append((whole.p50, whole.p99))
-    assert times[1] == pytest.approx(times[0], rel=0.05)
+    assert np.array(times[1:]) == pytest.approx(np.array([times[0]] * 2), rel=0.05)
+
+
+@pytest.mark.parametrize("between", [[], [{"name": "between", "model": "n", "after": "first"}]])
+def test_a_step_that_returns_to_a_batch_of_tokens_comes_as_a_sessions_next_turn_does(between):
+    """Played from fixed arrivals, its first tokens took twice as long at P99."""
+    rows = [token_row("m", batch=64, step_ms=12, prefill_ms=0.1, prefix_cache=False)]
+    rows.append(row("n", latency_ms=1e-6, transit_ms=30))
+    first = {
+        "name": "first",
+        "model": "m",
+        "api": "chat",
+        "rate": 10,
+        "prompt_tokens": 180,
+        "output_tokens": 20,
+    }
+    again = first | {"name": "again", "rate": None, "prompt_tokens": 380}
+    again["after"] = [first, *between][-1]["name"]
+    keys = {"duration": 60, "warmup": 0, "models": {"m": SERVER}}
+    chained = played(rows, first, *between, again, layout=APART[: 1 + len(between)], **keys).records
+    session = first | {"turns": 2, "think": f"{30 * len(between)}ms"}
+    turns = played(rows, session, layout=APART[:1], **keys).records
+    ours, expected = chained.take(chained.workload == 1 + len(between)), turns.take(turns.turn == 2)
+    ours, expected = (own.take(own.scheduled_ns < 50e9) for own in (ours, expected))
+    assert np.sort(ours.values_ns("ttft")) == pytest.approx(np.sort(expected.values_ns("ttft")), abs=1e3)
+
+
+def test_a_request_of_several_texts_calls_the_next_step_with_its_last():
+    first = {"model": "m", "api": "embeddings", "batch": 3, "rate": 1, "arrivals": "constant"}
+    again = {"name": "again", "model": "m", "api": "embeddings", "batch": 2, "after": "m"}
+    simulation = played([token_row("m", step_ms=10)], first, again, layout="1g", models={"m": SERVER})
+    whole = simulation.summary().workloads["again"].end_to_end_ms
+    assert (whole.p50, whole.max) == pytest.approx((50, 50))
 
 
 def test_chains_are_counted_as_a_live_run_counts_them_though_a_traces_rows_repeat(tmp_path):
@@ -160,10 +202,9 @@ def test_chains_are_counted_as_a_live_run_counts_them_though_a_traces_rows_repea
         "rate": 5,
         "arrivals": {"trace": {"file": file, "kind": "timestamps"}},
     }
-    engine = {"engine": "vllm", "max_batch_tokens": 512, "step_ms": 10, "prefill_ms": 0.1, "latency_ms": None}
     layout = [{"slice": "1g", "models": ["chat"]}, APART[1]]
-    keys = {"layout": layout, "models": {"chat": {"command": ["vllm", "{port}"]}}, "duration": 4}
-    rows = [row("chat").model_copy(update=engine), row("n")]
+    keys = {"layout": layout, "models": {"chat": SERVER}, "duration": 4}
+    rows = [token_row("chat", step_ms=10), row("n")]
     records = played(rows, first, {"model": "n", "after": "chat"}, **keys).records
     own = records.take(records.workload == 0)
     assert set(own.prompt_tokens) == {9, 30, 70}

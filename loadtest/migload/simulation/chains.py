@@ -14,7 +14,7 @@ from migload.load.schedules.shares import first_chain_id, taken
 from migload.results.records import Records
 from migload.scenario.chains import steps_to
 from migload.scenario.workload import Workload
-from migload.simulation.records import as_ns
+from migload.simulation.records import as_ns, moved
 from migload.simulation.seam import Waits
 
 
@@ -45,32 +45,59 @@ class Chains:
         self._taken = {name: taken(steps, self._ids[steps[0].name]) for name, steps in self._steps.items()}
         self._done_s: dict[str, Floats] = {}
         """By step, when each chain was through with it: never if it failed, and at 0 if left out."""
+        self._took_s: dict[str, Floats] = {}
+        """By step, how long each chain was there in a rehearsal."""
 
     def steps_before(self, name: str) -> list[str]:
         return [step.name for step in self._steps.get(name, ())][:-1]
 
-    def arrivals(self, name: str) -> Schedule:
-        """Steps that have yet to be played are taken to answer at once."""
+    def arrivals(self, name: str, waits: Waits | None = None) -> Schedule:
+        """A request that `waits` for answers has no time yet."""
         if not self.steps_before(name):
             return self._schedules[name]
         ready_s = self._ready_s(name)
-        return _in_order(ready_s, self._taken[name] & (ready_s < np.inf))
+        sent = np.flatnonzero(self._taken[name] & (ready_s < np.inf))
+        at_s = np.where(waits.answers, np.inf, ready_s) if waits and waits.after else ready_s
+        chains = sent[np.argsort(at_s[sent], kind="stable")]
+        return Schedule(at_s[chains], chains=chains)
 
-    def awaiting(self, name: str, together: Sequence[str]) -> tuple[Schedule, Waits]:
-        """For a step that is played `together` with some before it. A request that waits has no time yet."""
-        earlier = self.steps_before(name)
-        awaited = [together.index(step) for step in earlier if step in together]
+    def waits(self, name: str, together: Sequence[str]) -> Waits:
+        """For a step that is played `together` with others, some of which may come before it."""
+        awaited = [together.index(step) for step in self.steps_before(name) if step in together]
         if not awaited:
-            return self.arrivals(name), Waits([], np.empty(0), np.empty(0, np.intp))
-        ready_s = self._ready_s(name)
-        sent = self._taken[name] & (ready_s < np.inf)
-        answers = np.sum([self._taken[together[at]] for at in awaited], axis=0) * sent
-        return _in_order(np.where(answers, np.inf, ready_s), sent), Waits(awaited, ready_s, answers)
+            return Waits([], np.empty(0), np.empty(0), np.empty(0, np.intp))
+        earliest_s, lags_s = self._ready_s(name, together), dict[str, Floats]()
+        for step in self._steps[name]:
+            lag_s = reduce(np.maximum, (lags_s[after] for after in step.after), np.zeros(len(earliest_s)))
+            own = step.name in together
+            lags_s[step.name] = (
+                lag_s * ~self._taken[step.name] if own else lag_s + self._took_s.get(step.name, 0)
+            )
+        answers = np.sum([self._taken[together[at]] for at in awaited], axis=0)
+        return Waits(awaited, earliest_s, lag_s, answers * (self._taken[name] & (earliest_s < np.inf)))
+
+    def rehearsed(self, name: str, schedule: Schedule, records: Records) -> None:
+        """Until the step has `passed`, each chain is taken to spend as long there, and not to fail."""
+        if name in self._steps:
+            took_s = self._took_s[name] = np.zeros(len(self._taken[name]))
+            took_s[slice(None) if schedule.chains is None else schedule.chains] = (
+                records.values_ns() / NS_PER_S
+            )
 
     def passed(self, name: str, schedule: Schedule, records: Records) -> Records:
-        """Take note of a workload's `records`, and give them their chains."""
+        """Take note of a workload's `records`, and give them their chains.
+
+        Those of a rehearsal are moved to the answers that they follow, and left out where those failed.
+        """
         if name not in self._steps:
             return records
+        if name in self._took_s and schedule.chains is not None:
+            at_s = self._ready_s(name)[schedule.chains]
+            sent = at_s < np.inf
+            schedule, records = (
+                Schedule(at_s[sent], chains=schedule.chains[sent]),
+                moved(records.take(sent), at_s[sent]),
+            )
         first, done_s = self._steps[name][0].name, np.where(records.ok, records.done_ns / NS_PER_S, np.inf)
         if schedule.chains is None:
             self._done_s[name] = done_s
@@ -82,14 +109,14 @@ class Chains:
             np.argsort(schedule.chains, stable=True)
         )
 
-    def _ready_s(self, name: str) -> Floats:
-        """When each chain was through with all the steps before."""
-        first, *_ = steps = self._steps[name]
-        known = (self._done_s[step.name] for step in steps[:-1] if step.name in self._done_s)
-        return reduce(np.maximum, known, self._schedules[first.name].at_s)
-
-
-def _in_order(at_s: Floats, sent: NDArray[np.bool_]) -> Schedule:
-    chains = np.flatnonzero(sent)
-    chains = chains[np.argsort(at_s[chains], kind="stable")]
-    return Schedule(at_s[chains], chains=chains)
+    def _ready_s(self, name: str, at_once: Sequence[str] = ()) -> Floats:
+        """When each chain was through with all the steps before. Those not yet played take no time."""
+        steps, ends_s = self._steps[name], dict[str, Floats]()
+        for step in steps:
+            before = (ends_s[after] for after in step.after)
+            ends_s[step.name] = ready_s = reduce(np.maximum, before, self._schedules[steps[0].name].at_s)
+            if step.name in self._done_s:
+                ends_s[step.name] = np.maximum(ready_s, self._done_s[step.name])
+            elif step.name in self._took_s and step.name not in at_once:
+                ends_s[step.name] = ready_s + self._took_s[step.name]
+        return ready_s

@@ -21,8 +21,6 @@ from migload.simulation.seam import Answers, Calls, Column, Requests, SimulatedS
 from migload.simulation.sessions import in_order, sessions_of
 
 _BY_LOAD = "least-outstanding"
-# Where chains come back to servers that cannot make calls: the plays in which their load settles.
-_SETTLING_PLAYS = 4
 
 
 class SimulatedFlow(NamedTuple):
@@ -49,24 +47,29 @@ class Cohort:
         timeout_s: float,
         *,
         cancels: bool,
+        detours: bool,
     ) -> None:
-        """`flows` are by their places in the fleet, and `servers` are the whole fleet's."""
+        """`flows` are by their places in the fleet, and `servers` are the whole fleet's.
+
+        With `detours`, a chain may leave for servers of another kind and come back.
+        """
         self._places, self.flows = list(flows), list(flows.values())
         self._timeout_s, self._cancel_s = timeout_s, timeout_s if cancels else math.inf
         self.servers = np.unique(np.concatenate([flow.servers for flow in self.flows]))
         self._choices = [np.searchsorted(self.servers, flow.servers).tolist() for flow in self.flows]
-        self._names = names = [flow.workload.name for flow in self.flows]
+        self.names = names = [flow.workload.name for flow in self.flows]
         own = [servers[at] for at in self.servers]
         kind, *others = {type(server.setting.model) for server in own}
-        self._returns = any(after in names for flow in self.flows for after in flow.after)
-        self._calls = self._returns and kind.follows and not others
+        returns = any(after in names for flow in self.flows for after in flow.after)
+        self._calls = returns or (detours and kind.follows and len(names) > 1)
         self._tangled = self._calls or any(flow.by_load for flow in self.flows)
         self._endpoints = np.array([server.endpoint for server in own])
         slices = [0 if self._tangled else server.slice for server in own]
         _, self._firsts, group_of = np.unique(slices, return_index=True, return_inverse=True)
         self._group_of = group_of.astype(np.min_scalar_type(len(own)))
         """For each server: the group that it is played with."""
-        if (self._tangled or len(self._firsts) < len(own)) and (others or not kind.shares):
+        able = kind.follows if self._calls else kind.shares
+        if (self._tangled or len(self._firsts) < len(own)) and (others or not able):
             raise BadInput(
                 f"The servers of {listing([repr(name) for name in names])} bear on each other in a way that "
                 "cannot be simulated for their kind. Give each workload slices of its own, with `workloads:` "
@@ -75,37 +78,15 @@ class Cohort:
 
     def play(
         self, servers: Sequence[SimulatedServer], chains: Chains, seed: int, luck: Luck
-    ) -> tuple[list[Records], Sequence[float]]:
-        """Each flow's records, and how long each server was at work.
-
-        A chain may come back to servers that cannot call its next step themselves. They are played again and
-        again, each time with the arrivals that their last answers gave. Then one step after another keeps its
-        answers, so that every request follows an answer that is in the records.
-        """
-        names, waits = self._names, tuple[Waits, ...]()
-        turns = [sum(step in names for step in chains.steps_before(name)) for name in names]
-        again, own = self._returns and not self._calls, dict[int, Records]()
-        for play in range(-_SETTLING_PLAYS, max(turns) + 1) if again else [0]:
-            if self._calls:
-                arrivals, waits = zip(*(chains.awaiting(name, names) for name in names), strict=True)
-            else:
-                arrivals = tuple(map(chains.arrivals, names))
-            played, busy_s = self._play_once(servers, arrivals, waits, seed, luck)
-            for at in sorted(range(len(names)), key=turns.__getitem__):
-                own |= {at: chains.passed(names[at], *played[at])} if turns[at] >= play else {}
-        return [own[at] for at in range(len(names))], busy_s
-
-    def _play_once(
-        self,
-        servers: Sequence[SimulatedServer],
-        arrivals: Sequence[Schedule],
-        waits: Sequence[Waits],
-        seed: int,
-        luck: Luck,
     ) -> tuple[list[tuple[Schedule, Records]], Sequence[float]]:
+        """What each flow sent with its records, and how long each server was at work."""
+        arrivals, waits = list[Schedule](), list[Waits]()
+        for name in self.names:
+            if self._calls:
+                waits.append(chains.waits(name, self.names))
+            arrivals.append(chains.arrivals(name, waits[-1] if waits else None))
         sent = [self._sent(at, servers, schedule, seed, luck) for at, schedule in enumerate(arrivals)]
         sessions, end_s = [sessions_of(asked) for asked, _ in sent], 0.0
-        arrivals = list(arrivals)
         for at, (begun, schedule) in enumerate(zip(sessions, arrivals, strict=True)):
             if begun is not None:
                 end_s = max(end_s, schedule.end_s or schedule.at_s.max(initial=0))

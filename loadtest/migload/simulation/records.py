@@ -79,6 +79,16 @@ def _end(
         status[row] = _REJECTED if rejected else _TIMEOUT if end_ns > start_ns + timeout_ns else _OK
 
 
+def moved(records: Records, at_s: Floats) -> Records:
+    """The same requests, scheduled at other times."""
+    by_ns = as_ns(at_s) - records.scheduled_ns
+    times = {name: getattr(records, name) for name in ("scheduled_ns", "sent_ns", *_ON_CLOCK)}
+    known: dict[str, Any] = {
+        name: np.where(ns == NEVER, NEVER, ns + by_ns) for name, ns in times.items() if ns is not None
+    }
+    return replace(records, **known)
+
+
 def merged(parts: Sequence[Records]) -> Records:
     if len(parts) == 1:
         return parts[0]

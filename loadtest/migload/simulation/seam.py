@@ -126,8 +126,10 @@ class Waits(NamedTuple):
     after: Sequence[int]
     """The workloads here whose timely answers count."""
     earliest_s: Floats
+    lag_s: Floats
+    """From such an answer to the request, which the chain spends on servers of another kind."""
     answers: NDArray[Any]
-    """These two are by chain. One that needs no answers sends none of those requests."""
+    """These three are by chain. One that needs no answers sends none of those requests."""
 
 
 class Calls(NamedTuple):

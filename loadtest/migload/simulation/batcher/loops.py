@@ -44,7 +44,7 @@ SLICE = np.dtype(
 # A workload, where a chain comes back to these slices: its next request, and where its chains' waits begin.
 STEP = np.dtype([("timeout", "f8")] + [(name, "i8") for name in ("row", "first_wait")])
 # One chain before one step: the latest answer that it has had, and how many it still needs.
-WAIT = np.dtype([("at", "f8"), ("answers", "i8")])
+WAIT = np.dtype([("at", "f8"), ("lag", "f8"), ("answers", "i8")])
 # For each request: its workload and its chain. `waiting` is a list of its own, which holds the requests that
 # answers have called for, in order of arrival.
 LINK = np.dtype([(name, "i4") for name in ("step", "chain", "waiting")])
@@ -303,7 +303,7 @@ def _call_followers(
             if follower == NONE or answered - requests[index].at > steps[step].timeout:
                 break
             wait = waits[steps[follower].first_wait + chain]
-            wait.at, wait.answers = max(wait.at, answered), wait.answers - 1
+            wait.at, wait.answers = max(wait.at, answered + wait.lag), wait.answers - 1
             if wait.answers:
                 continue
             row = steps[follower].row

@@ -105,6 +105,7 @@ def serve_chains(
     steps["timeout"], steps["first_wait"] = timeout_s, ends[:-1]
     waits = np.zeros(ends[-1], WAIT)
     waits["at"] = np.concatenate([own.earliest_s for own in calls.waits])
+    waits["lag"] = np.concatenate([own.lag_s for own in calls.waits])
     waits["answers"] = np.concatenate([own.answers for own in calls.waits])
     followers = [[at for at, own in enumerate(calls.waits) if n in own.after] for n in range(len(steps))]
     chains = scheduled, steps, _padded(followers), waits, links

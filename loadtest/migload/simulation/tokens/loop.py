@@ -80,7 +80,7 @@ def _call(server: Any, requests: Table, followers: Table, called: int) -> int:
         for row in followers[server.answered]:
             if row != NONE and answer.done <= answer.at + server.timeout:
                 request = requests[row]
-                request.at, request.awaits = max(request.at, answer.done), request.awaits - 1
+                request.at, request.awaits = max(request.at, answer.done + request.lag), request.awaits - 1
                 if not request.awaits:
                     request.older = request.newer = NONE
                     called = _merged(requests, called, row)
@@ -89,7 +89,9 @@ def _call(server: Any, requests: Table, followers: Table, called: int) -> int:
 
 
 @compiled_in_place
-def _send(servers: Table, requests: Table, nodes: Table, row: int, turn: int, choices: Table, log: Table) -> None:
+def _send(
+    servers: Table, requests: Table, nodes: Table, row: int, turn: int, choices: Table, log: Table
+) -> None:
     """A request with all of its texts. If its `server` is ~r, it goes to the least loaded of `choices[r]`."""
     chosen, now = requests[row].server, requests[row].at
     if chosen < 0:

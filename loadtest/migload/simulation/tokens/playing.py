@@ -47,6 +47,8 @@ class TokenRequests(NamedTuple):
     """No later turn is sent after this."""
     followers: NDArray[Any] | None = None
     """For each, a row of the requests that wait for its answer, or NONE. Their `at_s` is their earliest."""
+    lag_s: Floats | float = 0.0
+    """From an answer to such a request."""
 
 
 class TokenAnswers(NamedTuple):
@@ -111,7 +113,7 @@ def play_replicas(
     own["at"], own["prompt"], own["output"] = asked.at_s, asked.prompt_tokens, asked.output_tokens
     np.maximum(own["prompt"], 1, out=own["prompt"])
     own["first"], own["cached"], own["next_turn"] = np.inf, NONE, NONE
-    own["server"], own["prefix"] = routes, asked.prefix
+    own["server"], own["prefix"], own["lag"] = routes, asked.prefix, asked.lag_s
     own["least_cached"], own["most_cached"] = asked.least_cached, asked.most_cached
     later = np.broadcast_to(asked.follows, count) != 0
     firsts: NDArray[np.intp] | None = None

@@ -21,6 +21,7 @@ REQUEST = np.dtype(
         ("done", "f8"),  # Of a preempted request, when its last token came.
         ("gap", "f8"),  # The longest since it last began to decode.
         ("earlier_gap", "f8"),  # The longest before that.
+        ("lag", "f8"),  # From an answer that it awaits until it can be sent.
         ("end", "i8"),  # The server's step that will give its last token.
         ("slot", "i8"),
         ("next_turn", "i8"),

@@ -46,16 +46,18 @@ def token_requests(requests: Requests, traffic: Mapping[int, Asks]) -> TokenRequ
 def chained(asked: TokenRequests, calls: Calls) -> TokenRequests:
     """With the requests that wait for answers tied to those of their own chains."""
     waiting = [at for at, waits in enumerate(calls.waits) if waits.after]
-    at_s, followers = asked.at_s.copy(), np.full((len(asked.at_s), len(waiting)), NONE)
+    at_s, lag_s = asked.at_s.copy(), np.zeros(len(asked.at_s))
+    followers = np.full((len(asked.at_s), len(waiting)), NONE)
     for column, workload in enumerate(waiting):
         waits = calls.waits[workload]
         rows = np.flatnonzero((calls.workloads == workload) & (asked.at_s == np.inf))
-        at_s[rows] = waits.earliest_s[calls.chains[rows]]
+        chains = calls.chains[rows]
+        at_s[rows], lag_s[rows] = waits.earliest_s[chains], waits.lag_s[chains]
         by_chain = np.full(len(waits.answers), NONE)
-        by_chain[calls.chains[rows]] = rows
+        by_chain[chains] = rows
         awaited = np.isin(calls.workloads, waits.after)
         followers[awaited, column] = by_chain[calls.chains[awaited]]
-    return asked._replace(at_s=at_s, followers=followers)
+    return asked._replace(at_s=at_s, followers=followers, lag_s=lag_s)
 
 
 def _blocks(asks: Asks, starts: NDArray[Any]) -> Blocks:
