@@ -165,7 +165,7 @@ def test_a_chain_that_returns_by_way_of_another_kind_comes_near_one_on_a_single_
 @pytest.mark.parametrize("between", [[], [{"name": "between", "model": "n", "after": "first"}]])
 def test_a_step_that_returns_to_a_batch_of_tokens_comes_as_a_sessions_next_turn_does(between):
     """Played from fixed arrivals, its first tokens took twice as long at P99."""
-    rows = [token_row("m", batch=64, step_ms=12, prefill_ms=0.1, prefix_cache=False)]
+    rows = [token_row("m", batch=64, step_ms=12, prefill_ms=0.1, prefix_cache="off")]
     rows.append(row("n", latency_ms=1e-6, transit_ms=30))
     first = {
         "name": "first",

@@ -68,13 +68,17 @@ class Chains:
             return Waits([], np.empty(0), np.empty(0), np.empty(0, np.intp))
         earliest_s, lags_s = self._ready_s(name, together), dict[str, Floats]()
         for step in self._steps[name]:
-            lag_s = reduce(np.maximum, (lags_s[after] for after in step.after), np.zeros(len(earliest_s)))
-            own = step.name in together
-            lags_s[step.name] = (
-                lag_s * ~self._taken[step.name] if own else lag_s + self._took_s.get(step.name, 0)
+            lag_s = reduce(
+                np.maximum, (lags_s[after] for after in step.after), np.full(len(earliest_s), -np.inf)
             )
+            if step.name in together:
+                lags_s[step.name] = np.where(self._taken[step.name], 0, lag_s)
+            else:
+                lags_s[step.name] = lag_s + self._took_s.get(step.name, 0)
         answers = np.sum([self._taken[together[at]] for at in awaited], axis=0)
-        return Waits(awaited, earliest_s, lag_s, answers * (self._taken[name] & (earliest_s < np.inf)))
+        return Waits(
+            awaited, earliest_s, np.maximum(lag_s, 0), answers * (self._taken[name] & (earliest_s < np.inf))
+        )
 
     def rehearsed(self, name: str, schedule: Schedule, records: Records) -> None:
         """Until the step has `passed`, each chain is taken to spend as long there, and not to fail."""

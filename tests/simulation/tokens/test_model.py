@@ -154,9 +154,9 @@ def test_a_shared_prefix_is_computed_once():
 
 def test_a_chat_template_that_a_fit_found_in_the_cache_is_no_work():
     varied = {"arrivals": "poisson", "rate": 8, "prompt_tokens": {"uniform": [50, 900]}}
-    records = played(scenario(CHAT | varied, duration=15), row(template_tokens=30)).records
+    records = played(given := scenario(CHAT | varied, duration=15), row(template_tokens=30)).records
     columns = row().model_dump(exclude_none=True, exclude=set(StepTimes._fields)) | {"steps_ahead": 0}
-    fitted = fit_row([SeenRequests.of(records)], columns)
+    fitted = fit_row([SeenRequests.of(records, given.workloads)], columns)
     assert fitted.template_tokens == 30
     for api, ttft_ms in (("chat", 20), ("completions", 23)):
         result = played(scenario(CHAT | {"api": api}), fitted).summary().workloads["chat"]
