@@ -160,6 +160,11 @@ def plan(
     latency_share: float | str | None = None,
     headroom: float | str = 0.0,
     survive_gpu_loss: bool = False,
+    survive_node_loss: bool = False,
+    gpus_per_node: int | None = None,
+    uniform: bool = False,
+    mixed_sizes: bool = False,
+    start_from: AnyPath | Plan | None = None,
     gpus: int | None = None,
     minimise: Objective = "gpus",
     prices: Mapping[str, float] | None = None,
@@ -179,9 +184,10 @@ def plan(
 ) -> Plan:
     """Plan a fleet for a scenario's workloads. The arguments are the flags of `migload plan`.
 
-    A share is "20%" or 0.2. Files are written only with `out` or `confirm`. Raises `NoPlan` where no
-    slice can meet an SLO.
+    A share is "20%" or 0.2. `start_from` is --from, and may be a `Plan`. Files are written only with `out`
+    or `confirm`. Raises `NoPlan` where no slice can meet an SLO.
     """
+    from migload.planning.existing import starting_from
     from migload.planning.planner import checked_rules
     from migload.planning.stored import Order
 
@@ -192,6 +198,10 @@ def plan(
         max_instances=max_instances,
         headroom=headroom,
         survive_gpu_loss=survive_gpu_loss,
+        survive_node_loss=survive_node_loss,
+        gpus_per_node=gpus_per_node,
+        uniform=uniform,
+        mixed_sizes=mixed_sizes,
         gpu_budget=gpus,
         prices=prices or {},
         time_limit_s=time_limit_s,
@@ -205,6 +215,8 @@ def plan(
     check_simulable(loaded)
     times = profile if isinstance(profile, Profile) else Profile.of(loaded, profile)
     gpu_types = [gpu_type] if isinstance(gpu_type, str) else list(gpu_type or [])
+    if start_from is not None:
+        rules = starting_from(start_from, rules, loaded, times, gpu_types)
     order = Order(loaded, times, gpu_types, rules)
     if not confirm:
         return order.fill().plan if out is None else order.fill_folder(Path(out))[0]

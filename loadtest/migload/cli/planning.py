@@ -63,6 +63,19 @@ def plan(
     survive_gpu_loss: Annotated[
         bool, typer.Option("--survive-gpu-loss", help="Hold the SLOs after any one GPU is lost.")
     ] = False,
+    survive_node_loss: Annotated[
+        bool, typer.Option("--survive-node-loss", help="Hold the SLOs after any one node is lost.")
+    ] = False,
+    gpus_per_node: Annotated[int | None, option("N", "Plan whole nodes of this many GPUs.", min=1)] = None,
+    uniform: Annotated[
+        bool, typer.Option("--uniform", help="Cut every GPU of a type alike, into slices of one size.")
+    ] = False,
+    mixed_sizes: Annotated[
+        bool, typer.Option("--mixed-sizes", help="With --uniform: that cut may have several sizes.")
+    ] = False,
+    start_from: Annotated[
+        str | None, option("PLAN|LAYOUT", "The fleet that exists, to change as little as will do.", "--from")
+    ] = None,
     gpus: Annotated[
         int | None, option("N", "A fixed budget, to take as much traffic as it can.", min=1)
     ] = None,
@@ -99,6 +112,7 @@ def plan(
 ) -> None:
     """Find the smallest fleet that holds the SLOs: its GPUs, their layouts, and what each slice serves."""
     from migload.load.schedules.description import announce_traces
+    from migload.planning.existing import starting_from
     from migload.planning.planner import checked_rules
     from migload.planning.report.page import print_plan
     from migload.planning.stored import Order
@@ -113,6 +127,10 @@ def plan(
         max_instances=max_instances,
         headroom=headroom,
         survive_gpu_loss=survive_gpu_loss,
+        survive_node_loss=survive_node_loss,
+        gpus_per_node=gpus_per_node,
+        uniform=uniform,
+        mixed_sizes=mixed_sizes,
         gpu_budget=gpus,
         prices=dict(map(_price, price or [])),
         assume=dict(text.partition("=")[::2] for text in assume or []),
@@ -125,7 +143,10 @@ def plan(
     scenario = read_scenario(file, rate_scale=rate_scale, devices=devices)
     types = [name for names in gpu_type or [] for name in comma_list(names)]
     check_simulable(scenario)
-    order = Order(scenario, Profile.of(scenario, profile), types, rules)
+    times = Profile.of(scenario, profile)
+    if start_from is not None:
+        rules = starting_from(start_from, rules, scenario, times, types)
+    order = Order(scenario, times, types, rules)
     announce_traces(scenario)
     if confirm:
         from migload.studies.confirm.study import PlanConfirmation

@@ -1,10 +1,12 @@
 """The scenario that runs and deploys a plan."""
 
 from collections import Counter
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
 from migload.planning.demand.peaks import peak_scenario
-from migload.planning.plan import LAYOUT, Plan, PlannedGpu
+from migload.planning.plan import LAYOUT, ExistingFleet, ExistingGpu, ExistingSlice, Plan, PlannedGpu
 from migload.profiles.rows import CPU
 from migload.scenario.files import scenario_content
 from migload.scenario.schema import Scenario
@@ -19,14 +21,30 @@ def planned_content(scenario: Scenario, plan: Plan) -> dict[str, Any]:
         content.pop("devices", None)
     for workload in content["workloads"]:
         workload.pop("routing", None)
-    groups = [_gpu_content(plan, gpu) | {"count": count} for gpu, count in alike_gpus(plan)]
-    layout = _given(gpus=groups, survive="gpu" if plan.rules.survive_gpu_loss else None)
+    groups = _runs(_gpu_content(plan, gpu) for gpu in plan.gpus)
+    layout = _given(gpus=groups, survive=plan.rules.loss)
     return content | {"routing": "random", "layouts": {LAYOUT: layout}}
+
+
+def earlier_layout(fleet: ExistingFleet, scenario: Scenario) -> dict[str, Any]:
+    """The old fleet, without the names of workloads that are gone."""
+    names = {workload.name for workload in scenario.workloads}
+
+    def content(entry: ExistingSlice) -> dict[str, Any]:
+        own = [name for name in entry.workloads or () if name in names] or None
+        return _given(slice=entry.slice, start=entry.start, models=entry.models, workloads=own, **entry.keys)
+
+    return {"gpus": _runs(_hardware(gpu) | {"slices": list(map(content, gpu.slices))} for gpu in fleet.gpus)}
+
+
+def _runs(gpus: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """They keep their order, which says where a deployment puts them."""
+    return [gpu | {"count": len(list(same))} for gpu, same in groupby(gpus)]
 
 
 def alike_gpus(plan: Plan) -> list[tuple[PlannedGpu, int]]:
     """One GPU of each kind in the plan, and how many there are like it."""
-    keys = [gpu.model_dump_json(exclude={"estimated_w"}) for gpu in plan.gpus]
+    keys = [gpu.model_dump_json(exclude={"estimated_w", "node", "was"}) for gpu in plan.gpus]
     example = dict(zip(keys, plan.gpus, strict=True))
     return [(example[key], count) for key, count in Counter(keys).items()]
 
@@ -43,8 +61,12 @@ def _gpu_content(plan: Plan, gpu: PlannedGpu) -> dict[str, Any]:
         )
         for entry in gpu.slices
     ]
+    return _hardware(gpu) | {"slices": slices}
+
+
+def _hardware(gpu: PlannedGpu | ExistingGpu) -> dict[str, Any]:
     kind = None if gpu.type == CPU else gpu.type
-    return _given(type=kind, power_limit=gpu.power_limit_w, clock=gpu.clock_mhz, slices=slices)
+    return _given(type=kind, power_limit=gpu.power_limit_w, clock=gpu.clock_mhz, node=gpu.node)
 
 
 def _given(**values: object) -> dict[str, Any]:

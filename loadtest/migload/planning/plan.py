@@ -9,6 +9,7 @@ from pydantic import Field
 from migload.common.errors import Exit, MigloadError
 from migload.common.files import Document, Record, read_document
 from migload.load.schedules.description import TrafficSummary
+from migload.profiles.curves import Hardware
 from migload.profiles.rows import ProfileRow
 from migload.results.manifest import Origin
 from migload.results.summary import Interval, Percentiles, Verdict
@@ -21,6 +22,8 @@ MOST_HEADROOM = 100
 MOST_MONTHS = 120
 
 Objective = Literal["gpus", "cost", "energy"]
+Loss = Literal["gpu", "node"]
+Action = Literal["add", "move", "recut", "remove", "borrow", "return"]
 Scope = Literal["fleet", "gpu", "slice"]
 """What a live run holds: the whole fleet, or one GPU or slice of a kind with its share of the traffic."""
 
@@ -70,6 +73,66 @@ class PlannedGpu(Record):
     estimated_w: float | None = None
     assumed: bool = False
     """Its times were not profiled."""
+    node: int | None = None
+    was: int | None = None
+    """Its place among the GPUs of `Rules.existing`, from 0."""
+
+
+class StepSlice(OfModel):
+    slice: str
+    max_batch: int | None = None
+    instances: int | None = None
+    queue_delay: str | None = None
+    capacity_rps: float
+    """0 for one that serves nothing of this traffic within its SLO."""
+
+
+class ChangeStep(Record):
+    """One GPU's change, or one slice's. What it stops is drained first, and the next step waits for it."""
+
+    action: Action
+    type: str
+    was: int | None = None
+    gpu: int | None = None
+    """These two are its places in the old fleet and in the plan."""
+    node: int | None = None
+    spare: int | None = None
+    """The number of a GPU that is borrowed, and that neither fleet has."""
+    start: int | None = None
+    """Of a slice that moves."""
+    stops: list[StepSlice]
+    starts: list[StepSlice]
+    holds: float | None
+    """The multiple of the traffic that the fleet can take meanwhile, by its slices' capacities."""
+
+
+class Changes(Record):
+    kept: int
+    """GPUs that keep their cut, though some of their slices may move."""
+    recut: int
+    added: int
+    removed: int
+    moved_slices: int
+    """They get another model or other settings."""
+    spare_gpus: int
+    fresh_gpu_count: int
+    """Of a plan from nothing."""
+    safe_at: float
+    """The share of the traffic, up to 1, at which the SLOs hold during every step."""
+    short: dict[str, float] = Field(default_factory=dict)
+    """That share by the keys of `Plan.sizes`, where it is under 1."""
+    unserved: list[str] = Field(default_factory=list)
+    """Those that the old fleet has no slices for. They do not count for `safe_at`."""
+    steps: list[ChangeStep]
+
+
+class FreeCutting(Record):
+    """The plan without --uniform."""
+
+    gpu_count: int
+    cost_per_hour: float | None = None
+    holds: float | None = None
+    """Within a budget: the multiple of the traffic that it can take."""
 
 
 class PlannedStretch(Record):
@@ -297,6 +360,34 @@ class LiveRun(Record):
     workloads: dict[str, LiveResult]
 
 
+class ExistingSlice(Record):
+    slice: str
+    start: int | None = None
+    models: list[str]
+    workloads: list[str] | None = None
+    keys: dict[str, Any] = Field(default_factory=dict)
+    """Its batching, as a layout has it."""
+
+
+class ExistingGpu(Record):
+    type: str
+    power_limit_w: float | None = None
+    clock_mhz: int | None = None
+    node: int | None = None
+    slices: list[ExistingSlice]
+
+    @property
+    def hardware(self) -> Hardware:
+        return Hardware(self.type, self.power_limit_w, self.clock_mhz)
+
+
+class ExistingFleet(Record):
+    name: str
+    gpus: list[ExistingGpu]
+    earlier: "Rules | None" = None
+    """What it was planned for, as far as that is known."""
+
+
 class Rules(Record):
     """What the plan was asked for."""
 
@@ -305,6 +396,11 @@ class Rules(Record):
     max_instances: int | None = Field(default=None, ge=1)
     headroom: float = Field(default=0.0, ge=0, le=MOST_HEADROOM)
     survive_gpu_loss: bool = False
+    survive_node_loss: bool = False
+    gpus_per_node: int | None = Field(default=None, ge=1, le=128)
+    uniform: bool = False
+    mixed_sizes: bool = False
+    """The one cut of a uniform plan may have slices of several sizes."""
     gpu_budget: int | None = Field(default=None, ge=1)
     cores: int | None = Field(default=None, ge=1, le=4096)
     """Of a host that takes the place of a GPU."""
@@ -320,12 +416,40 @@ class Rules(Record):
     """Windows of the traces that the fleet is not sized for."""
     percentile: float | None = Field(default=None, ge=50, le=100)
     """Of each model's minutes. The fleet is not sized for those above it."""
+    existing: ExistingFleet | None = None
+
+    @property
+    def unit(self) -> str:
+        """What the fleet is counted in."""
+        return "host" if self.cores else "GPU"
+
+    @property
+    def node_gpus(self) -> int:
+        """How many GPUs come and go together."""
+        return self.gpus_per_node or 1
+
+    @property
+    def loss(self) -> Loss | None:
+        """The worst that the fleet survives. A host of CPU slices takes the place of a GPU."""
+        if self.survive_node_loss and self.gpus_per_node:
+            return "node"
+        return "gpu" if self.survive_gpu_loss or self.survive_node_loss else None
+
+    @property
+    def lost_gpus(self) -> int:
+        return self.node_gpus if self.loss == "node" else 1
+
+    @property
+    def lost_unit(self) -> str:
+        return "node" if self.loss == "node" else self.unit
 
 
 class Plan(Document):
     gpu_count: int
     lower_bound: int
     """No fleet with one model a slice holds the traffic on fewer GPUs, at these capacities."""
+    gpus_needed: int | None = None
+    """With a budget: the smallest fleet that was found for the whole traffic."""
     origin: Origin = Field(default_factory=lambda: Origin(kind="simulated"))
     profile: str = ""
     profile_origins: list[str] = Field(default_factory=list)
@@ -336,7 +460,7 @@ class Plan(Document):
     rules: Rules = Field(default_factory=Rules)
     speed_margin: SpeedMargin | None = None
     holds: float = 1.0
-    """The multiple of the traffic that the fleet can take; with `survive_gpu_loss`, after the worst loss."""
+    """The multiple of the traffic that the fleet can take; after the worst loss that it must survive."""
     fits: bool = True
     """False if the GPU budget is too small, or if the finished plan misses an SLO that it was sized for."""
     confirmed: bool | None = None
@@ -364,12 +488,13 @@ class Plan(Document):
     runs_out: RunsOut | None = None
     spikes: Spikes | None = None
     uncovered: Uncovered | None = None
+    free_cutting: FreeCutting | None = None
+    changes: Changes | None = None
     gpus: list[PlannedGpu]
 
     @property
     def unit(self) -> str:
-        """What the fleet is counted in."""
-        return "host" if self.rules.cores else "GPU"
+        return self.rules.unit
 
     @property
     def margin_assumed(self) -> bool:

@@ -49,6 +49,7 @@ def make_plan(scenario: Scenario, profile: Profile, gpu_types: Sequence[str], ru
         raise BadInput(
             f"--latency-share is a rule for batches, and '{name}' calls a token server. Remove it."
         )
+    _check_nodes(rules)
     assumed = with_assumed_types(profile, rules.assume)
     problem = Problem(scenario, assumed, _types(assumed, gpu_types, rules), rules)
     check_growth(problem)
@@ -64,6 +65,19 @@ def make_plan(scenario: Scenario, profile: Profile, gpu_types: Sequence[str], ru
     return planned
 
 
+def _check_nodes(rules: Rules) -> None:
+    size = rules.gpus_per_node
+    if size and rules.cores:
+        raise BadInput("A host of CPU slices is a node by itself. Remove --gpus-per-node.")
+    if rules.survive_node_loss and not (size or rules.cores):
+        raise BadInput("--survive-node-loss needs the size of a node. Add it, like --gpus-per-node 8.")
+    if size and (budget := rules.gpu_budget) and budget % size:
+        whole = " or ".join(str(n * size) for n in (budget // size, budget // size + 1) if n)
+        raise BadInput(f"--gpus {budget} is no whole number of nodes of {size}. Give {whole}.")
+    if rules.mixed_sizes and not rules.uniform:
+        raise BadInput("--mixed-sizes is about the one cut of --uniform. Add that, or remove it.")
+
+
 def _basis(scenario: Scenario, profile: Profile, model: str) -> ModelBasis:
     rows = (row for row in profile.rows if row.model == model)
     times = sorted(str((row.key, tuple(StepTimes.of(row)) if row.engine else row.latency_ms)) for row in rows)
@@ -72,6 +86,18 @@ def _basis(scenario: Scenario, profile: Profile, model: str) -> ModelBasis:
 
 def _types(profile: Profile, names: Sequence[str], rules: Rules) -> list[str]:
     offered = [name for name in profile.gpu_types if name != CPU]
+    owned = list(dict.fromkeys(gpu.type for gpu in rules.existing.gpus)) if rules.existing else []
+    if owned and not names:
+        more = {"gpus": [], "cost": list(rules.prices), "energy": offered * (owned != [CPU])}[rules.minimise]
+        names = [*owned, *rules.assume, *more]
+    for name in (name for name in owned if name not in map(type_name, names)):
+        raise BadInput(
+            f"--from: The fleet has {name}, and this plan is for {' and '.join(names)}. Add --gpu-type "
+            f"{name} to keep those and add others, or plan without --from to replace them."
+        )
+    with prefixed("--from"):
+        for name in owned:
+            profile.choose_type(name)
     on_cpu = CPU in map(type_name, names) or (not names and bool(rules.cores or not offered))
     if on_cpu and (len(set(map(type_name, names))) > 1 or rules.assume):
         raise BadInput("A plan has either hosts of CPU slices or GPUs. Plan each by itself.")

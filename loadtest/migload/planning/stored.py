@@ -17,7 +17,7 @@ from migload.common.files import (
 from migload.common.progress import step
 from migload.common.yaml_files import dump_yaml
 from migload.load.inputs.asks import asks_of
-from migload.planning.folder import planned_content
+from migload.planning.folder import earlier_layout, planned_content
 from migload.planning.plan import PLAN_FILE, Plan
 from migload.planning.planner import make_plan
 from migload.planning.problem import Problem
@@ -28,6 +28,7 @@ from migload.readers.traffic.copies import copy_traces
 from migload.scenario.files import build_scenario, scenario_content
 
 INPUTS = "inputs"
+BEFORE = "before"
 ORDER_FILE = "order.json"
 
 Content = dict[str, Any]
@@ -76,6 +77,9 @@ class WholePlan:
             stored = StoredOrder(gpu_types=order.gpu_types, folder=str(folder.resolve()))
             write_document(folder / INPUTS / ORDER_FILE, stored)
         whole = order.scenario if order else build_scenario(self.peak)
+        if existing := self.plan.rules.existing:
+            layouts = {BEFORE: earlier_layout(existing, whole)}
+            scenarios[Path(f"{BEFORE}.yaml")] = self.peak | {"layouts": layouts}
         traces = {w.name: w.arrivals.trace for w in whole.workloads if w.arrivals.trace}
         lengths = {w.name: asks_of(w, whole.seed).trace_columns for w in whole.workloads if w.api}
         copies = copy_traces(traces, lengths, folder / INPUTS)

@@ -1,17 +1,21 @@
 """A packed fleet is simulated whole, and packed again with lower capacities while it misses."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from migload.planning.checking.forecast import Forecast, Forecaster, Slices
+from migload.planning.checking.migration import Migration, checked_migration
 from migload.planning.demand.peaks import linked_workloads
 from migload.planning.demand.pool import Pool
-from migload.planning.packing.packer import Packing
-from migload.planning.plan import PlannedChain
+from migload.planning.packing.changes import FleetChanger
+from migload.planning.packing.packer import Packer, Packing
+from migload.planning.packing.placement import holdings
+from migload.planning.plan import Loss, PlannedChain
 from migload.planning.problem import Problem
 from migload.planning.sizing.candidates import Candidates
 from migload.planning.sizing.offers import Offer
+from migload.planning.sizing.standing import standing_gpus
 
 # A pool that misses in the whole fleet loses this much of its capacities, and the fleet is packed again.
 _DERATINGS = (0.99, 0.97, 0.93, 0.85, 0.7)
@@ -30,21 +34,31 @@ class CheckedFleet(NamedTuple):
     """Whether it holds all that was asked."""
     holds: float
     """The multiple of the traffic that it can take."""
+    migration: Migration | None
 
 
 def checked_fleet(candidates: Candidates, chains: Sequence[PlannedChain]) -> CheckedFleet:
     rules, forecasters = candidates.problem.rules, _forecasters(candidates, chains)
-    packing, worst = _packed_until_held(candidates, forecasters)
-    slices, surviving = (
-        _slices(candidates, packing, after_loss=lost) for lost in (False, rules.survive_gpu_loss)
-    )
+    # A fleet that cannot be read is refused before the long work.
+    standing_gpus(candidates)
+    (packing, worst), migration = _packed_until_held(candidates, forecasters), None
+    if rules.existing:
+        fresh = packing
+        packing, worst = _packed_until_held(
+            candidates,
+            forecasters,
+            lambda packer: FleetChanger(packer, standing_gpus(candidates), fresh).pack(),
+        )
+        before = standing_gpus(candidates)
+        migration = checked_migration(candidates, forecasters, before, packing.gpus, len(fresh.gpus))
+    slices, surviving = (_slices(candidates, packing, loss) for loss in (None, rules.loss))
     requests = sum(pool.rate * pool.stretches[0].length_s for pool in candidates.pools)
     usual = [forecaster.forecast(slices, run_requests=requests) for forecaster in forecasters]
     fits = not packing.short and not (worst and any(forecast.missed for forecast in [*worst, *usual]))
     holds = packing.holds * (load := 1 + rules.headroom)
     if (chained := [forecaster for forecaster in forecasters if forecaster.chained]) and fits and worst:
         holds = _chains_hold(chained, surviving, load, holds)
-    return CheckedFleet(packing, slices, surviving, usual, fits, holds)
+    return CheckedFleet(packing, slices, surviving, usual, fits, holds, migration)
 
 
 def holding_packing(candidates: Candidates, chains: Sequence[PlannedChain]) -> Packing | None:
@@ -72,15 +86,15 @@ def _forecasters(candidates: Candidates, chains: Sequence[PlannedChain]) -> list
 
 
 def _packed_until_held(
-    candidates: Candidates, forecasters: Sequence[Forecaster]
+    candidates: Candidates, forecasters: Sequence[Forecaster], pack: Callable[[Packer], Packing] = Packer.pack
 ) -> tuple[Packing, list[Forecast]]:
     """The forecasts are of the last fleet, with the headroom and after any loss."""
-    rules, packing = candidates.problem.rules, candidates.packer().pack()
+    rules, packing = candidates.problem.rules, pack(candidates.packer())
     load, chained = 1 + rules.headroom, [forecaster for forecaster in forecasters if forecaster.chained]
     steps = {pool.name for forecaster in chained for pool in forecaster.pools}
     worst: list[Forecast] = []
     for factor in () if rules.latency_share else (*(_CHAIN_DERATINGS if chained else _DERATINGS), None):
-        surviving = _slices(candidates, packing, after_loss=rules.survive_gpu_loss)
+        surviving = _slices(candidates, packing, rules.loss)
         worst = [forecaster.forecast(surviving, load) for forecaster in forecasters]
         blamed = {name for forecast in worst for name in forecast.blamed}
         if not blamed or packing.short or factor is None:
@@ -89,7 +103,7 @@ def _packed_until_held(
             # A step was sized without the bursts of the one before, so its spare capacity may be unreal.
             used = surviving[name][0].pool.rate / sum(offer.capacity_rps for offer in surviving[name])
             candidates.derate(name, factor * min(1, used) if name in steps else factor)
-        packing = candidates.packer().pack()
+        packing = pack(candidates.packer())
     return packing, worst
 
 
@@ -99,13 +113,12 @@ def _linked(problem: Problem, pools: Sequence[Pool]) -> list[list[Pool]]:
     return [list(dict.fromkeys(pool_of[workload.name] for workload in group)) for group in groups]
 
 
-def _slices(candidates: Candidates, packing: Packing, *, after_loss: bool) -> Slices:
-    """After a loss, each pool does without the GPU that serves most of it."""
-    names = [pool.name for pool in candidates.pools]
-    lost = {name: max(packing.gpus, key=lambda gpu: gpu.share(name)) for name in names if after_loss}
-    slices: dict[str, list[Offer]] = {name: [] for name in names}
+def _slices(candidates: Candidates, packing: Packing, loss: Loss | None) -> Slices:
+    """After a loss, each pool does without the GPU or node that serves most of it."""
+    lost = {name: max(own, key=own.__getitem__) for name, own in holdings(packing.gpus, loss).items() if loss}
+    slices: dict[str, list[Offer]] = {pool.name: [] for pool in candidates.pools}
     for gpu in packing.gpus:
-        for choice in (choice for choice in gpu.slices if lost.get(choice.model) is not gpu):
+        for choice in (choice for choice in gpu.slices if lost.get(choice.model) != gpu.lost_with(loss)):
             slices[choice.model].append(candidates.offer(choice))
     return slices
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from migload.planning.plan import Plan
-from migload.profiles.curves import Hardware, Profile, Site
+from migload.profiles.curves import Hardware, Profile
 from migload.results.folder import Run
 from migload.simulation.kinds import server_model
 
@@ -16,7 +16,7 @@ def measured_slowdowns(profile: Profile, plan: Plan, runs: Sequence[Run]) -> dic
     planned = {
         (
             entry.group,
-            Site(entry.model, Hardware(gpu.type, gpu.power_limit_w, gpu.clock_mhz), entry.slice),
+            profile.site(entry.model, Hardware(gpu.type, gpu.power_limit_w, gpu.clock_mhz), entry.slice),
         ): entry
         for gpu in plan.gpus
         for entry in gpu.slices

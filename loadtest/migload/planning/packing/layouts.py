@@ -1,6 +1,7 @@
 """The ways to cut a GPU, or a host's cores, into some sizes of slice."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from migload.common.errors import BadInput
 from migload.gpu.catalogue import GPU_TYPES, gpu_type
@@ -23,6 +24,12 @@ def layouts_of(type_name: str, names: set[str], cores: int | None) -> list[tuple
         tuple(sorted((spot.profile.name for spot in layout), reverse=True)) for layout in placed if layout
     }
     return layouts + sorted(mix for mix in mixes if not any(Counter(mix) < Counter(other) for other in mixes))
+
+
+def of_one_size(layouts: Sequence[tuple[str, ...]]) -> tuple[tuple[str, ...], ...]:
+    """For each slice in these layouts, as many of it as fit."""
+    names = sorted({name for layout in layouts for name in layout})
+    return tuple((name,) * max(layout.count(name) for layout in layouts) for name in names)
 
 
 def _host_layouts(sizes: list[int], cores: int) -> list[tuple[str, ...]]:

@@ -5,7 +5,7 @@ import ctypes
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -14,10 +14,15 @@ import numpy as np
 from scipy import optimize, sparse
 
 from migload.common.arrays import Floats
+from migload.planning.plan import Rules
 from migload.profiles.curves import Hardware
 
 Measure = Literal["gpus", "cost", "watts", "compute", "scale"]
 Terms = dict[int, float]
+Row = tuple[Terms, float]
+"""A sum of columns, and the most that it may be."""
+
+MAX_GPUS = 10_000
 
 
 class SliceOption(NamedTuple):
@@ -31,6 +36,8 @@ class SliceOption(NamedTuple):
     """Its capacity over the model's rate."""
     watts: float = 0.0
     compute: int = 1
+    tuning: str | None = None
+    """Names the setting of a slice that exists, where that is not the best one."""
 
     @property
     def least_compute(self) -> float:
@@ -64,7 +71,49 @@ class Solution:
 
 
 @dataclass
-class Milp:
+class IntegerProgram:
+    """Its columns are counts, but for the first, which is the scale of the traffic."""
+
+    _columns: dict[Hashable, int] = field(default_factory=lambda: {"scale": 0}, init=False)
+
+    def _column(self, *key: Hashable) -> int:
+        return self._columns.setdefault(key, len(self._columns))
+
+    def _optimum(
+        self, goal: Terms, rows: Sequence[Row], scale: tuple[float, float], seconds: float, gap: float
+    ) -> Any:
+        cost = np.zeros(len(self._columns))
+        cost[list(goal)] = list(goal.values())
+        lower, upper = np.zeros(len(cost)), np.full(len(cost), np.inf)
+        lower[0], upper[0] = scale
+        cells = [(value, at, column) for at, (terms, _) in enumerate(rows) for column, value in terms.items()]
+        values, *places = zip(*cells, strict=True)
+        matrix = sparse.coo_array((values, tuple(places)), shape=(len(rows), len(cost)))
+        with _stdout_silenced():
+            return optimize.milp(
+                cost,
+                integrality=np.minimum(np.arange(len(cost)), 1),
+                bounds=optimize.Bounds(lower, upper),
+                constraints=optimize.LinearConstraint(matrix, ub=[most for _, most in rows]),
+                options={"time_limit": seconds, "mip_rel_gap": gap},
+            )
+
+    def _cut_alike(self, gpus: Iterable[tuple[int, Machine, tuple[str, ...]]]) -> Iterator[Row]:
+        """These columns count GPUs by their layouts, of which each type may have only one."""
+        chosen: dict[str, Terms] = defaultdict(dict)
+        for column, machine, layout in gpus:
+            used = self._column("used", machine.hardware.gpu_type, layout)
+            chosen[machine.hardware.gpu_type][used] = 1
+            yield {column: 1, used: -2 * MAX_GPUS}, 0
+        yield from ((terms, 1) for terms in chosen.values())
+
+
+def equal(terms: Terms, value: float) -> list[Row]:
+    return [(terms, value), ({column: -factor for column, factor in terms.items()}, -value)]
+
+
+@dataclass
+class Milp(IntegerProgram):
     """Every model gets `scale` times its rate.
 
     GPUs of a kind are alike, so they are counted and not named, and the size of the MILP does not grow
@@ -73,15 +122,16 @@ class Milp:
     Surviving a loss depends on what shares a GPU, which counts cannot tell. With a `reserve`, a slice is
     discounted as if its model, at a scale of `near`, will lose that reserve or a slice like it, whichever is
     more. Every fleet that survives passes with an empty reserve, so that gives a lower bound. With `named`
-    GPUs of each kind instead, survival is exact and the MILP is far harder.
+    GPUs of each kind instead, or nodes where a node is what may be lost, survival is exact and the MILP is
+    far harder.
     """
 
     choices: Sequence[SliceOption]
     machines: Sequence[Machine]
+    rules: Rules
     reserve: Mapping[str, float] | None = None
     near: float = 1.0
     named: int = 0
-    _columns: dict[Hashable, int] = field(default_factory=dict, init=False)
 
     def solve(
         self,
@@ -93,25 +143,13 @@ class Milp:
         gap: float = 1e-4,
     ) -> Solution | None:
         """The least `goal`, or the greatest scale. None if no solution exists or was found in time."""
-        self._columns = {"scale": 0}
         rows = [*self._supply(), *self._demand(scale[1])]
+        if self.rules.gpus_per_node:
+            rows += self._whole_nodes(self.rules.gpus_per_node)
+        if self.rules.uniform:
+            rows += self._cut_alike((column, machine, layout) for column, _, machine, layout in self._gpus())
         rows += [(self._measure(measure), most * (1 + 1e-9)) for measure, most in at_most.items()]
-        cost = np.zeros(len(self._columns))
-        for column, value in self._measure(goal).items():
-            cost[column] = value
-        lower, upper = np.zeros(len(cost)), np.full(len(cost), np.inf)
-        lower[0], upper[0] = scale
-        cells = [(value, at, column) for at, (terms, _) in enumerate(rows) for column, value in terms.items()]
-        values, *places = zip(*cells, strict=True)
-        matrix = sparse.coo_array((values, tuple(places)), shape=(len(rows), len(cost)))
-        with _stdout_silenced():
-            result = optimize.milp(
-                cost,
-                integrality=np.minimum(np.arange(len(cost)), 1),
-                bounds=optimize.Bounds(lower, upper),
-                constraints=optimize.LinearConstraint(matrix, ub=[most for _, most in rows]),
-                options={"time_limit": seconds, "mip_rel_gap": gap},
-            )
+        result = self._optimum(self._measure(goal), rows, scale, seconds, gap)
         if result.x is None:
             return None
         sign = -1 if goal == "scale" else 1
@@ -121,9 +159,6 @@ class Milp:
     @property
     def _pools(self) -> list[Machine]:
         return [machine for machine in self.machines for _ in range(self.named or 1)]
-
-    def _column(self, *key: Hashable) -> int:
-        return self._columns.setdefault(key, len(self._columns))
 
     def _gpus(self) -> Iterator[tuple[int, int, Machine, tuple[str, ...]]]:
         for pool, machine in enumerate(self._pools):
@@ -136,7 +171,7 @@ class Milp:
                 if choice.hardware == machine.hardware:
                     yield self._column("slices", pool, choice), pool, choice
 
-    def _supply(self) -> Iterator[tuple[Terms, float]]:
+    def _supply(self) -> Iterator[Row]:
         """No more slices of a size are used than the layouts have."""
         rows: dict[tuple[int, str], Terms] = defaultdict(dict)
         counts: dict[int, Terms] = defaultdict(dict)
@@ -147,9 +182,16 @@ class Milp:
             for name in set(layout):
                 rows[pool, name][column] = -layout.count(name)
         yield from ((terms, 0) for terms in rows.values())
-        yield from ((terms, 1) for terms in counts.values() if self.named)
+        yield from ((terms, self.rules.lost_gpus) for terms in counts.values() if self.named)
 
-    def _demand(self, most: float) -> Iterator[tuple[Terms, float]]:
+    def _whole_nodes(self, size: int) -> Iterator[Row]:
+        rows: dict[Hashable, Terms] = {}
+        for column, pool, machine, _ in self._gpus():
+            key = pool if self.rules.loss == "node" else machine.hardware
+            rows.setdefault(key, {self._column("nodes", key): -size})[column] = 1
+        return (row for terms in rows.values() for row in equal(terms, 0))
+
+    def _demand(self, most: float) -> Iterator[Row]:
         by_model: dict[str, list[tuple[int, int, SliceOption]]] = defaultdict(list)
         for column, pool, choice in self._slices():
             by_model[choice.model].append((column, pool, choice))
@@ -158,7 +200,7 @@ class Milp:
             for lost in range(len(self._pools)) if self.named else [None]:
                 yield row | {column: 0 for column, pool, _ in slices if pool == lost}, 0
         if self.reserve is not None:
-            yield {column: -1 for column, *_ in self._gpus()}, -2
+            yield {column: -1 for column, *_ in self._gpus()}, -2 * self.rules.lost_gpus
 
     def _usable_share(self, choice: SliceOption, most: float) -> float:
         # Capacity beyond the whole demand is of no use, and leaving it out tightens the relaxation.

@@ -1,6 +1,7 @@
 """A checked fleet, written up as plan.json."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from migload.gpu.catalogue import gpu_type as catalogue_type
@@ -13,8 +14,12 @@ from migload.load.schedules.schedule import mean_rate, rate_curve
 from migload.load.schedules.shares import reach
 from migload.planning.assumptions import assumption_warnings
 from migload.planning.checking.fleet import CheckedFleet
+from migload.planning.checking.migration import Migration
 from migload.planning.demand.peaks import busiest_second_rps
 from migload.planning.demand.pool import Pool
+from migload.planning.existing import dropped_rules
+from migload.planning.packing.changes import moves_between
+from migload.planning.packing.placement import PlacedGpu
 from migload.planning.plan import (
     LeftOut,
     Plan,
@@ -24,13 +29,15 @@ from migload.planning.plan import (
     PlannedModel,
     PlannedSlice,
     PlannedStretch,
+    Rules,
     SpeedMargin,
     WorkloadPool,
 )
 from migload.planning.problem import Problem
+from migload.planning.report.changes import planned_changes, renumbering
 from migload.planning.report.padding import best_padding
 from migload.planning.report.tokens import token_costs
-from migload.planning.report.what_if import hourly_needs, what_ifs
+from migload.planning.report.what_if import free_cutting, hourly_needs, what_ifs
 from migload.planning.sizing.candidates import Candidates
 from migload.planning.sizing.offers import Offer, why_none
 from migload.profiles.rows import CPU
@@ -62,12 +69,14 @@ def written_up(candidates: Candidates, chains: list[PlannedChain], fleet: Checke
     for gpu in fleet.packing.gpus:
         offers = list(map(candidates.offer, gpu.slices))
         watts = gpu.machine.idle_w + sum(o.added_w * min(1, next(busy[o.pool.name])) for o in offers)
-        gpus.append(_planned_gpu(offers, sizes, watts if candidates.metered else None))
+        starts = _starts(gpu, fleet.migration, rules)
+        gpus.append(_planned_gpu(gpu, offers, starts, sizes, watts if candidates.metered else None))
         gpus[-1].assumed = gpus[-1].type in assumed
     plan = Plan(
         origin=Origin(kind="assumed" if assumed else "simulated"),
         gpu_count=len(gpus),
         lower_bound=fleet.packing.lower_bound,
+        gpus_needed=fleet.packing.needed if rules.gpu_budget else None,
         profile=profile.name,
         profile_origins=sorted({row.origin for row in rows}),
         backends=sorted({row.backend for row in rows if row.backend}),
@@ -92,6 +101,8 @@ def written_up(candidates: Candidates, chains: list[PlannedChain], fleet: Checke
         left_out=_left_out(candidates),
         predicted={name: p for forecast in fleet.forecasts for name, p in forecast.predictions.items()},
         traffic=_traffic(scenario),
+        free_cutting=free_cutting(candidates),
+        changes=fleet.migration and planned_changes(candidates, fleet.migration, fleet.packing.gpus),
         gpus=gpus,
     )
     if not rules.gpu_budget:
@@ -147,7 +158,7 @@ def _warnings(problem: Problem, plan: Plan) -> list[str]:
     warnings = trace_warnings(scenario, None) + list(assumption_warnings(rules.assume))
     unbounded = (w.name for w in scenario.workloads if not w.slo and not bounds_over(scenario.workloads, w))
     warnings += [f"'{name}' has no SLO, so only the timeout bounds its latency." for name in unbounded]
-    warnings += timeout_warnings(scenario)
+    warnings += timeout_warnings(scenario) + dropped_rules(rules) + renumbering(plan)
     if (missed := plan.missed) and rules.latency_share:
         warnings.append(
             f"The latency share leaves no room for queueing: in simulation {', '.join(missed)} would "
@@ -182,14 +193,32 @@ def _traffic(scenario: Scenario) -> dict[str, TrafficSummary]:
     return {workload.name: summary(steps_to(scenario.workloads, workload)) for workload in scenario.workloads}
 
 
-def _planned_gpu(offers: list[Offer], sizes: Mapping[str, PlannedModel], watts: float | None) -> PlannedGpu:
-    hardware, names = offers[0].site.hardware, [offer.site.slice for offer in offers]
-    starts: Sequence[int | None] = [None] * len(names)
-    if names != [WHOLE_GPU] and hardware.gpu_type != CPU:
-        starts = [spot.start for spot in place(catalogue_type(hardware.gpu_type), names)]
+def _starts(gpu: PlacedGpu, migration: Migration | None, rules: Rules) -> list[int | None]:
+    """On a GPU that keeps its cut, each slice stays where it is."""
+    kind, names = gpu.machine.hardware.gpu_type, [choice.slice for choice in gpu.slices]
+    if names == [WHOLE_GPU] or kind == CPU:
+        return [None] * len(names)
+    if migration and rules.existing and gpu.was is not None:
+        old, written = migration.before[gpu.was], rules.existing.gpus[gpu.was]
+        if (moves := moves_between(old, gpu)) is not None:
+            starts = defaultdict(list)
+            for at, entry in enumerate(written.slices):
+                starts[moves.get(at, old.slices[at])].append(entry.start)
+            return [starts[choice].pop(0) for choice in gpu.slices]
+    return [spot.start for spot in place(catalogue_type(kind), names)]
+
+
+def _planned_gpu(
+    gpu: PlacedGpu,
+    offers: Sequence[Offer],
+    starts: Sequence[int | None],
+    sizes: Mapping[str, PlannedModel],
+    watts: float | None,
+) -> PlannedGpu:
+    hardware = gpu.machine.hardware
     slices = [
         PlannedSlice(
-            slice=offer.site.slice,
+            slice=choice.slice,
             start=start,
             model=offer.site.model,
             pool=offer.pool.name if offer.pool.apart else None,
@@ -198,12 +227,14 @@ def _planned_gpu(offers: list[Offer], sizes: Mapping[str, PlannedModel], watts: 
             batch_ms=offer.slow.loaded_s * 1000,
             **offer.setting.keys,
         )
-        for offer, start in zip(offers, starts, strict=True)
+        for choice, offer, start in zip(gpu.slices, offers, starts, strict=True)
     ]
     return PlannedGpu(
         type=hardware.gpu_type,
         power_limit_w=hardware.power_limit_w,
         clock_mhz=hardware.clock_mhz,
         slices=sorted(slices, key=lambda entry: (entry.start or 0, entry.group, entry.slice)),
+        node=gpu.node,
+        was=gpu.was,
         estimated_w=watts and min(watts, hardware.power_limit_w or watts),
     )

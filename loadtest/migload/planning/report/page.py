@@ -6,7 +6,7 @@ from pathlib import Path
 from migload.common.files import PROFILE_FILE, SCENARIO_FILE
 from migload.planning.folder import alike_gpus
 from migload.planning.plan import LAYOUT, Plan
-from migload.planning.report import charts, outlook, sentences, tables
+from migload.planning.report import changes, charts, outlook, sentences, tables
 from migload.report.blocks import Code, Grid, Notices
 from migload.report.page import Page
 from migload.report.terminal import print_grids, say, say_path, say_warnings
@@ -14,6 +14,7 @@ from migload.report.traffic import trace_blocks
 
 _MOST_BARS = 40
 _MOST_PRINTED_GPUS = 16
+_MOST_STEPS = 200
 
 
 def write_plan_report(plan: Plan, folder: Path, verdict: str | None = None, runs: Grid | None = None) -> None:
@@ -22,7 +23,9 @@ def write_plan_report(plan: Plan, folder: Path, verdict: str | None = None, runs
     page.section(
         "",
         Notices([text for text in (outlook.spikes(plan), outlook.uncovered(plan)) if text]),
+        changes.summary(plan),
         sentences.margin(plan),
+        sentences.uniformity(plan),
         sentences.speed_margin(plan),
         sentences.apart(plan),
         verdict or sentences.untried(plan),
@@ -34,6 +37,9 @@ def write_plan_report(plan: Plan, folder: Path, verdict: str | None = None, runs
         page.section(
             "Growth", running_out, outlook.growth_chart(plan), outlook.months(plan), outlook.ON_MONTHS
         )
+    page.section(
+        "Steps", changes.safety(plan), changes.steps(plan, _MOST_STEPS), changes.more_steps(plan, _MOST_STEPS)
+    )
     page.section("Tokens", tables.token_costs(plan), sentences.token_basis(plan))
     page.section("Live runs", runs)
     stretches = {name: plan.sizes[result.group].stretch for name, result in plan.predicted.items()}
@@ -48,6 +54,7 @@ def write_plan_report(plan: Plan, folder: Path, verdict: str | None = None, runs
         *(charts.gpu_bar(gpu, count, plan.rules.cores) for gpu, count in groups[:_MOST_BARS]),
         more,
     )
+    page.section("Nodes", tables.nodes(plan))
     page.section(
         "Predicted",
         tables.workloads(plan),
@@ -68,13 +75,29 @@ def print_plan(plan: Plan, folder: Path, verdict: str | None = None, runs: Grid 
     say(sentences.opening(plan), sentences.tone(plan), bold=True)
     for sentence in filter(None, (outlook.spikes(plan), outlook.uncovered(plan))):
         say(sentence, "warn")
-    notes = (sentences.margin, sentences.speed_margin, sentences.apart, sentences.saving)
+    notes = (
+        changes.summary,
+        sentences.margin,
+        sentences.uniformity,
+        sentences.speed_margin,
+        sentences.apart,
+        sentences.saving,
+    )
     for sentence in filter(None, (note(plan) for note in notes)):
         say(sentence)
     groups = alike_gpus(plan)
     rows = [[tables.gpu_label(gpu, count), tables.contents(gpu)] for gpu, count in groups]
     gpus = Grid([sentences.unit_heading(plan), "Slices"], rows) if len(groups) <= _MOST_PRINTED_GPUS else None
-    print_grids(tables.what_ifs(plan), tables.peaks(plan), gpus)
+    nodes = tables.nodes(plan)
+    print_grids(
+        tables.what_ifs(plan),
+        tables.peaks(plan),
+        gpus,
+        nodes if len(nodes.rows) <= _MOST_PRINTED_GPUS else None,
+    )
+    print_grids(changes.steps(plan, _MOST_PRINTED_GPUS))
+    for sentence in filter(None, (changes.more_steps(plan, _MOST_PRINTED_GPUS), changes.safety(plan))):
+        say(sentence, "warn" if plan.changes and plan.changes.short else "plain")
     for sentence in sentences.left_out(plan)[:_MOST_PRINTED_GPUS]:
         say(sentence)
     print_grids(tables.workloads(plan), tables.streams(plan), tables.chains(plan), tables.ranges(plan))

@@ -1,8 +1,9 @@
 """A plan in words."""
 
+import math
 from collections import Counter
 
-from migload.common.wording import duration, listing, number, percent, plural
+from migload.common.wording import duration, listing, money, number, percent, plural
 from migload.gpu.notation import slice_size
 from migload.planning.plan import Plan, PlannedGpu
 from migload.profiles.curves import Hardware
@@ -66,23 +67,34 @@ def _lead(plan: Plan) -> str:
     rules = plan.rules
     types = Counter(gpu.type + _ASSUMED * gpu.assumed for gpu in plan.gpus)
     fleet = listing([f"{count:,} x {name}" for name, count in types.items()])
-    after_loss = f" after the loss of any one {plan.unit}" if rules.survive_gpu_loss else ""
+    after_loss = f" after the loss of any one {rules.lost_unit}" if rules.loss else ""
     if not plan.fits and plan.holds < 1 + rules.headroom:
         return (
             f"The budget is too small: {fleet} can take {percent(plan.holds, 1)} of the traffic{after_loss}. "
-            f"It needs at least {plural(plan.lower_bound, plan.unit)}."
+            f"{_needed(plan)}"
         )
     if not plan.fits:
         return f"No fleet was found that meets every SLO in simulation. The last one tried was {fleet}."
     kinds = f" of type {next(iter(types))}" if len(types) == 1 else f": {fleet}"
     kinds = f" of {plural(rules.cores, 'core')}" if rules.cores else kinds
-    return f"{plural(plan.gpu_count, plan.unit)}{kinds}. {_cause(plan)}"
+    size = rules.gpus_per_node
+    nodes = f", in {plural(plan.gpu_count // size, 'node')} of {size}" if size else ""
+    return f"{plural(plan.gpu_count, plan.unit)}{kinds}{nodes}. {_cause(plan)}"
+
+
+def _needed(plan: Plan) -> str:
+    """The lower bound alone may be no more than the budget that failed."""
+    if (needed := plan.gpus_needed or plan.lower_bound) > plan.lower_bound:
+        return f"The smallest fleet that was found for all of it has {plural(needed, plan.unit)}."
+    return f"It needs at least {plural(needed, plan.unit)}."
 
 
 def _cause(plan: Plan) -> str:
     """What sets the size: the model that takes most of the fleet, its traffic and its SLOs."""
-    if plan.rules.gpu_budget and plan.rules.minimise == "gpus":
+    if plan.rules.gpu_budget == plan.gpu_count and plan.rules.minimise == "gpus":
         return "The budget sets that number."
+    if plan.changes and plan.gpu_count > plan.changes.fresh_gpu_count:
+        return "A smaller fleet would take more changes."
     sizes: Counter[str] = Counter()
     for entry in (entry for gpu in plan.gpus for entry in gpu.slices):
         sizes[entry.group] += slice_size(entry.slice) or 7
@@ -107,7 +119,7 @@ def _cause(plan: Plan) -> str:
     )
     needs = [f"within {listing(list(slos), 3)}"] * bool(slos)
     needs += [f"with {rules.headroom:.0%} of headroom"] * bool(rules.headroom)
-    needs += [f"after the loss of any one {plan.unit}"] * rules.survive_gpu_loss
+    needs += [f"after the loss of any one {rules.lost_unit}"] * bool(rules.loss)
     setter = (
         f"'{name}' sets that number"
         if len(sizes) == 1
@@ -124,10 +136,28 @@ def margin(plan: Plan) -> str | None:
     if rules.minimise != "gpus" or rules.gpu_budget or plan.gpu_count > plan.lower_bound:
         bound = f"The traffic needs at least {plural(plan.lower_bound, plan.unit)}."
     else:
-        bound = "No smaller fleet is enough."
+        kind = " that is cut alike" * rules.uniform
+        bound = f"No smaller fleet{' of whole nodes' * bool(rules.gpus_per_node)}{kind} is enough."
     speeds = [f"{name} is {one.speedup:g} times as fast as {one.like}" for name, one in rules.assume.items()]
     assumed = f" It is assumed that {listing(speeds)}." if speeds else ""
+    rule += f", after the loss of any one {rules.lost_unit}" * bool(rules.loss)
     return f"The fleet can take {percent(plan.holds, 0)} of the traffic {rule}. {bound}{assumed}"
+
+
+def uniformity(plan: Plan) -> str | None:
+    if not (free := plan.free_cutting):
+        return None
+    lead = f"Every {plan.unit} of a type is cut alike."
+    if free.holds:
+        return f"{lead} Cut freely, the budget could take {percent(free.holds, 0)} of the traffic."
+    count = plan.changes.fresh_gpu_count if plan.changes else plan.gpu_count
+    more, cost = count - free.gpu_count, ""
+    if plan.cost_per_hour and free.cost_per_hour and not math.isclose(plan.cost_per_hour, free.cost_per_hour):
+        cost = f", for {money(free.cost_per_hour)} an hour in place of {money(plan.cost_per_hour)}"
+    price = (
+        f"That takes {plural(more, 'more ' + plan.unit)}" if more > 0 else f"That takes no more {plan.unit}s"
+    )
+    return f"{lead} {price} than free cutting, which needs {free.gpu_count:,}{cost}."
 
 
 def speed_margin(plan: Plan) -> str | None:
@@ -177,10 +207,11 @@ def saving(plan: Plan) -> str | None:
     saving = marked(plan, f"{hourly.saving:.0%}")
     if least == plan.gpu_count:
         return "Every hour needs the whole fleet, so scaling with the traffic would save nothing."
+    whole = "node" if plan.rules.gpus_per_node and plan.rules.loss != "gpu" else plan.unit
     return (
         f"The quietest hour needs {plural(least, plan.unit)}. Scaling by the hour would save {saving} of the "
         f"{plan.unit}-hours: {sum(hourly.gpus):,} in place of {hours * plan.gpu_count:,}. That only turns "
-        f"whole {plan.unit}s of this plan off."
+        f"whole {whole}s of this plan off."
     )
 
 
@@ -220,6 +251,11 @@ def method(plan: Plan) -> list[str]:
         )
     if plan.what_if:
         sizing.append("The what-if fleets are sized in the same way, but not simulated again.")
+    if plan.changes:
+        sizing.append(
+            "The steps are simulated with each model on the slices that it has at its lowest point. Any "
+            "other fleet on this page is planned from nothing."
+        )
     source = [
         f"{'Step' if plan.tokens else 'Batch'} times come from {plan.profile}.",
         "The predictions come from simulating the finished plan with new random seeds.",

@@ -1,11 +1,11 @@
 """A plan's figures as tables, for the terminal and HTML alike."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from operator import attrgetter
 from typing import Any
 
-from migload.common.wording import duration, money, number, percent
+from migload.common.wording import duration, listing, money, number, percent
 from migload.planning.plan import Plan, PlannedChain, PlannedGpu, Prediction
 from migload.planning.report import sentences
 from migload.profiles.rows import CPU
@@ -19,7 +19,7 @@ _CHANGES = {"traffic": "{:.0%} more traffic", "slo": "SLOs {:.0%} looser", "spee
 def contents(gpu: PlannedGpu) -> str:
     limits = (f" (max_batch {s.max_batch})" * bool(s.max_batch and not s.instances) for s in gpu.slices)
     names = [f"{entry.slice} {entry.group}{limit}" for entry, limit in zip(gpu.slices, limits, strict=True)]
-    return ", ".join(names if gpu.type != CPU else (f"{n} x {name}" for name, n in Counter(names).items()))
+    return ", ".join(f"{n} x " * (n > 1 or gpu.type == CPU) + name for name, n in Counter(names).items())
 
 
 def what_ifs(plan: Plan) -> Grid:
@@ -62,6 +62,21 @@ def facts(plan: Plan) -> Facts:
     if plan.estimated_w:
         items.append(("Estimated power", number(plan.estimated_w, "W")))
     return Facts([(sentences.marked(plan, label), value) for label, value in items])
+
+
+def nodes(plan: Plan) -> Grid:
+    """Nodes that hold the same share a row."""
+    held = defaultdict[int, dict[str, float]](lambda: defaultdict(float))
+    for gpu in (gpu for gpu in plan.gpus if gpu.node is not None):
+        for entry in gpu.slices:
+            held[gpu.node or 0][entry.group] += entry.capacity_rps / plan.sizes[entry.group].rate
+    rows = defaultdict[str, list[str]](list)
+    for node, own in held.items():
+        rows[", ".join(f"{name} {percent(own[name], 0)}" for name in plan.sizes if name in own)].append(
+            str(node)
+        )
+    header = ["Nodes", sentences.marked(plan, "The share of each model's traffic that one can take")]
+    return Grid(header, [[listing(numbers, 6), text] for text, numbers in rows.items()])
 
 
 def gpu_label(gpu: PlannedGpu, count: int) -> str:

@@ -11,7 +11,7 @@ from migload.planning.assumptions import sped_up
 from migload.planning.demand.peaks import HOUR_S, hourly_shares
 from migload.planning.packing.milp import fewest_kept
 from migload.planning.packing.packer import Packing
-from migload.planning.plan import Hourly, NoPlan, Plan, WhatIf
+from migload.planning.plan import FreeCutting, Hourly, NoPlan, Plan, WhatIf
 from migload.planning.sizing.candidates import Candidates
 from migload.profiles.curves import Profile
 
@@ -48,6 +48,20 @@ def what_ifs(candidates: Candidates, plan: Plan) -> list[WhatIf]:
     return cases
 
 
+def free_cutting(candidates: Candidates) -> FreeCutting | None:
+    """The fleet from nothing, with each GPU cut as suits it."""
+    if not (rules := candidates.problem.rules).uniform:
+        return None
+    packer = candidates.packer(rules=rules.model_copy(update={"uniform": False}))
+    packing = packer.pack() if rules.gpu_budget else None
+    gpus = packing.gpus if packing else packer.cheapest(rules.time_limit_s)
+    return FreeCutting(
+        gpu_count=len(gpus),
+        cost_per_hour=sum(gpu.machine.price for gpu in gpus) if rules.prices else None,
+        holds=packing.holds * (1 + rules.headroom) if packing else None,
+    )
+
+
 def hourly_needs(candidates: Candidates, packing: Packing, plan: Plan) -> Hourly | None:
     """How many of the fleet's GPUs must stay on, cut as they are. None unless a trace lasts for hours."""
     scenario, pools = candidates.problem.scenario, candidates.pools
@@ -60,11 +74,15 @@ def hourly_needs(candidates: Candidates, packing: Packing, plan: Plan) -> Hourly
         np.maximum(1, np.ceil(shares / _HOUR_STEP - 1e-6)) * _HOUR_STEP, axis=0, return_inverse=True
     )
     seconds = max(_LEAST_SOLVE_S, plan.rules.time_limit_s / len(levels))
-    kinds = Counter(tuple(gpu.share(pool.name) for pool in pools) for gpu in packing.gpus)
+    # Nodes are turned off whole, unless it is a single GPU whose loss must be survived.
+    size = 1 if plan.rules.loss == "gpu" else plan.rules.node_gpus
+    units = (packing.gpus[at : at + size] for at in range(0, len(packing.gpus), size))
+    kinds = Counter(tuple(sum(gpu.share(pool.name) for gpu in unit) for pool in pools) for unit in units)
     # A chain holds less than its steps' capacities say.
     real = min(1, plan.holds / (1 + plan.rules.headroom) / packing.holds)
     counts = [
-        fewest_kept(kinds, level / real, seconds, survive=plan.rules.survive_gpu_loss) or plan.gpu_count
+        size * (fewest_kept(kinds, level / real, seconds, survive=bool(plan.rules.loss)) or 0)
+        or plan.gpu_count
         for level in levels
     ]
     gpus = [counts[level] for level in level_of_hour.ravel()]

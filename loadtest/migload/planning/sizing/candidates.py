@@ -53,6 +53,8 @@ class Candidates:
         self.borrowed = like is not None and {pool.shape for pool in pools} <= like._own_shapes
         """Whether every pool is one of the others' at another rate."""
         self._own_shapes = {pool.shape for pool in pools} - {None}
+        self.tuned: dict[tuple[str, Hardware, str, str], Offer] = {}
+        """Those of slices that exist with another setting than the best, by their `SliceOption.tuning`."""
         sites = [_sites(problem, pool.model) for pool in pools]
         # Once it has freed a block this large, glibc keeps the samples' memory, which halves a search's time.
         np.empty(_KEPT_BYTES, np.uint8)
@@ -88,14 +90,24 @@ class Candidates:
         return list(filter(None, best))
 
     def offer(self, choice: SliceOption) -> Offer:
-        return self.offers[choice[:3]]
+        return self.tuned[*choice[:3], choice.tuning] if choice.tuning else self.offers[choice[:3]]
+
+    def option(self, offer: Offer, load: float = 1) -> SliceOption:
+        site, share = offer.site, offer.capacity_rps / (offer.pool.rate * load)
+        compute = slice_size(site.slice) or 7
+        return SliceOption(offer.pool.name, site.hardware, site.slice, share, self._watts(offer), compute)
 
     def derate(self, name: str, factor: float) -> None:
         for workload in next(pool for pool in self.pools if pool.name == name).workloads:
             self.deratings[workload.name] *= factor
-        for key, offer in self.offers.items():
-            if offer.pool.name == name:
-                self.offers[key] = replace(offer, capacity_rps=factor * offer.capacity_rps)
+
+        def derated(offer: Offer) -> Offer:
+            return (
+                replace(offer, capacity_rps=factor * offer.capacity_rps) if offer.pool.name == name else offer
+            )
+
+        self.offers = {key: derated(offer) for key, offer in self.offers.items()}
+        self.tuned = {key: derated(offer) for key, offer in self.tuned.items()}
 
     def derate_workloads(self, deratings: Mapping[str, float]) -> None:
         for pool in self.pools:
@@ -115,15 +127,10 @@ class Candidates:
                 )
         return varied
 
-    def packer(self, load: float = 1) -> Packer:
+    def packer(self, load: float = 1, rules: Rules | None = None) -> Packer:
         """`load` multiplies the traffic."""
-        choices = [
-            SliceOption(
-                *key, o.capacity_rps / (o.pool.rate * load), self._watts(o), slice_size(o.site.slice) or 7
-            )
-            for key, o in self.offers.items()
-        ]
-        return Packer(choices, self._machines(), self.problem.rules)
+        choices = [self.option(offer, load) for offer in self.offers.values()]
+        return Packer(choices, self._machines(), rules or self.problem.rules)
 
     def _watts(self, offer: Offer) -> float:
         """What the slice adds to its GPU's draw, at the most that its pool could keep it busy."""

@@ -106,10 +106,12 @@ def offers_on(problem: Problem, pool: Pool, site: Site) -> Iterator[Offer]:
     loosest_s = max(bound.limit_s for own in limits_of(pool, scenario.timeout) for bound in own)
     model = server_model(scenario, profile, site, pool.workloads)
     for setting in model.settings(loosest_s, rules.max_instances, margin=not rules.latency_share):
-        slow = setting.under(Luck(SLOW_END))
-        yield Offer(
-            pool, setting, slow, pool.stretches[0].served_by(slow).ceiling_rps(pool.stretches[0].rates)
-        )
+        yield offer_of(pool, setting)
+
+
+def offer_of(pool: Pool, setting: Setting) -> Offer:
+    slow, busiest = setting.under(Luck(SLOW_END)), pool.stretches[0]
+    return Offer(pool, setting, slow, busiest.served_by(slow).ceiling_rps(busiest.rates))
 
 
 def by_latency_share(offers: Sequence[Offer], within_s: float) -> Offer | None:

@@ -16,6 +16,7 @@ from migload.planning.plan import NoPlan, PlannedChain
 from migload.planning.problem import Problem
 from migload.planning.sizing.candidates import Candidates
 from migload.scenario.schema import Scenario
+from migload.scenario.takers import takes
 from migload.scenario.workload import Workload
 
 _MOST_POOLS = 8
@@ -28,12 +29,21 @@ def cheapest_pools(problem: Problem, chains: Sequence[PlannedChain]) -> list[Poo
     """By rough sizes. A model's workloads share its slices unless keeping them apart costs less."""
     scenario, rules = problem.scenario, problem.rules
 
+    gpus = rules.existing.gpus if rules.existing else []
+    takers = {(tuple(s.models), s.workloads and tuple(s.workloads)) for gpu in gpus for s in gpu.slices}
+    served = {model for models, _ in takers for model in models}
+
+    def taken_by(workload: Workload) -> Hashable:
+        """A model that has slices already keeps its pools."""
+        return frozenset(taker for taker in takers if takes(workload, *taker))
+
     @cache
     def pool(places: tuple[int, ...]) -> Pool:
         return Pool.of(problem, [scenario.workloads[at] for at in places], chains)
 
     def split_by(key: Callable[[Workload], Hashable]) -> _Split:
-        return {model: tuple(map(pool, _grouped(scenario, model, key))) for model in scenario.model_names}
+        keys = {model: taken_by if model in served else key for model in scenario.model_names}
+        return {model: tuple(map(pool, _grouped(scenario, model, own))) for model, own in keys.items()}
 
     def sized(split: _Split) -> tuple[float, dict[str, float]]:
         """The whole fleet's cost, and each model's compute slices."""

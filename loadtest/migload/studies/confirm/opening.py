@@ -80,7 +80,7 @@ def open_plan(path: Path, inputs: Path | None, *, emulated: bool) -> WholePlan:
     if stored and given and all(map(_is_there, Inputs(given).traffic_files())):
         profile = Profile(read_profile(folder / INPUTS / PROFILE_FILE), plan.profile)
         order = Order(given, profile, stored.gpu_types, plan.rules)
-    elif not (plan.slowdowns or plan.rules.assume or traced):
+    elif not (plan.slowdowns or plan.rules.assume or plan.rules.existing or traced):
         # With no traces, the peak is all of the traffic. The rows offer only the slices that the plan has.
         order = Order(peak, Profile(rows, plan.profile), sorted({gpu.type for gpu in plan.gpus}), plan.rules)
     return WholePlan(plan, rows, scenario_content(peak), order)

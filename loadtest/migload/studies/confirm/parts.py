@@ -75,10 +75,11 @@ def other_types(plan: Plan, runs: Sequence[Run]) -> list[str]:
 def _ways(planned: Scenario, chains: Sequence[PlannedChain], given: Sequence[GivenSlice]) -> Iterator[Parts]:
     layout = planned.layouts[LAYOUT]
     # GPUs that are cut alike follow each other, so that the one which stands for them is cut once.
-    kinds = sorted((gpu.model_copy(update={"count": 1}) for gpu in layout.gpus), key=_cut, reverse=True)
+    each = (gpu.model_copy(update={"count": 1, "node": None}) for gpu in layout.gpus)
+    kinds = sorted({gpu.model_dump_json(): gpu for gpu in each}.values(), key=_cut, reverse=True)
 
     def parts(gpus: Iterable[GpuGroup]) -> list[Scenario]:
-        return [_part(planned, chains, layout.model_copy(update={"gpus": (gpu,)})) for gpu in gpus]
+        return [_part(planned, chains, Layout(gpus=(gpu,))) for gpu in gpus]
 
     yield Parts("fleet", [long_enough(planned)])
     if sum(gpu.count for gpu in layout.gpus) > 1:
