@@ -8,7 +8,6 @@ from migload.readers.traffic.recording import clock
 from migload.report.blocks import Cell, Grid, Notices, Tone, Toned, verdict_cell
 from migload.report.charts import Chart, colour
 from migload.report.page import Page
-from migload.report.repeat import how_to_repeat
 from migload.report.terminal import print_grids, say, say_path, say_warnings
 from migload.report.traffic import trace_blocks
 from migload.studies.kinds import StudyKind
@@ -30,7 +29,7 @@ def write_peak_report(study: PeakStudy, folder: Path) -> None:
     page.section("Predicted", _workloads(study))
     page.section("Traffic", *trace_blocks(study.traffic))
     page.section("How to read it", _method(study))
-    page.section("How to repeat it", *how_to_repeat(study.command, study.scenario))
+    page.how_to_repeat(study.command, study.scenario)
     page.write(folder / "report.html")
 
 
