@@ -92,7 +92,7 @@ def test_guidellms_report_gives_the_published_requests(shared_data):
     stage = table.take(slice(160, None))
     assert report.prompt_tokens.tolist() == stage.prompt_tokens.tolist()
     assert report.first_s == pytest.approx(stage.first_s - stage.at_s[0], abs=1e-3)
-    with pytest.raises(BadInput, match="not valid JSON"):
+    with pytest.raises(BadInput, match="give --format requests"):
         read_requests("guidellm", paths[1:])
 
 

@@ -17,7 +17,7 @@ from migload.load.outcomes import NEVER
 from migload.profiles.requests import SeenRequests, Tokens
 from migload.profiles.rows import MAX_TOKENS
 from migload.readers.tables.columns import Column
-from migload.readers.tables.json_rows import json_document, json_rows
+from migload.readers.tables.json_rows import json_document, json_rows, looks_like_json
 from migload.readers.tables.reader import Table, read_table, table_of_items
 from migload.readers.tables.times import read_times, stated_unit
 
@@ -86,7 +86,7 @@ def _requests(table: Table, arrival: Column, at_s: Floats) -> tuple[SeenRequests
     prompt.require(failed | (prompts > 0), "must count the prompt's tokens. Fill it in.")
     latency.require(failed | (latency_s > 0), "must be above 0. Correct it or remove the row.")
     if failed.all():
-        raise BadInput(f"Every request of {table.path} failed. Give a run in which the server answered.")
+        raise BadInput(f"Every request of {table.path} failed, or has no latency. Give a run with answers.")
     hits = _counts(cached) if cached else np.full(len(table), NEVER)
     if cached:
         cached.require(failed | (hits <= prompts), "exceeds prompt_tokens, which must include it.")
@@ -140,7 +140,7 @@ def _plain(path: Path) -> Table:
 
 
 def _aiperf(path: Path) -> Table:
-    word, items = json_rows(path, read_text(path))
+    word, items = json_rows(path, _json_text(path))
     return _table(path, word, items, _aiperf_request, "AIPerf's profile_export.jsonl")
 
 
@@ -155,7 +155,7 @@ def _aiperf_request(record: Fields) -> Fields:
         metric = metrics.get(name)
         return metric and 1000 * float(metric["value"]) * parse_seconds(f"1 {metric['unit']}")
 
-    open_ms = (int(about["request_end_ns"]) - int(about["request_start_ns"])) / NS_PER_MS
+    open_ms = (float(about["request_end_ns"]) - float(about["request_start_ns"])) / NS_PER_MS
     failed = record.get("error") or about.get("was_cancelled")
     warm_up = _WARM_UP in (about.get("benchmark_phase"), about.get("phase_kind"))
     return {
@@ -172,7 +172,7 @@ def _aiperf_request(record: Fields) -> Fields:
 
 def _guidellm(path: Path) -> Table:
     """The stages of a sweep follow each other on one clock."""
-    document = json_document(path, read_text(path))
+    document = json_document(path, _json_text(path))
 
     def requests() -> Iterator[Fields]:
         for stage in document["benchmarks"]:
@@ -211,6 +211,12 @@ def _guidellm_request(request: Fields) -> Fields:
         "latency_s": done and done - start,
         "session": info.get("conversation_id"),
     }
+
+
+def _json_text(path: Path) -> str:
+    if not looks_like_json(text := read_text(path)):
+        raise BadInput(f"{path} does not begin as JSON. For a table of requests, give --format requests.")
+    return text
 
 
 def _table(
