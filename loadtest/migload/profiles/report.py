@@ -9,7 +9,7 @@ from migload.common.wording import count, listing, number, percent, plural
 from migload.gpu.notation import slice_size
 from migload.gpu.spec import PowerSetting
 from migload.profiles.rows import CPU, ProfileRow
-from migload.profiles.token_report import fit_warning, token_grids, token_outcome
+from migload.profiles.token_report import token_grids, token_outcome
 from migload.report.blocks import Cell, Grid, Notices, Toned
 from migload.report.charts import Chart, colour
 from migload.report.page import Page
@@ -113,8 +113,6 @@ def _notices(rows: Sequence[ProfileRow]) -> list[str]:
     for row in rows:
         if row.note and (row.engine or row.origin != "imported") and row.status != "oom":
             noted[row.note].append(row)
-        if warning := fit_warning(row):
-            noted[warning].append(row)
     notices = [
         f"{describe_point(own[0])}{f' and {len(own) - 1} more' if len(own) > 1 else ''}: {note}"
         for note, own in noted.items()

@@ -7,7 +7,7 @@ from migload.profiles.rows import FIT_ERRORS, MAX_TOKENS, ProfileRow
 from migload.report.blocks import Cell, Grid, Toned
 
 # A fit that is further off than this, by percentile, is marked.
-_GOOD_ERRORS = {50: 0.1, 99: 0.2}
+GOOD_FIT = {50: 0.1, 99: 0.2}
 _TITLES = {"ttft": "TTFT", "tpot": "TPOT", "latency": "Latency"}
 
 
@@ -31,16 +31,6 @@ def token_outcome(row: ProfileRow) -> str:
     errors = [abs(error) for (_, level), error in _errors_of(row).items() if level == 50]
     fit = f", medians fitted within {percent(max(errors), 1)}" if errors else ""
     return f"{number(row.step_ms, 'ms')} a step, {number(row.prefill_ms, 'ms')} a prompt's token{fit}"
-
-
-def fit_warning(row: ProfileRow) -> str:
-    for (metric, level), error in _errors_of(row).items():
-        if abs(error) > _GOOD_ERRORS[level]:
-            return (
-                f"The fit misses the P{level} of {metric} in its own runs by {_signed(error)}, and "
-                "predictions may too. Check the engine's settings, or measure for longer on a quiet machine."
-            )
-    return ""
 
 
 def _errors_of(row: ProfileRow) -> dict[tuple[str, int], float]:
@@ -84,7 +74,7 @@ def _errors(row: ProfileRow) -> dict[str, Cell]:
     cells: dict[str, Cell] = {
         f"{_TITLES[metric]}\nP{level}": Toned(
             _signed(errors.get((metric, level))),
-            "warn" if abs(errors.get((metric, level), 0)) > _GOOD_ERRORS[level] else "plain",
+            "warn" if abs(errors.get((metric, level), 0)) > GOOD_FIT[level] else "plain",
         )
         for metric, level in FIT_ERRORS
     }

@@ -13,6 +13,7 @@ from migload.common.wording import percent, plural
 from migload.load.outcomes import NEVER
 from migload.profiles.requests import SeenRequests
 from migload.profiles.rows import FIT_ERRORS, ProfileRow
+from migload.profiles.token_report import GOOD_FIT
 from migload.simulation.tokens.engine import EngineLimits, StepTimes
 from migload.simulation.tokens.fit_coverage import Coverage, check_settings
 from migload.simulation.tokens.fit_replay import ObservedLoad
@@ -24,6 +25,7 @@ _CONVINCING = 0.3
 # Past these, a fit is refused: the mean error of a percentile, and the doubt about the time of its work.
 _WORST_ERROR = 0.4
 _WORST_DOUBT = 0.3
+_SOONER = 0.02
 _PARTS = 8
 # A longer start that all prompts share is the traffic's own, and no chat template's.
 _LONGEST_TEMPLATE = 64
@@ -64,11 +66,12 @@ def fit_row(
                 f"cache, so they were not counted as work. To simulate such traffic, give its workload "
                 f"`shared_prefix: {other.prefix}`."
             )
-    if not whole and (earlier := _before_the_end(runs)):
-        replay = ObservedLoad.sampled(earlier)
-        other = best_of(replay, engines, search.prefix)
-        search = cheapest(search, other.on(search.replay).descended())
-        if other.loss < (1 - _CONVINCING) * search.on(replay).loss:
+    if not whole:
+        earlier = list(map(_before_the_end, runs))
+        other = best_of(ObservedLoad.sampled(earlier), engines, search.prefix)
+        unended = other.on(search.replay)
+        search = cheapest(search, unended.descended())
+        if other.loss < (1 - _CONVINCING) * search.on(other.replay).loss and _ends_too_soon(unended):
             search, runs = other, earlier
             notes.append(
                 "The last answers were slower than these requests explain, as if more had come after them, "
@@ -78,6 +81,7 @@ def fit_row(
     played = replay.times_s(search.limits, search.times, search.prefix)
     errors = _errors(replay, played)
     doubt = _doubt(search, coverage)
+    notes.append(_missed(errors))
     if coverage.is_light(limits):
         notes.append(
             f"It had at most {coverage.seen_batch} requests at once, so far more are a guess, with a wide "
@@ -106,16 +110,14 @@ def _template_tokens(runs: Sequence[SeenRequests]) -> int | None:
     return least if 0 < least <= _LONGEST_TEMPLATE else None
 
 
-def _before_the_end(runs: Sequence[SeenRequests]) -> list[SeenRequests]:
-    """With only those times that no later request could have changed. Empty if too few are left.
+def _before_the_end(run: SeenRequests) -> SeenRequests:
+    """With only the times that no later request could have changed. It would wait for every first token."""
+    return replace(run, end_timed=run.done_s <= np.fmin(run.first_s, run.done_s).max())
 
-    A later request would wait for the first token of every one before it.
-    """
-    earlier = []
-    for run in runs:
-        late = run.done_s > np.fmin(run.first_s, run.done_s).max()
-        earlier.append(replace(run, end_timed=~late))
-    return earlier if sum((run.timed & run.end_timed).sum() for run in earlier) >= _PARTS else []
+
+def _ends_too_soon(search: Search) -> bool:
+    played = search.replay.times_s(search.limits, search.times, search.prefix)
+    return bool(np.nanmean(played["latency"] / search.replay.seen.times_s()["latency"]) < 1 - _SOONER)
 
 
 def _errors(replay: ObservedLoad, played: dict[str, Floats]) -> dict[str, float]:
@@ -137,6 +139,16 @@ def _errors(replay: ObservedLoad, played: dict[str, Floats]) -> dict[str, float]
     return errors
 
 
+def _missed(errors: dict[str, float]) -> str:
+    for (metric, level), column in FIT_ERRORS.items():
+        if abs(error := errors.get(column, 0)) > GOOD_FIT[level]:
+            return (
+                f"The fit misses the P{level} of {metric} in its own runs by {error:+.0%}, and "
+                "predictions may too. Check the engine's settings, or measure for longer on a quiet machine."
+            )
+    return ""
+
+
 def _doubt(search: Search, coverage: Coverage) -> float:
     """What the data leaves open about the time of each kind of work, within the loads that it covers."""
     probes = coverage.probes(search.replay.seen)
@@ -150,7 +162,7 @@ def _doubt(search: Search, coverage: Coverage) -> float:
 def _misfit(replay: ObservedLoad, played: dict[str, Floats]) -> float:
     """How far the fitted speed lies from that of each part of the runs. Waiting would magnify it."""
     seen = replay.seen.times_s()
-    metric = "tpot" if (seen["tpot"] > 0).sum() >= _PARTS else "latency"
+    metric = next(name for name in ("tpot", "latency", "ttft") if (seen[name] > 0).sum() >= _PARTS)
     rows = np.flatnonzero(seen[metric] > 0)
     rows = rows[np.argsort(replay.seen.at_s[rows])]
     parts = np.array_split(np.log(played[metric][rows] / seen[metric][rows]), _PARTS)

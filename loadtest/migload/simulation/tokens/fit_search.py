@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy.optimize import lsq_linear, minimize_scalar
 
 from migload.common.arrays import Floats
-from migload.profiles.requests import open_at
+from migload.profiles.requests import open_at, token_times_s
 from migload.simulation.tokens.engine import EngineLimits, StepTimes
 from migload.simulation.tokens.fit_replay import ObservedLoad
 
@@ -185,7 +185,8 @@ class Search:
 def _units(replay: ObservedLoad) -> Floats:
     """0 for a term that these requests do not have."""
     seen = replay.seen.take(replay.seen.timed)
-    first_s, tpot_s = np.fmin(seen.first_s, seen.done_s), seen.times_s()["tpot"]
+    first_s = np.fmin(seen.first_s, seen.done_s)
+    tpot_s = token_times_s(seen.at_s, first_s, seen.done_s, seen.output_tokens)["tpot"]
     first_ms = 1000 * (first_s - seen.at_s)
     new = np.maximum(seen.prompt_tokens - np.maximum(seen.cached_tokens, 0), 1)
     soonest_ms, token_ms = np.quantile(first_ms, 0.02), np.quantile(first_ms / new, 0.05)
