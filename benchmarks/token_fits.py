@@ -26,7 +26,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 from support.vllm_runs import METRICS, RUNS, VllmRun  # noqa: E402
 
 DATA = ROOT.parent / "shared" / "data"
-# The sweeps name no settings. These are vLLM's own for an 8B model on an H100, and GuideLLM's most requests.
+# The sweeps name no settings. These are GuideLLM's most requests, and vLLM's own for this model on an H100.
 SWEEP_LIMITS = EngineLimits("vllm", 512, 8192, 420_000)
 SWEEP_GUESS = StepTimes(6, 1, 0.025, 0.02, 4e-5, 1e-6, transit_ms=8, transit_token_ms=0.002, free_tokens=150)
 BANDS = {"under 50%": (0, 0.5), "50 to 75%": (0.5, 0.75), "75 to 90%": (0.75, 0.9), "over 90%": (0.9, 2)}

@@ -25,7 +25,7 @@ _CONVINCING = 0.3
 # Past these, a fit is refused: the mean error of a percentile, and the doubt about the time of its work.
 _WORST_ERROR = 0.4
 _WORST_DOUBT = 0.3
-_SOONER = 0.02
+_SLOWER = 1.02
 _PARTS = 8
 # A longer start that all prompts share is the traffic's own, and no chat template's.
 _LONGEST_TEMPLATE = 64
@@ -57,22 +57,18 @@ def fit_row(
     notes = [columns.get("note", "")]
     search = best_of(ObservedLoad.sampled(runs), engines, shared_prefix or 0)
     if shared_prefix is None and limits.prefix_cache and any(NEVER in run.cached_tokens for run in runs):
-        other = best_of(search.replay, engines, None)
-        search = cheapest(search, replace(other, shared_prefix=0).descended())
-        if other.prefix > _LONGEST_TEMPLATE and other.loss < (1 - _CONVINCING) * search.loss:
-            search = other
+        search = _with_hidden_prefix(search, engines)
+        if search.prefix:
             notes.append(
-                f"Its times show that about {other.prefix:,} tokens of each prompt came from the prefix "
-                f"cache, so they were not counted as work. To simulate such traffic, give its workload "
-                f"`shared_prefix: {other.prefix}`."
+                f"Its times show that about {search.prefix:,} tokens of each prompt came from the prefix "
+                "cache, so they were not counted as work. To simulate such traffic, give its workload "
+                f"`shared_prefix: {search.prefix}`."
             )
     if not whole:
         earlier = list(map(_before_the_end, runs))
-        other = best_of(ObservedLoad.sampled(earlier), engines, search.prefix)
-        unended = other.on(search.replay)
-        search = cheapest(search, unended.descended())
-        if other.loss < (1 - _CONVINCING) * search.on(other.replay).loss and _ends_too_soon(unended):
-            search, runs = other, earlier
+        search, cut = _if_cut_short(search, engines, earlier)
+        if cut:
+            runs = earlier
             notes.append(
                 "The last answers were slower than these requests explain, as if more had come after them, "
                 "so their ends were left out of the fit."
@@ -115,9 +111,24 @@ def _before_the_end(run: SeenRequests) -> SeenRequests:
     return replace(run, end_timed=run.done_s <= np.fmin(run.first_s, run.done_s).max())
 
 
-def _ends_too_soon(search: Search) -> bool:
-    played = search.replay.times_s(search.limits, search.times, search.prefix)
-    return bool(np.nanmean(played["latency"] / search.replay.seen.times_s()["latency"]) < 1 - _SOONER)
+def _with_hidden_prefix(search: Search, engines: Sequence[EngineLimits]) -> Search:
+    """Whatever else the second search finds is offered to the first, so that only the prefix is judged."""
+    other = best_of(search.replay, engines, None)
+    search = cheapest(search, replace(other, shared_prefix=0).descended())
+    found = other.prefix > _LONGEST_TEMPLATE and other.loss < (1 - _CONVINCING) * search.loss
+    return other if found else search
+
+
+def _if_cut_short(
+    search: Search, engines: Sequence[EngineLimits], earlier: Sequence[SeenRequests]
+) -> tuple[Search, bool]:
+    """The fit to `earlier`, if it is far better there, and the later answers were slower than it says."""
+    other = best_of(ObservedLoad.sampled(earlier), engines, search.prefix)
+    search = cheapest(search, other.on(search.replay).descended())
+    played = search.replay.times_s(other.limits, other.times, other.prefix)
+    slower = np.nanmean(search.replay.seen.times_s()["latency"] / played["latency"]) > _SLOWER
+    cut = bool(slower) and other.loss < (1 - _CONVINCING) * search.on(other.replay).loss
+    return other if cut else search, cut
 
 
 def _errors(replay: ObservedLoad, played: dict[str, Floats]) -> dict[str, float]:
