@@ -222,10 +222,11 @@ def _jobs_grid(study: PowerStudy) -> Grid:
             "Best": _name(job.best, job) if job.best else "none",
             "Energy": _signed(job.j_per_unit.change if job.j_per_unit else None),
             "Time": _signed(job.s_per_unit.change if job.s_per_unit else None),
-            "kWh saved\na year": number(job.year and job.year.saved_kwh),
-            f"Saved a year,\nat ${study.price_per_kwh:g} a kWh": money(job.year and job.year.saved_cost),
+            "kWh saved\na year": number(year.saved_kwh if year else None),
+            f"Saved a year,\nat ${study.price_per_kwh:g} a kWh": money(year.saved_cost if year else None),
         }
         for job in study.jobs
+        for year in [job.year]
     ).without_empty_columns()
 
 
