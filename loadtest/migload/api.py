@@ -6,6 +6,7 @@ Each imports what it needs, since all of it takes seconds.
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, Literal, overload
 
 from migload.common.files import check_unused, claim_folder
 from migload.planning.plan import Objective, Plan
@@ -18,6 +19,7 @@ from migload.scenario.schema import Scenario
 from migload.simulation.refusals import check_simulable
 from migload.studies.capacity.document import CapacityStudy
 from migload.studies.compare.document import Comparison
+from migload.studies.peak.document import PeakStudy
 
 AnyPath = str | os.PathLike[str]
 
@@ -46,7 +48,17 @@ def run_scenario(
     )
 
 
+@overload
 def simulate(
+    scenario: Scenario | AnyPath, profile: AnyPath | None = None, *, peak: Literal[True], **flags: Any
+) -> PeakStudy: ...
+
+
+@overload
+def simulate(scenario: Scenario | AnyPath, profile: AnyPath | None = None, **flags: Any) -> Run: ...
+
+
+def simulate(  # type: ignore[misc]
     scenario: Scenario | AnyPath,
     profile: AnyPath | None = None,
     *,
@@ -56,12 +68,21 @@ def simulate(
     duration: str | None = None,
     rate_scale: float = 1.0,
     seed: int | None = None,
-) -> Run:
-    """Do what `migload simulate` does. `profile` defaults to the scenario's own."""
+    peak: bool = False,
+    leave_out: str | Sequence[str] = (),
+    percentile: float | str | None = None,
+) -> Run | PeakStudy:
+    """Do what `migload simulate` does. `profile` defaults to the scenario's own.
+
+    With `peak`, it returns the content of its `peak.json`.
+    """
     from migload.report.run import write_run_report
     from migload.simulation.simulate import simulate as play
+    from migload.studies.peak.study import PeakCheck, Peaks
 
     loaded = override(as_scenario(scenario), duration=duration, rate_scale=rate_scale, seed=seed)
+    if (peaks := Peaks(peak, leave_out, percentile)).asked():
+        return PeakCheck(loaded, _path(profile), [layout], _path(out), peaks, gpu_type).run()
     check_unused(_path(out))
     check_simulable(loaded)
     simulation = play(loaded, Profile.of(loaded, profile), layout, gpu_type)
@@ -109,6 +130,9 @@ def compare(
     gpu_type: str | None = None,
     profile: AnyPath | None = None,
     out: AnyPath | None = None,
+    peak: bool = False,
+    leave_out: str | Sequence[str] = (),
+    percentile: float | str | None = None,
     tune: bool = False,
     repeats: int | None = None,
     max_time: str | float | None = None,
@@ -120,14 +144,16 @@ def compare(
     emulate: AnyPath | None = None,
     processes: int = 1,
     yes: bool = False,
-) -> Comparison:
+) -> Comparison | PeakStudy:
     """Do what `migload compare` does, and return the content of its `compare.json`.
 
-    With `profile`, the layouts are simulated.
+    With `profile`, the layouts are simulated. With `peak`, or a profile and traces too long to play, it
+    returns the content of its `peak.json`.
     """
     from migload.studies.capacity.options import search_options
     from migload.studies.compare.candidates import with_candidates
     from migload.studies.compare.study import LayoutComparison
+    from migload.studies.peak.study import Peaks, peak_comparison
 
     run = RunOptions(yes=yes, processes=processes, emulate=_path(emulate))
     flags = {
@@ -138,7 +164,7 @@ def compare(
         "profile": _path(profile),
     }
     options = search_options(
-        max_time, max_rate, target_rate, price, repeats=repeats or (1 if profile else 2), **flags
+        max_time, max_rate, target_rate, price, repeats=repeats or (1 if profile or peak else 2), **flags
     )
     candidates = with_candidates(
         as_scenario(scenario),
@@ -147,6 +173,8 @@ def compare(
         type_name=gpu_type,
         profile=_path(profile or emulate),
     )
+    if at_peaks := peak_comparison(candidates, _path(out), options, Peaks(peak, leave_out, percentile)):
+        return at_peaks.run()
     return LayoutComparison(candidates, _path(out), options).run()
 
 
@@ -174,6 +202,8 @@ def plan(
     months: int | None = None,
     leave_out: str | Sequence[str] = (),
     percentile: float | str | None = None,
+    autoscale: bool = False,
+    start_time: str | None = None,
     rate_scale: float = 1.0,
     out: AnyPath | None = None,
     confirm: bool = False,
@@ -208,8 +238,10 @@ def plan(
         assume=assume or {},
         growth=growth,
         months=months,
-        leave_out=[leave_out] if isinstance(leave_out, str) else list(leave_out),
+        leave_out=leave_out,
         percentile=percentile,
+        autoscale=autoscale,
+        start_time=start_time,
     )
     loaded = override(as_scenario(scenario), rate_scale=rate_scale)
     check_simulable(loaded)

@@ -32,14 +32,24 @@ def simulate(
     duration: options.Duration = None,
     rate_scale: RateScale = 1.0,
     seed: Annotated[int | None, typer.Option(help="In place of the scenario's.")] = None,
+    peak: options.Peak = False,
+    leave_out: options.LeaveOut = None,
+    percentile: options.Percentile = None,
     out: options.Out = None,
     json: options.Json = False,
 ) -> None:
     """Predict a run's summary from a profile, with no server."""
     from migload import api
     from migload.load.schedules.description import announce_traces
+    from migload.studies.peak.study import PeakCheck, Peaks
 
     scenario = read_scenario(file, duration=duration, rate_scale=rate_scale, seed=seed)
+    if (peaks := Peaks(peak, leave_out or (), percentile)).asked():
+        traced = any(workload.arrivals.trace for workload in scenario.workloads)
+        warn_unused({"--duration": traced and duration}, "--peak looks at the whole of each trace")
+        check = PeakCheck(scenario, profile, [layout], out, peaks, gpu_type)
+        options.warn_own_type(gpu_type, check.layouts.values())
+        raise typer.Exit(run_study(check, as_json=json))
     if json:
         announce_traces(scenario)
     run = api.simulate(scenario, profile, layout=layout, gpu_type=gpu_type, out=out)
@@ -90,12 +100,12 @@ def plan(
         str | None, option("RATE", "Of the workloads with no `growth` of their own: 6%/month, 80%/year.")
     ] = None,
     months: Annotated[int | None, option("N", "How many months of growth to plan. Default: 12.")] = None,
-    leave_out: Annotated[
-        list[str] | None, option("FROM..TO", "Do not size for this window of the traces. Can be repeated.")
-    ] = None,
-    percentile: Annotated[
-        str | None, option("P", "Size each model for this percentile of its minutes: 99.9.")
-    ] = None,
+    leave_out: options.LeaveOut = None,
+    percentile: options.Percentile = None,
+    autoscale: Annotated[
+        bool, typer.Option("--autoscale", help="Simulate the rule of `deploy --autoscale` over the traces.")
+    ] = False,
+    start_time: Annotated[str | None, option("TIME", "Of a server, for --autoscale. Default: 2m.")] = None,
     time_limit: Annotated[str, option("TIME", "For the solver.")] = "10s",
     rate_scale: RateScale = 1.0,
     confirm: Annotated[
@@ -138,6 +148,8 @@ def plan(
         months=months,
         leave_out=leave_out or [],
         percentile=percentile,
+        autoscale=autoscale,
+        start_time=start_time,
         time_limit_s=parse_seconds(time_limit, bare_is_seconds=True),
     )
     scenario = read_scenario(file, rate_scale=rate_scale, devices=devices)

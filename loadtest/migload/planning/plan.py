@@ -256,7 +256,7 @@ class RunsOut(Record):
     rates: dict[str, str]
     """The growth of each workload."""
     gpu_count: int
-    """Of the fleet that is there."""
+    """Of the fleet that is there: that of `Rules.existing`, or else the plan's."""
     month: int | None
     """The first that needs more. Null if none of those planned does."""
     as_cut_month: int | None
@@ -290,6 +290,32 @@ class Uncovered(Record):
     """The part of that in which some model's traffic is more than its slices take."""
     request_shares: dict[str, float]
     """By the keys of `Plan.sizes`: the share of its requests that come in its own part of that time."""
+
+
+class ScaledWorkload(Record):
+    short_s: float
+    """How long its model has too few replicas, or a backlog. With an end-to-end bound, any step's does."""
+    missed: float
+    """The share of its requests that come in that time. All of them count as misses."""
+    worst_hour_missed: float
+    verdict: Verdict
+    """Over the whole of the traces."""
+
+
+class Autoscaling(Record):
+    """The rule of `deploy --autoscale`, simulated over the traces."""
+
+    gpu_hours: float
+    """Of the fleet, always on."""
+    freed_gpu_hours: float
+    """Of slices with no replica, by their parts of their GPUs, which stay cut as they are."""
+    idle_gpu_hours: float
+    """The part of that on nodes with no replica at all."""
+    gpus: list[float]
+    """For each hour, the GPUs' worth of slices that have a replica."""
+    fixed: list[str]
+    """The keys of `Plan.sizes` that have no router to count their requests, and are not scaled."""
+    workloads: dict[str, ScaledWorkload]
 
 
 class ModelBasis(Record):
@@ -416,6 +442,8 @@ class Rules(Record):
     """Windows of the traces that the fleet is not sized for."""
     percentile: float | None = Field(default=None, ge=50, le=100)
     """Of each model's minutes. The fleet is not sized for those above it."""
+    start_s: float | None = Field(default=None, ge=0, le=3600)
+    """How long a server takes to start, in a simulation of autoscaling. Null for none."""
     existing: ExistingFleet | None = None
 
     @property
@@ -488,6 +516,7 @@ class Plan(Document):
     runs_out: RunsOut | None = None
     spikes: Spikes | None = None
     uncovered: Uncovered | None = None
+    autoscaling: Autoscaling | None = None
     free_cutting: FreeCutting | None = None
     changes: Changes | None = None
     gpus: list[PlannedGpu]

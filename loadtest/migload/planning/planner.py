@@ -6,13 +6,14 @@ from typing import Any
 
 from migload.common.errors import BadInput, prefixed
 from migload.common.files import short_hash
-from migload.common.units import parse_share
+from migload.common.units import parse_seconds, parse_share
 from migload.common.validation import validating
 from migload.gpu.catalogue import type_name
 from migload.models.fingerprint import model_hashes
 from migload.planning.assumptions import parse_assumption, with_assumed_types
-from migload.planning.checking.fleet import checked_fleet, holds_by_pool
+from migload.planning.checking.fleet import checked_fleet
 from migload.planning.demand.minutes import check_windows
+from migload.planning.outlook.autoscaling import autoscaled, check_autoscaling
 from migload.planning.outlook.coverage import spikes_of, uncovered_time
 from migload.planning.outlook.growth import add_growth, check_growth
 from migload.planning.plan import MOST_HEADROOM, ModelBasis, Planned, Rules
@@ -24,11 +25,19 @@ from migload.planning.sizing.pooling import cheapest_pools
 from migload.profiles.curves import Profile
 from migload.profiles.rows import CPU
 from migload.scenario.schema import Scenario
+from migload.serving.deploy.scaling import START_S
 from migload.simulation.refusals import check_simulable
 from migload.simulation.tokens.engine import StepTimes
 
 
-def checked_rules(**values: Any) -> Rules:
+def checked_rules(*, autoscale: bool = False, start_time: str | None = None, **values: Any) -> Rules:
+    if start_time is not None and not autoscale:
+        raise BadInput("--start-time is for the simulation of --autoscale. Add that, or remove it.")
+    if autoscale:
+        with prefixed("--start-time"):
+            values["start_s"] = START_S if start_time is None else parse_seconds(start_time)
+    if isinstance(window := values.get("leave_out"), str):
+        values["leave_out"] = [window]
     values["assume"] = dict(itertools.starmap(parse_assumption, values.get("assume", {}).items()))
     for name, most in (("headroom", MOST_HEADROOM), ("latency_share", 1)):
         if values.get(name) is not None:
@@ -53,6 +62,7 @@ def make_plan(scenario: Scenario, profile: Profile, gpu_types: Sequence[str], ru
     assumed = with_assumed_types(profile, rules.assume)
     problem = Problem(scenario, assumed, _types(assumed, gpu_types, rules), rules)
     check_growth(problem)
+    check_autoscaling(problem)
     check_windows(scenario, rules)
     chains = cheapest_budgets(problem)
     candidates = Candidates(problem, cheapest_pools(problem, chains))
@@ -60,8 +70,9 @@ def make_plan(scenario: Scenario, profile: Profile, gpu_types: Sequence[str], ru
     plan, _ = planned = written_up(candidates, chains, fleet)
     plan.models_measured = {model: _basis(scenario, profile, model) for model in scenario.model_names}
     plan.spikes = spikes_of(candidates, plan)
-    plan.uncovered = uncovered_time(candidates, holds_by_pool(candidates, fleet, fleet.slices))
-    add_growth(plan, candidates, holds_by_pool(candidates, fleet, fleet.surviving))
+    plan.uncovered = uncovered_time(candidates, fleet)
+    plan.autoscaling = autoscaled(plan, candidates, fleet)
+    add_growth(plan, candidates, fleet)
     return planned
 
 

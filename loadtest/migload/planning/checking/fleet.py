@@ -67,17 +67,19 @@ def holding_packing(candidates: Candidates, chains: Sequence[PlannedChain]) -> P
     return None if any(forecast.missed for forecast in worst) else packing
 
 
-def holds_by_pool(candidates: Candidates, fleet: CheckedFleet, slices: Slices) -> dict[str, float]:
-    """The multiple of its traffic that each takes on these slices. A chain may hold less than its steps."""
+def real_share(candidates: Candidates, fleet: CheckedFleet, pool: Pool) -> float:
+    """How much of its slices' capacities a pool can use. A chain may hold less than its steps."""
     workloads = candidates.problem.scenario.workloads
     steps = {name for workload in workloads if workload.after for name in (workload.name, *workload.after)}
-    return {
-        pool.name: min(
-            sum(offer.capacity_rps for offer in slices[pool.name]) / pool.rate,
-            fleet.holds if any(workload.name in steps for workload in pool.workloads) else math.inf,
-        )
-        for pool in candidates.pools
-    }
+    if not any(workload.name in steps for workload in pool.workloads):
+        return 1.0
+    return min(1, fleet.holds / (1 + candidates.problem.rules.headroom) / fleet.packing.holds)
+
+
+def pool_holds(candidates: Candidates, fleet: CheckedFleet, pool: Pool, slices: Slices) -> float:
+    """The multiple of its traffic that it takes on these slices."""
+    capacity_rps = sum(offer.capacity_rps for offer in slices[pool.name])
+    return real_share(candidates, fleet, pool) * capacity_rps / pool.rate
 
 
 def _forecasters(candidates: Candidates, chains: Sequence[PlannedChain]) -> list[Forecaster]:

@@ -86,7 +86,7 @@ class _Staffing:
     def __init__(self, forecaster: Forecaster, servers: _Servers) -> None:
         self._forecaster, self._servers = forecaster, servers
         self._served = all(_serving(servers, [workload]) for workload in forecaster.workloads)
-        self._played, self._share = _thinned(servers, forecaster.workloads) if self._served else ([], 0)
+        self._played, self._share = _thinned(servers, forecaster.workloads if self._served else ())
         self.predictions = cache(self._predictions)
 
     def _predictions(self, load: float) -> dict[str, Prediction]:
@@ -126,7 +126,7 @@ class _Staffing:
             loads: dict[int, dict[Setting, float]] = defaultdict(dict)
             for server, given in zip(self._played, rates, strict=True):
                 mix = tuple(given[workload.name] for workload in server.setting.model.workloads)
-                if server.slice in own and sum(mix):
+                if server.slice in own and any(mix):
                     limit_rps = server.setting.most_load * ceiling(server.setting, mix)
                     loads[server.slice][server.setting] = sum(mix) / limit_rps
             most = max([most, *(sum(each.values()) for each in loads.values())])
@@ -168,7 +168,7 @@ def _thinned(servers: _Servers, workloads: Sequence[Workload]) -> tuple[list[Sim
         slices[server.slice].append(server)
     kinds = {at: tuple((server.setting, server.weight) for server in own) for at, own in slices.items()}
     counts, weights = Counter(kinds.values()), _weights(servers)
-    for fewer in range(len(slices) // _PLAYED_SLICES, 1, -1):
+    for fewer in range(len(slices) // _PLAYED_SLICES, 1, -1) if workloads else ():
         left, kept = {kind: max(1, round(count / fewer)) for kind, count in counts.items()}, []
         for at, kind in kinds.items():
             left[kind] -= 1

@@ -58,7 +58,7 @@ class Loads(NamedTuple):
         if not skipped.any():
             return self
         changes_s = MINUTE_S * (1 + np.flatnonzero(np.diff(skipped)))
-        times_s = np.union1d(self.samples.times_s, changes_s[changes_s < self.samples.length_s])
+        times_s: Floats = np.union1d(self.samples.times_s, changes_s[changes_s < self.samples.length_s])
         kept = ~skipped[np.minimum(times_s[:-1] // MINUTE_S, len(skipped) - 1).astype(np.intp)]
 
         def cleared(curves: list[RateCurve]) -> list[RateCurve]:

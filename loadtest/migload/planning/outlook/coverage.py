@@ -1,11 +1,12 @@
 """Spikes that set a fleet's size, and the time that a fleet does not cover because minutes were left out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from migload.common.arrays import Floats
+from migload.planning.checking.fleet import CheckedFleet, pool_holds
 from migload.planning.demand.minutes import by_minute, minute_edges_s, replays_of, window_text
 from migload.planning.demand.peaks import MINUTE_S, WINDOWS, loads_of
 from migload.planning.demand.pool import Pool
@@ -26,12 +27,13 @@ def spikes_of(candidates: Candidates, plan: Plan) -> Spikes | None:
     problem = candidates.problem
     by_model = ([p for p in candidates.pools if p.model == model] for model in problem.scenario.model_names)
     found = [spike for pools in by_model if (spike := _spike(problem.scenario, pools))]
-    if not found or plan.unpadded_gpus == 1:
+    needed = plan.gpus_needed or (plan.changes.fresh_gpu_count if plan.changes else plan.gpu_count)
+    if not found or needed == plan.rules.node_gpus:
         return None
     windows = list(dict.fromkeys([*problem.rules.leave_out, *(spike.window for spike in found)]))
     rules = problem.rules.model_copy(update={"leave_out": windows})
     with suppress(NoPlan):
-        if (count := len(resized(candidates, problem._replace(rules=rules)))) < plan.unpadded_gpus:
+        if (count := len(resized(candidates, problem._replace(rules=rules)))) < needed:
             return Spikes(found=found, gpu_count=count)
     return None
 
@@ -73,13 +75,15 @@ def _around_peak(rates: Floats, most: int) -> tuple[int, int, float]:
     return first, end, float(max(before[first], after[len(rates) - end]))
 
 
-def uncovered_time(candidates: Candidates, holds: Mapping[str, float]) -> Uncovered | None:
-    """`holds` is the multiple of its traffic that each pool's slices take."""
+def uncovered_time(candidates: Candidates, fleet: CheckedFleet) -> Uncovered | None:
     scenario, pools = candidates.problem.scenario, [pool for pool in candidates.pools if len(pool.skipped)]
     if not pools:
         return None
     edges_s = minute_edges_s(scenario)
-    lengths_s, over = np.diff(edges_s), {pool: _over(scenario, pool, holds[pool.name]) for pool in pools}
+    lengths_s, over = (
+        np.diff(edges_s),
+        {pool: _over(scenario, pool, pool_holds(candidates, fleet, pool, fleet.slices)) for pool in pools},
+    )
     counts = {
         pool: np.diff(loads_of(scenario, pool.workloads, edges_s[-1]).samples.at(edges_s)) for pool in pools
     }

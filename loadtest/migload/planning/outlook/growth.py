@@ -1,12 +1,11 @@
 """The fleet for each month's traffic, and when the one that is there runs out."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from migload.common.arrays import Floats
 from migload.common.errors import BadInput
 from migload.common.wording import listing
+from migload.planning.checking.fleet import CheckedFleet, pool_holds
 from migload.planning.outlook.resizing import resized
 from migload.planning.plan import GrowthMonth, NoPlan, Plan, Rules, RunsOut
 from migload.planning.problem import Problem
@@ -39,8 +38,7 @@ def check_growth(problem: Problem) -> None:
         )
 
 
-def add_growth(plan: Plan, candidates: Candidates, holds: Mapping[str, float]) -> None:
-    """`holds` is the multiple of its traffic that each pool's slices take, after any loss."""
+def add_growth(plan: Plan, candidates: Candidates, fleet: CheckedFleet) -> None:
     scenario, _, (gpu_type, *_), rules = candidates.problem
     if not (rates := growth_rates(scenario, rules)):
         return
@@ -48,7 +46,7 @@ def add_growth(plan: Plan, candidates: Candidates, holds: Mapping[str, float]) -
     factors = np.array([[grown_by(rate, month) for rate in rates.values()] for month in months])
     means_rps = np.array([plan.traffic[w.name].mean_rps * (not w.after) for w in scenario.workloads])
     counts, problem = _counts(plan, candidates, factors)
-    owned = bought = plan.gpu_count
+    owned = bought = len(rules.existing.gpus) if rules.existing else plan.gpu_count
     for month, count in enumerate([*counts, *[None] * bool(problem)]):
         entry = GrowthMonth(
             month=month, traffic=factors[month] @ means_rps / means_rps.sum(), gpu_count=count
@@ -62,13 +60,13 @@ def add_growth(plan: Plan, candidates: Candidates, holds: Mapping[str, float]) -
     place = {name: at for at, name in enumerate(rates)}
     outgrown = [
         factors[:, [place[w.name] for w in pool.workloads]].max(axis=1) * (1 + rules.headroom)
-        > holds[pool.name] * (1 + 1e-6)
+        > pool_holds(candidates, fleet, pool, fleet.surviving) * (1 + 1e-6)
         for pool in candidates.pools
     ]
     plan.runs_out = RunsOut(
         rates=rates,
         gpu_count=owned,
-        month=next((entry.month for entry in plan.growth if entry.gpus_to_buy != 0), None),
+        month=next((entry.month for entry in plan.growth if entry.gpus_to_buy), None),
         as_cut_month=next(iter(np.flatnonzero(np.any(outgrown, axis=0)).tolist()), None),
     )
 

@@ -10,8 +10,8 @@ from migload.planning.sizing.pooling import cheapest_pools
 
 
 def resized(planned: Candidates, problem: Problem) -> list[PlacedGpu]:
-    """Capacities that the plan has checked are not checked again, unless a chain's steps share them."""
-    problem = problem._replace(rules=problem.rules.model_copy(update={"gpu_budget": None}))
+    """From nothing, with no budget. Capacities that the plan has checked are not again, but for a chain's."""
+    problem = problem._replace(rules=problem.rules.model_copy(update={"gpu_budget": None, "existing": None}))
     chains = cheapest_budgets(problem)
     candidates = Candidates(problem, cheapest_pools(problem, chains), like=planned)
     chained = any(workload.after for workload in problem.scenario.workloads)

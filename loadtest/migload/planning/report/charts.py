@@ -1,5 +1,6 @@
 """A plan's charts, and the pictures of its GPUs."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 
 from migload.gpu.catalogue import GPU_TYPES
@@ -13,11 +14,14 @@ from migload.report.charts import Chart, colour
 def hourly_chart(plan: Plan) -> Chart | None:
     if not plan.hourly:
         return None
-    gpus, unit = plan.hourly.gpus, sentences.unit_heading(plan)
-    title = sentences.marked(plan, f"{unit} that each hour needs")
-    chart = Chart(title, "hours since the start", unit, wide=True, height=260)
+    return by_hour(plan, f"{sentences.unit_heading(plan)} that each hour needs", "Needed", plan.hourly.gpus)
+
+
+def by_hour(plan: Plan, title: str, label: str, gpus: Sequence[float]) -> Chart:
+    unit = sentences.unit_heading(plan)
+    chart = Chart(sentences.marked(plan, title), "hours since the start", unit, wide=True, height=260)
     hours, steps = range(len(gpus) + 1), {"shape": "hv"}
-    chart.line("Needed", hours, [*gpus, gpus[-1]], colour=colour(0), line=steps, fill="tozeroy")
+    chart.line(label, hours, [*gpus, gpus[-1]], colour=colour(0), line=steps, fill="tozeroy")
     return chart.limit("the fleet", y=plan.gpu_count)
 
 

@@ -9,13 +9,12 @@ from migload.gpu.geometry import place
 from migload.gpu.notation import WHOLE_GPU
 from migload.load.inputs.lengths import length_warnings
 from migload.load.schedules.description import TrafficSummary, describe_traces, trace_warnings
-from migload.load.schedules.replay import Replay
 from migload.load.schedules.schedule import mean_rate, rate_curve
 from migload.load.schedules.shares import reach
 from migload.planning.assumptions import assumption_warnings
 from migload.planning.checking.fleet import CheckedFleet
 from migload.planning.checking.migration import Migration
-from migload.planning.demand.peaks import busiest_second_rps
+from migload.planning.demand.peaks import stretch_record
 from migload.planning.demand.pool import Pool
 from migload.planning.existing import dropped_rules
 from migload.planning.packing.changes import moves_between
@@ -28,7 +27,6 @@ from migload.planning.plan import (
     PlannedGpu,
     PlannedModel,
     PlannedSlice,
-    PlannedStretch,
     Rules,
     SpeedMargin,
     WorkloadPool,
@@ -115,16 +113,7 @@ def written_up(candidates: Candidates, chains: list[PlannedChain], fleet: Checke
 def _size(pool: Pool, offers: Sequence[Offer]) -> PlannedModel:
     size = PlannedModel(rate=pool.rate, capacity_rps=sum(o.capacity_rps for o in offers), slices=len(offers))
     size.sessions = any(workload.turns for workload in pool.workloads)
-    part = pool.stretches[statistics.mode(offers).deciding]
-    if part.start_s is not None:
-        dates = (Replay(w).date(0) for w in part.workloads if w and w.arrivals.trace)
-        size.stretch = PlannedStretch(
-            start_s=part.start_s,
-            length_s=part.length_s,
-            mean_rps=part.rate,
-            peak_rps=busiest_second_rps(part),
-            date=next(dates, None),
-        )
+    size.stretch = stretch_record(pool.stretches[statistics.mode(offers).deciding])
     return size
 
 

@@ -1,19 +1,22 @@
-"""The months ahead and the minutes left out: in words, as a table and a chart, and as a budget."""
+"""The months ahead, the minutes left out and autoscaling: in words, tables and charts, and as a budget."""
 
 import shlex
 from pathlib import Path
 
 from migload.common.csv_output import write_named_rows
-from migload.common.wording import count, duration, listing, money, percent, plural
+from migload.common.wording import count, duration, listing, money, number, percent, plural
 from migload.planning.plan import GrowthMonth, Plan
+from migload.planning.report.charts import by_hour
 from migload.planning.report.sentences import marked, unit_heading
-from migload.report.blocks import Cell, Grid
+from migload.report.blocks import Cell, Grid, verdict_cell
 from migload.report.charts import Chart, colour
+from migload.serving.deploy.scaling import COOL_DOWN_S, WINDOW_S
 
 BUDGET_FILE = "growth.csv"
 ON_MONTHS = (
     "Month 0 is the scenario's traffic. Each later month is planned by the same rules for the traffic at its "
-    "end, so what it buys must serve from its start. Growth compounds, and keeps the traffic's shape."
+    "end, so what it buys must serve from its start. Growth compounds and keeps the traffic's shape. The "
+    "counts take it that any GPU may be cut again."
 )
 
 _HOURS_A_MONTH = 730
@@ -28,7 +31,7 @@ def running_out(plan: Plan) -> str | None:
     else:
         growth = listing([f"{rate} for '{name}'" for name, rate in out.rates.items()], 6)
     if out.month is None:
-        texts = [f"At {growth}, the fleet of {fleet} lasts through month {last.month}."]
+        texts = [f"At {growth}, the fleet of {fleet} lasts through month {last.month - bool(last.problem)}."]
     else:
         when = f"runs out in month {out.month}" if out.month else "is too small already"
         texts = [f"At {growth}, the fleet of {fleet} {when}."]
@@ -49,7 +52,8 @@ def _amount(plan: Plan, gpus: int) -> str:
 
 
 def _nodes(plan: Plan, gpus: int | None) -> int | None:
-    return None
+    size = plan.rules.gpus_per_node
+    return gpus // size if size and gpus is not None and not gpus % size else None
 
 
 def months(plan: Plan) -> Grid:
@@ -140,6 +144,55 @@ def uncovered(plan: Plan) -> str | None:
         f"{left} The fleet does not cover {duration(own.over_s)}, or {_rounded_up(own.over_s / own.span_s)} "
         f"of the time. The requests of that time may miss their SLOs: {listing(shares)}."
     )
+
+
+def scaling(plan: Plan) -> str | None:
+    if not (own := plan.autoscaling):
+        return None
+    freed, idle = (
+        f"{number(hours)} {plan.unit}-hours ({percent(hours / own.gpu_hours, 0)})"
+        for hours in (own.freed_gpu_hours, own.idle_gpu_hours)
+    )
+    missed = [f"'{name}'" for name, result in own.workloads.items() if result.verdict == "missed"]
+    if missed:
+        kept = f"It loses the SLO of {listing(missed)}, whose requests meet too few replicas."
+    elif any(result.missed for result in own.workloads.values()):
+        kept = "Every SLO holds over the whole of the traces, but some requests meet too few replicas."
+    else:
+        kept = "No request meets too few replicas."
+    fixed = f" {listing([repr(name) for name in own.fixed])} would not be scaled, for want of a router."
+    return (
+        f"Autoscaling frees slices worth {marked(plan, freed)} for other work. Whole nodes stand empty for "
+        f"{idle}, and only those could be turned off. {kept}{fixed * bool(own.fixed)}"
+    )
+
+
+def scaled_workloads(plan: Plan) -> Grid:
+    return Grid.of(
+        {
+            marked(plan, "With autoscaling"): name,
+            "Too few\nreplicas for": duration(result.short_s),
+            "Requests\nmissed": _rounded_up(result.missed),
+            "In the\nworst hour": _rounded_up(result.worst_hour_missed),
+            "SLO over\nthe traces": verdict_cell(result.verdict),
+        }
+        for name, result in (plan.autoscaling.workloads if plan.autoscaling else {}).items()
+    )
+
+
+def on_scaling(plan: Plan) -> str:
+    return (
+        f"This simulates the rule of `migload deploy --autoscale`, with servers that start in "
+        f"{duration(plan.rules.start_s)}, rates over {duration(WINDOW_S)} and a cool-down of "
+        f"{duration(COOL_DOWN_S)}. Every request that comes while its model has too few replicas or a "
+        "backlog counts as a miss. The time to start a node is left out."
+    )
+
+
+def scaling_chart(plan: Plan) -> Chart | None:
+    if not plan.autoscaling:
+        return None
+    return by_hour(plan, f"Slices with a replica, in {plan.unit}s", "Mean", plan.autoscaling.gpus)
 
 
 def _rounded_up(share: float) -> str:

@@ -46,6 +46,9 @@ def write_plan_report(plan: Plan, folder: Path, verdict: str | None = None, runs
     sized_at_s = {name: stretch.start_s for name, stretch in stretches.items() if stretch}
     page.section("Traffic", *trace_blocks(plan.traffic, sized_at_s=sized_at_s))
     page.section(f"{sentences.unit_heading(plan)} by hour", sentences.saving(plan), charts.hourly_chart(plan))
+    if scaling := outlook.scaling(plan):
+        blocks = (outlook.scaled_workloads(plan), outlook.scaling_chart(plan), outlook.on_scaling(plan))
+        page.section("Autoscaling", scaling, *blocks)
     groups = alike_gpus(plan)
     hidden = len(groups) - _MOST_BARS
     more = f"The other {hidden:,} layouts are in plan.json." if hidden > 0 else None
@@ -106,6 +109,10 @@ def print_plan(plan: Plan, folder: Path, verdict: str | None = None, runs: Grid 
     if basis := sentences.token_basis(plan):
         print_grids(tables.token_costs(plan))
         say(basis)
+    if scaling := outlook.scaling(plan):
+        print_grids(outlook.scaled_workloads(plan))
+        say(scaling, bold=True)
+        say(outlook.on_scaling(plan))
     if running_out := outlook.running_out(plan):
         print_grids(outlook.months(plan))
         say(running_out, bold=True)

@@ -52,7 +52,7 @@ class Candidates:
         self._by_shape: dict[Hashable, list[Offer]] = like._by_shape if like else {}
         self.borrowed = like is not None and {pool.shape for pool in pools} <= like._own_shapes
         """Whether every pool is one of the others' at another rate."""
-        self._own_shapes = {pool.shape for pool in pools} - {None}
+        self._own_shapes: set[Hashable] = {pool.shape for pool in pools} - {None}
         self.tuned: dict[tuple[str, Hardware, str, str], Offer] = {}
         """Those of slices that exist with another setting than the best, by their `SliceOption.tuning`."""
         sites = [_sites(problem, pool.model) for pool in pools]

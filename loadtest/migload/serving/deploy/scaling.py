@@ -50,11 +50,14 @@ class Ladder:
         """Each rung's replicas with no load. They leave a server after the loss."""
         return [int(count) for count in self.replicas(0, 0)]
 
+    def wanted_rps(self, rate: ArrayLike, earlier: ArrayLike) -> NDArray[np.float64]:
+        """A rise is taken to go on. `earlier` is the rate `lead_s` before."""
+        return np.asarray(np.maximum(rate, 2 * np.asarray(rate) - earlier) * self.margin)
+
     def replicas(self, rate: ArrayLike, earlier: ArrayLike) -> NDArray[np.int64]:
-        """What each rung is asked for, on the last axis. `earlier` is the rate `lead_s` before."""
-        ahead = np.maximum(rate, 2 * np.asarray(rate) - earlier)
+        """What each rung is asked for, on the last axis."""
         capacities, slices = np.array(self.rungs).T
-        wanted = (ahead[..., None] * self.margin + self._offsets) / capacities
+        wanted = (self.wanted_rps(rate, earlier)[..., None] + self.offsets) / capacities
         counts: NDArray[np.int64] = np.clip(np.ceil(wanted), 0, slices).astype(np.int64)
         return counts
 
@@ -64,10 +67,10 @@ class Ladder:
             f"sum(rate({counter}[{WINDOW_S}s]{offset}))" for offset in ("", f" offset {self.lead_s}s")
         )
         ahead = f"(2 * {rate} - {earlier} > {rate} or {rate})"
-        return [f"clamp_min({ahead} * {self.margin:.6g} + {offset:.10g}, 0)" for offset in self._offsets]
+        return [f"clamp_min({ahead} * {self.margin:.6g} + {offset:.10g}, 0)" for offset in self.offsets]
 
     @property
-    def _offsets(self) -> NDArray[np.float64]:
+    def offsets(self) -> NDArray[np.float64]:
         """The spare capacity and a sliver of one more slice, less what the rungs below hold."""
         held = np.prod(self.rungs, axis=1)
         sliver = min(rung.capacity_rps for rung in self.rungs) / 100

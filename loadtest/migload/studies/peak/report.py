@@ -126,8 +126,8 @@ def _workloads(study: PeakStudy) -> Grid:
             "Workload": name,
             "SLO": result.slo,
             "P99\nms": number(result.latency_ms.p99),
-            "End to end\nP99, ms": number(result.end_to_end_ms and result.end_to_end_ms.p99),
-            "First token\nP99, ms": number(result.ttft_ms and result.ttft_ms.p99),
+            "End to end\nP99, ms": number(result.end_to_end_ms.p99) if result.end_to_end_ms else "",
+            "First token\nP99, ms": number(result.ttft_ms.p99) if result.ttft_ms else "",
             "Attainment": percent(result.attainment),
             "Verdict": verdict_cell(result.verdict),
         }

@@ -35,9 +35,10 @@ class Peaks(NamedTuple):
     leave_out: str | Sequence[str] = ()
     percentile: float | str | None = None
 
-    def refuse_choices(self) -> None:
-        if self.leave_out or self.percentile:
+    def asked(self) -> bool:
+        if not self.peak and (self.leave_out or self.percentile):
             raise BadInput("--leave-out and --percentile choose among the peaks. Add --peak, or remove them.")
+        return self.peak
 
 
 class PeakCheck(Study[PeakStudy]):
@@ -57,7 +58,7 @@ class PeakCheck(Study[PeakStudy]):
         check_simulable(scenario)
         rules = checked_rules(leave_out=peaks.leave_out, percentile=peaks.percentile)
         self._problem, self._gpu_type = Problem(scenario, Profile.of(scenario, profile), [], rules), gpu_type
-        self._layouts = {scenario.layout_name(name) or "": chosen_layout(scenario, name) for name in names}
+        self.layouts = {scenario.layout_name(name) or "": chosen_layout(scenario, name) for name in names}
         check_windows(scenario, rules)
         document = PeakStudy(
             scenario=scenario_content(scenario),
@@ -74,7 +75,7 @@ class PeakCheck(Study[PeakStudy]):
         study.warnings = trace_warnings(scenario, None) + timeout_warnings(scenario)
         study.warnings += [text for workload in scenario.workloads for text in length_warnings(workload)]
         with step("Simulating the peaks"):
-            results = list(map(self._judged, self._layouts))
+            results = list(map(self._judged, self.layouts))
         if all(result.reason for result in results):
             raise BadInput(str(results[0].reason))
         study.warnings = list(dict.fromkeys(study.warnings))
@@ -87,7 +88,7 @@ class PeakCheck(Study[PeakStudy]):
             result.rank = leader.rank
 
     def _judged(self, name: str) -> LayoutAtPeak:
-        (scenario, profile, *_), layout, study = self._problem, self._layouts[name], self.document
+        (scenario, profile, *_), layout, study = self._problem, self.layouts[name], self.document
         result = LayoutAtPeak(name=name, layout=layout.model_dump(mode="json", exclude_defaults=True))
         try:
             slices = slices_of(layout, scenario, profile, self._gpu_type)
@@ -110,8 +111,7 @@ def peak_comparison(
     scenario: Scenario, out: Path | None, search: SearchOptions, peaks: Peaks
 ) -> PeakCheck | None:
     """None unless it was asked for, or a profile is given for traces that are too long to play."""
-    if not peaks.peak and not (search.profile and too_long(scenario)):
-        peaks.refuse_choices()
+    if not (search.profile and too_long(scenario)) and not peaks.asked():
         return None
     flags = {
         "--tune": search.tune,
@@ -128,5 +128,5 @@ def peak_comparison(
     for flag in (flag for flag, value in flags.items() if value):
         raise BadInput(f"{why} the layouts are simulated at their peaks, just as they are. Remove {flag}.")
     if not peaks.peak:
-        note(f"Notice: {why} the layouts are compared at their peaks.")
+        note(f"Notice: {why.lower()} the layouts are compared at their peaks.")
     return PeakCheck(scenario, search.profile, list(scenario.layouts), out, peaks)

@@ -1,0 +1,222 @@
+"""The rule of `deploy --autoscale`, played over the traces in steps of its polling.
+
+Requests are a fluid here. Those that come while a pool has too few replicas, or a backlog, are all misses.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.ndimage import minimum_filter1d
+
+from migload.common.arrays import Floats
+from migload.common.errors import BadInput
+from migload.common.wording import duration
+from migload.gpu.notation import slice_size
+from migload.load.schedules.replay import Replay
+from migload.load.schedules.schedule import on_its_own, rate_curve
+from migload.planning.checking.fleet import CheckedFleet, real_share
+from migload.planning.demand.minutes import minute_edges_s
+from migload.planning.demand.peaks import HOUR_S, MINUTE_S, loads_of
+from migload.planning.demand.pool import Pool
+from migload.planning.plan import Autoscaling, Plan, ScaledWorkload
+from migload.planning.problem import Problem
+from migload.planning.sizing.candidates import Candidates
+from migload.planning.sizing.trial import with_margin
+from migload.readers.traffic.recording import RateCurve
+from migload.scenario.chains import steps_to
+from migload.scenario.schema import Scenario
+from migload.scenario.workload import Workload
+from migload.serving.deploy.scaling import COOL_DOWN_S, POLL_S, TOLERANCE, WINDOW_S, Ladder, Rung
+from migload.simulation.compiled import compiled
+
+LAG_S = 15
+"""From a request until a query can see it: one scrape."""
+
+_SHORTEST_S, _LONGEST_S = HOUR_S, 366 * 24 * HOUR_S
+# The requests' mean size is taken over this long, so that chance hardly shows in it.
+_SIZE_WINDOW_S = 300
+_GPUS_ON_A_HOST = 8
+_STEPS_AN_HOUR = round(HOUR_S / POLL_S)
+
+
+class _Deployment(NamedTuple):
+    node: int
+    rung: Rung
+    gpus_each: float
+    """A slice's part of its GPU, by size among the slices that the plan uses."""
+
+
+def check_autoscaling(problem: Problem) -> None:
+    if problem.rules.start_s is None:
+        return
+    if problem.rules.latency_share:
+        raise BadInput("--autoscale needs capacities that hold the SLOs. Remove --latency-share.")
+    traced = any(workload.arrivals.trace for workload in problem.scenario.workloads)
+    span_s = minute_edges_s(problem.scenario)[-1]
+    if not traced or not _SHORTEST_S * (1 - 1e-3) <= span_s <= _LONGEST_S:
+        found = f"these last {duration(span_s)}" if traced else "no workload has one"
+        raise BadInput(f"--autoscale plays traces of an hour to a year, and {found}. Give one, or remove it.")
+
+
+def autoscaled(plan: Plan, candidates: Candidates, fleet: CheckedFleet) -> Autoscaling | None:
+    scenario, _, _, rules = candidates.problem
+    if rules.start_s is None:
+        return None
+    times_s = POLL_S * np.arange(math.ceil(minute_edges_s(scenario)[-1] / POLL_S - 1e-3) + 1.0)
+    nodes = [_node(plan, at) for at in range(plan.gpu_count)]
+    in_use, needed = np.zeros(len(times_s) - 1), {node: np.zeros(len(times_s) - 1, bool) for node in nodes}
+    short, fixed = dict[str, Floats](), []
+    for pool in candidates.pools:
+        real = real_share(candidates, fleet, pool)
+        deployments, spare_rps = _deployments(plan, pool.name, real), real * _worst_loss_rps(plan, pool.name)
+        ladder = Ladder([own.rung for own in deployments], spare_rps, rules.headroom, rules.start_s)
+        if unrouted := any(workload.turns or workload.stream for workload in pool.workloads):
+            fixed.append(pool.name)
+        wanted_rps = (
+            np.full(len(in_use), np.inf) if unrouted else _wanted_rps(scenario, pool, ladder, times_s)
+        )
+        serving_rps, whole = np.zeros(len(in_use)), np.ones(len(in_use), bool)
+        for own, offset, fewest in zip(deployments, ladder.offsets, ladder.fewest, strict=True):
+            asks = np.minimum((wanted_rps + offset) / own.rung.capacity_rps, 2.0 * own.rung.slices)
+            replicas = _replicas(asks, fewest, own.rung.slices, COOL_DOWN_S // POLL_S, TOLERANCE)
+            ready = _lowest_of_last(replicas, 1 + math.ceil(rules.start_s / POLL_S))
+            serving_rps += ready * own.rung.capacity_rps
+            whole &= ready == own.rung.slices
+            in_use += replicas * own.gpus_each
+            needed[own.node] |= replicas > 0
+        load_rps = _load_rps(scenario, pool, times_s)
+        # All of its slices hold every minute that they were sized for, as the plan has checked.
+        checked = whole & ~_skipped(pool, times_s) & plan.fits
+        load_rps = np.where(checked, np.minimum(load_rps, serving_rps), load_rps)
+        shares = _short_shares(load_rps, serving_rps, scenario.timeout / POLL_S)
+        short |= dict.fromkeys((workload.name for workload in pool.workloads), shares)
+    hours = len(in_use) / _STEPS_AN_HOUR
+    return Autoscaling(
+        gpu_hours=plan.gpu_count * hours,
+        freed_gpu_hours=max(0, plan.gpu_count - in_use.mean()) * hours,
+        idle_gpu_hours=sum(count * (1 - needed[node].mean()) for node, count in Counter(nodes).items())
+        * hours,
+        gpus=(_by_hour(in_use) / _by_hour(np.ones(len(in_use)))).round(3).tolist(),
+        fixed=fixed,
+        workloads={w.name: _outcome(scenario, w, short, times_s, plan) for w in scenario.workloads},
+    )
+
+
+def _node(plan: Plan, at: int) -> int:
+    """As a deployment fills them."""
+    if (node := plan.gpus[at].node) is not None:
+        return node
+    return at if plan.rules.cores else at // _GPUS_ON_A_HOST
+
+
+def _deployments(plan: Plan, pool: str, real: float) -> list[_Deployment]:
+    alike = defaultdict[tuple[int, str, float], list[float]](list)
+    for at, gpu in enumerate(plan.gpus):
+        sizes = [slice_size(entry.slice) or 7 for entry in gpu.slices]
+        for entry, size in zip(gpu.slices, sizes, strict=True):
+            if entry.group == pool:
+                alike[_node(plan, at), entry.slice, entry.capacity_rps].append(size / sum(sizes))
+    return [
+        _Deployment(node, Rung(real * capacity_rps, len(parts)), sum(parts) / len(parts))
+        for (node, _, capacity_rps), parts in sorted(alike.items(), key=lambda pair: pair[0][0])
+    ]
+
+
+def _worst_loss_rps(plan: Plan, pool: str) -> float:
+    held = defaultdict[int, float](float)
+    for at, gpu in enumerate(plan.gpus if plan.rules.loss else ()):
+        unit = _node(plan, at) if plan.rules.loss == "node" else at
+        held[unit] += sum(entry.capacity_rps for entry in gpu.slices if entry.group == pool)
+    return max(held.values(), default=0.0)
+
+
+def _wanted_rps(scenario: Scenario, pool: Pool, ladder: Ladder, times_s: Floats) -> Floats:
+    """At the start of each step. Before the traces, the traffic is like that of their first window."""
+    curves = [rate_curve(on_its_own(scenario.workloads, workload)) for workload in pool.workloads]
+
+    def measured(before_s: float) -> Floats:
+        ends_s = np.maximum(times_s[:-1] - LAG_S - before_s, WINDOW_S)
+        return np.asarray(sum(curve.at(ends_s) - curve.at(ends_s - WINDOW_S) for curve in curves)) / WINDOW_S
+
+    return np.asarray(ladder.wanted_rps(measured(0), measured(ladder.lead_s)))
+
+
+def _load_rps(scenario: Scenario, pool: Pool, times_s: Floats) -> Floats:
+    """In requests like those of the busiest minute. Capacities allow for a log's chance, so it has none."""
+    loads = loads_of(scenario, pool.workloads, times_s[-1])
+    owns = (on_its_own(scenario.workloads, workload) for workload in pool.workloads)
+    samples = sum(own.batch * np.diff(_expected(own).at(times_s)) for own in owns) / POLL_S
+    around_s = times_s[:-1] + POLL_S / 2 + np.array([[-_SIZE_WINDOW_S / 2], [_SIZE_WINDOW_S / 2]])
+    work, count = (np.diff(curve.at(around_s), axis=0)[0] for curve in (loads.work, loads.samples))
+    sizes = np.divide(work, count, out=np.ones(len(work)), where=count > 0)
+    peak = loads.without(pool.skipped).work.busiest(MINUTE_S)[1]
+    return np.asarray(samples * sizes * (pool.rate / peak if peak else 1))
+
+
+def _expected(workload: Workload) -> RateCurve:
+    return Replay(workload).smooth_curve if workload.arrivals.trace else rate_curve(workload)
+
+
+def _skipped(pool: Pool, times_s: Floats) -> NDArray[np.bool_]:
+    skipped = pool.skipped if len(pool.skipped) else np.zeros(1, bool)
+    return skipped[np.minimum(times_s[:-1] // MINUTE_S, len(skipped) - 1).astype(np.intp)]
+
+
+@compiled
+def _replicas(asks: Floats, fewest: int, most: int, kept_steps: int, tolerance: float) -> Floats:
+    """Kubernetes' autoscaler: it ignores an ask near what runs, rises at once, and falls after a time."""
+    advised, running = np.empty(len(asks)), np.empty(len(asks))
+    count = 0.0
+    for step in range(len(asks)):
+        near = count > 0 and abs(asks[step] / count - 1) <= tolerance
+        advised[step] = count if near else min(max(np.ceil(asks[step]), fewest), most)
+        if advised[step] < count:
+            count = min(count, advised[max(0, step - kept_steps) : step + 1].max())
+        else:
+            count = advised[step]
+        running[step] = count
+    return running
+
+
+def _lowest_of_last(values: Floats, count: int) -> Floats:
+    return np.asarray(minimum_filter1d(values, count, mode="nearest", origin=(count - 1) // 2))
+
+
+@compiled
+def _short_shares(loads: Floats, capacities: Floats, timeout_steps: float) -> Floats:
+    """The part of each step that has too little capacity or a backlog. A request leaves it at its timeout."""
+    shares, backlog = np.zeros(len(loads)), 0.0
+    for step in range(len(loads)):
+        room = capacities[step] - loads[step]
+        if room < -1e-9 * loads[step] or backlog > 0:
+            shares[step] = 1.0 if backlog >= room else backlog / room
+            backlog = min(max(0.0, backlog - room), timeout_steps * loads[step])
+    return shares
+
+
+def _by_hour(values: Floats) -> Floats:
+    return np.add.reduceat(values, np.arange(0, len(values), _STEPS_AN_HOUR))
+
+
+def _outcome(
+    scenario: Scenario, workload: Workload, short: Mapping[str, Floats], times_s: Floats, plan: Plan
+) -> ScaledWorkload:
+    """The other requests miss as often as the plan allows at a slice's full capacity."""
+    counts = np.diff(rate_curve(on_its_own(scenario.workloads, workload)).at(times_s))
+    chained = any(bound.facts.of_chain for bound in workload.bounds)
+    steps: Sequence[Workload] = steps_to(scenario.workloads, workload) if chained else [workload]
+    shares = np.max([short[step.name] for step in steps], axis=0)
+    missed = float(counts @ shares / counts.sum())
+    totals = _by_hour(counts)
+    met = all((1 - missed) * with_margin(bound).target >= bound.target for bound in workload.bounds)
+    met &= workload.name not in plan.missed
+    return ScaledWorkload(
+        short_s=float(POLL_S * shares[counts > 0].sum()),
+        missed=missed,
+        worst_hour_missed=float((_by_hour(counts * shares)[totals > 0] / totals[totals > 0]).max()),
+        verdict=("met" if met else "missed") if workload.bounds else "none",
+    )

@@ -1,0 +1,56 @@
+"""The scaling rule over a trace. A 1g slice holds about 70 requests a second within the SLO."""
+
+import numpy as np
+import pytest
+
+from migload import BadInput, plan
+from migload.planning.outlook import autoscaling
+from migload.profiles.curves import Profile
+from migload.scenario.files import build_scenario
+from support.brute_force import row
+from support.traffic import days, series
+
+pytestmark = pytest.mark.usefixtures("short_samples")
+
+
+def planned(workload, *others, **flags):
+    workloads = [{"model": "m", "slo": "p99=100ms"} | workload, *others]
+    return plan(build_scenario({"workloads": workloads}), Profile([row(), row("n")]), autoscale=True, **flags)
+
+
+def test_a_daily_wave_frees_slices_and_keeps_the_slo(tmp_path):
+    rates = days(1, 400, 4000)
+    result = planned({"arrivals": series(tmp_path, m=rates)}, gpus_per_node=2, out=tmp_path / "plan")
+    own, size = result.autoscaling, result.models["m"]
+    assert own.workloads["m"].missed < 0.001 and own.workloads["m"].verdict == "met"
+    # The rule asks for a tenth more than the load, and lags on the way down.
+    least = 24 * result.gpu_count * np.mean(rates / size.capacity_rps)
+    assert least < own.gpu_hours - own.freed_gpu_hours == pytest.approx(sum(own.gpus), abs=0.1)
+    assert sum(own.gpus) < 1.25 * least and 0 < own.idle_gpu_hours < own.freed_gpu_hours
+    assert "Autoscaling frees slices worth" in (tmp_path / "plan" / "report.html").read_text()
+
+
+@pytest.mark.parametrize("start_s", [60, 300])
+def test_a_sudden_rise_misses_until_the_replicas_serve_and_so_does_its_chain(tmp_path, start_s):
+    rates = np.repeat([100.0, 1000.0], 60)
+    later = {"model": "n", "after": "m", "share": "5%", "slo": "end_to_end.p99=1s"}
+    result = planned({"arrivals": series(tmp_path, m=rates)}, later, start_time=f"{start_s}s")
+    first, last = result.autoscaling.workloads.values()
+    # The rise is seen after the lag, and in full within a window. The backlog then drains.
+    assert start_s + autoscaling.LAG_S < first.short_s < start_s + autoscaling.LAG_S + 120 + 300
+    assert first.missed == pytest.approx(1000 * first.short_s / (1100 * 3600))
+    assert first.worst_hour_missed == pytest.approx(first.short_s / 3600)
+    assert (first.verdict, last.verdict, last.missed) == ("missed", "missed", pytest.approx(first.missed))
+
+
+def test_replicas_rise_at_once_ignore_a_small_change_and_fall_after_the_cool_down():
+    asks = np.array([10, 10.9, 11.2, 99, 5, 5, 5, 0.5, 0, 0, 0, 0.0])
+    assert autoscaling._replicas(asks, 0, 20, 2, 0.1).tolist() == [10, 10, 12, 20, 20, 20, 5, 5, 5, 1, 0, 0]
+    ready = autoscaling._lowest_of_last(np.array([1, 1, 5, 5, 5, 5, 2, 5.0]), 4)
+    assert ready.tolist() == [1, 1, 1, 1, 1, 5, 2, 2]
+
+
+def test_traffic_with_nothing_to_follow_is_refused(tmp_path):
+    for workload in ({"rate": 10}, {"arrivals": series(tmp_path, m=np.ones(10))}):
+        with pytest.raises(BadInput, match="an hour to a year"):
+            planned(workload)
