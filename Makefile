@@ -47,11 +47,14 @@ test-quick: setup
 test-gpu: setup
 	$(BIN)/pytest -m gpu --quiet --tb=short
 
-test-cluster: setup $(VENV)/cluster/bin/kube-apiserver
-	PATH="$(abspath $(VENV))/cluster/bin:$$PATH" $(BIN)/pytest tests/serving/deploy/test_cluster.py
+# MIGLOAD_CRDS names a folder with KEDA's CRDs, without which their test skips.
+test-cluster: setup $(VENV)/cluster/bin/prometheus
+	PATH="$(abspath $(VENV))/cluster/bin:$$PATH" $(BIN)/pytest \
+		tests/serving/deploy/test_cluster.py tests/serving/deploy/test_following.py
 
-$(VENV)/cluster/bin/kube-apiserver:
-	micromamba create --quiet --yes --prefix $(abspath $(VENV))/cluster --channel conda-forge kubernetes-server etcd
+$(VENV)/cluster/bin/prometheus:
+	micromamba create --quiet --yes --prefix $(abspath $(VENV))/cluster --channel conda-forge \
+		kubernetes-server kubernetes-client etcd 'nginx>=1.28' prometheus
 
 # The servers other than Triton that the tests load. llama.cpp needs micromamba, and MLServer Python 3.11 or 3.12.
 servers: $(VENV)/llama/bin/llama-server $(VENV)/mlserver/bin/mlserver

@@ -17,8 +17,8 @@ workloads:
     p99: 30ms
     max_errors: 0.01
 endpoints:
-- url: 127.0.0.1:8005
-  name: model-0-distilbert
+- url: 127.0.0.1:24387
+  name: model-distilbert
   models:
   - distilbert
   behind:

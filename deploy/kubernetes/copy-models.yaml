@@ -13,9 +13,9 @@ spec:
   securityContext:
     runAsNonRoot: true
     runAsUser: 1000
+    fsGroup: 1000
     seccompProfile:
       type: RuntimeDefault
-    fsGroup: 1000
   containers:
   - name: copy
     image: migload:0.1.0
@@ -36,7 +36,8 @@ spec:
       mountPath: /models
   restartPolicy: Never
   nodeSelector:
-    nvidia.com/mig.config: migload-split
+    migload/fleet: migload
+    migload/node: "0"
   tolerations:
   - key: nvidia.com/gpu
     operator: Exists

@@ -13,9 +13,9 @@ spec:
   securityContext:
     runAsNonRoot: true
     runAsUser: 1000
+    fsGroup: 1000
     seccompProfile:
       type: RuntimeDefault
-    fsGroup: 1000
   containers:
   - name: copy
     image: migload:0.1.0

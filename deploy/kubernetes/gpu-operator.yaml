@@ -11,7 +11,7 @@ data:
   config.yaml: |
     version: v1
     mig-configs:
-      migload-split:
+      migload-d1974899:
       - devices:
         - 0
         mig-enabled: true

@@ -28,17 +28,17 @@ data:
         p99: 30ms
         max_errors: 0.01
     endpoints:
-    - url: model-0-distilbert:8001
-      name: model-0-distilbert
+    - url: model-distilbert:8001
+      name: model-distilbert
       models:
       - distilbert
       behind:
-      - url: triton-1-2g-20gb:8001
+      - url: triton-distilbert-2g-20gb-fcf5be62-0:8001
         slice: 2g.20gb
-      - url: triton-2-2g-20gb:8001
+      - url: triton-distilbert-2g-20gb-fcf5be62-0:8001
         slice: 2g.20gb
-    - url: triton-0-3g-40gb:8001
-      name: triton-0-3g-40gb
+    - url: model-resnet50:8001
+      name: model-resnet50
       models:
       - resnet50
       slice: 3g.40gb
@@ -84,9 +84,9 @@ spec:
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000
+        fsGroup: 1000
         seccompProfile:
           type: RuntimeDefault
-        fsGroup: 1000
       containers:
       - name: master
         image: migload:0.1.0
@@ -138,10 +138,9 @@ spec:
                           print(address, "is not ready:", error)
                           sys.exit(3)
                       time.sleep(2)
-        - triton-0-3g-40gb:8001
-        - triton-1-2g-20gb:8001
-        - triton-2-2g-20gb:8001
-        - model-0-distilbert:8001
+        - model-resnet50:8001
+        - triton-distilbert-2g-20gb-fcf5be62-0:8001
+        - model-distilbert:8001
         resources:
           requests:
             cpu: 100m
@@ -183,9 +182,9 @@ spec:
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000
+        fsGroup: 1000
         seccompProfile:
           type: RuntimeDefault
-        fsGroup: 1000
       containers:
       - name: worker
         image: migload:0.1.0

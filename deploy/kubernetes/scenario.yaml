@@ -17,17 +17,17 @@ workloads:
     p99: 30ms
     max_errors: 0.01
 endpoints:
-- url: model-0-distilbert:8001
-  name: model-0-distilbert
+- url: model-distilbert:8001
+  name: model-distilbert
   models:
   - distilbert
   behind:
-  - url: triton-1-2g-20gb:8001
+  - url: triton-distilbert-2g-20gb-fcf5be62-0:8001
     slice: 2g.20gb
-  - url: triton-2-2g-20gb:8001
+  - url: triton-distilbert-2g-20gb-fcf5be62-0:8001
     slice: 2g.20gb
-- url: triton-0-3g-40gb:8001
-  name: triton-0-3g-40gb
+- url: model-resnet50:8001
+  name: model-resnet50
   models:
   - resnet50
   slice: 3g.40gb

@@ -1,25 +1,32 @@
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: triton-0-3g-40gb
+  name: triton-resnet50-3g-40gb-472207c0-n0
   namespace: migload
   labels:
-    app.kubernetes.io/name: triton-0-3g-40gb
+    app.kubernetes.io/name: triton-resnet50-3g-40gb-472207c0-n0
     app.kubernetes.io/component: server
     app.kubernetes.io/part-of: migload
 spec:
   replicas: 1
   strategy:
-    type: Recreate
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 0
+      maxUnavailable: 1
   selector:
     matchLabels:
-      app.kubernetes.io/name: triton-0-3g-40gb
+      app.kubernetes.io/name: triton-resnet50-3g-40gb-472207c0-n0
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: triton-0-3g-40gb
+        app.kubernetes.io/name: triton-resnet50-3g-40gb-472207c0-n0
         app.kubernetes.io/component: server
         app.kubernetes.io/part-of: migload
+        migload/kind: triton-resnet50-3g-40gb-472207c0
+        migload/group: triton-resnet50-3g-40gb-472207c0-0
+        migload/serves: model-resnet50
+        serves.migload/model-resnet50: "true"
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
@@ -32,7 +39,7 @@ spec:
       - name: triton
         args:
         - tritonserver
-        - --model-repository=/staged/triton-0-3g-40gb
+        - --model-repository=/staged/triton-resnet50-3g-40gb-472207c0
         - --allow-gpu-metrics=false
         volumeMounts:
         - name: models
@@ -81,8 +88,13 @@ spec:
           capabilities:
             drop:
             - ALL
+        lifecycle:
+          preStop:
+            sleep:
+              seconds: 40
       nodeSelector:
-        nvidia.com/mig.config: migload-split
+        migload/fleet: migload
+        migload/node: "0"
       tolerations:
       - key: nvidia.com/gpu
         operator: Exists
@@ -95,7 +107,7 @@ spec:
         - -m
         - migload.serving.deploy.stage
         - /models
-        - /staged/triton-0-3g-40gb
+        - /staged/triton-resnet50-3g-40gb-472207c0
         - '{"slice":"3g.40gb","models":["resnet50"],"max_batch":16,"queue_delay":"1ms"}'
         resources:
           requests:
@@ -121,52 +133,37 @@ spec:
       - name: shm
         emptyDir:
           medium: Memory
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: triton-0-3g-40gb
-  namespace: migload
-  labels:
-    app.kubernetes.io/name: triton-0-3g-40gb
-    app.kubernetes.io/component: server
-    app.kubernetes.io/part-of: migload
-spec:
-  selector:
-    app.kubernetes.io/name: triton-0-3g-40gb
-  ports:
-  - name: http
-    port: 8000
-    targetPort: http
-  - name: grpc
-    port: 8001
-    targetPort: grpc
-  - name: metrics
-    port: 8002
-    targetPort: metrics
+      terminationGracePeriodSeconds: 100
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: triton-1-2g-20gb
+  name: triton-distilbert-2g-20gb-fcf5be62-n0
   namespace: migload
   labels:
-    app.kubernetes.io/name: triton-1-2g-20gb
+    app.kubernetes.io/name: triton-distilbert-2g-20gb-fcf5be62-n0
     app.kubernetes.io/component: server
     app.kubernetes.io/part-of: migload
 spec:
-  replicas: 1
+  replicas: 2
   strategy:
-    type: Recreate
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 0
+      maxUnavailable: 1
   selector:
     matchLabels:
-      app.kubernetes.io/name: triton-1-2g-20gb
+      app.kubernetes.io/name: triton-distilbert-2g-20gb-fcf5be62-n0
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: triton-1-2g-20gb
+        app.kubernetes.io/name: triton-distilbert-2g-20gb-fcf5be62-n0
         app.kubernetes.io/component: server
         app.kubernetes.io/part-of: migload
+        migload/kind: triton-distilbert-2g-20gb-fcf5be62
+        migload/group: triton-distilbert-2g-20gb-fcf5be62-0
+        migload/serves: model-distilbert
+        serves.migload/model-distilbert: "true"
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
@@ -179,7 +176,7 @@ spec:
       - name: triton
         args:
         - tritonserver
-        - --model-repository=/staged/triton-1-2g-20gb
+        - --model-repository=/staged/triton-distilbert-2g-20gb-fcf5be62
         - --allow-gpu-metrics=false
         volumeMounts:
         - name: models
@@ -228,8 +225,13 @@ spec:
           capabilities:
             drop:
             - ALL
+        lifecycle:
+          preStop:
+            sleep:
+              seconds: 40
       nodeSelector:
-        nvidia.com/mig.config: migload-split
+        migload/fleet: migload
+        migload/node: "0"
       tolerations:
       - key: nvidia.com/gpu
         operator: Exists
@@ -242,7 +244,7 @@ spec:
         - -m
         - migload.serving.deploy.stage
         - /models
-        - /staged/triton-1-2g-20gb
+        - /staged/triton-distilbert-2g-20gb-fcf5be62
         - '{"slice":"2g.20gb","models":["distilbert"]}'
         resources:
           requests:
@@ -268,184 +270,68 @@ spec:
       - name: shm
         emptyDir:
           medium: Memory
+      terminationGracePeriodSeconds: 100
 ---
-apiVersion: v1
-kind: Service
+apiVersion: policy/v1
+kind: PodDisruptionBudget
 metadata:
-  name: triton-1-2g-20gb
+  name: model-resnet50
   namespace: migload
   labels:
-    app.kubernetes.io/name: triton-1-2g-20gb
+    app.kubernetes.io/name: model-resnet50
     app.kubernetes.io/component: server
     app.kubernetes.io/part-of: migload
 spec:
-  selector:
-    app.kubernetes.io/name: triton-1-2g-20gb
-  ports:
-  - name: http
-    port: 8000
-    targetPort: http
-  - name: grpc
-    port: 8001
-    targetPort: grpc
-  - name: metrics
-    port: 8002
-    targetPort: metrics
----
-apiVersion: apps/v1
-kind: Deployment
-metadata:
-  name: triton-2-2g-20gb
-  namespace: migload
-  labels:
-    app.kubernetes.io/name: triton-2-2g-20gb
-    app.kubernetes.io/component: server
-    app.kubernetes.io/part-of: migload
-spec:
-  replicas: 1
-  strategy:
-    type: Recreate
   selector:
     matchLabels:
-      app.kubernetes.io/name: triton-2-2g-20gb
-  template:
-    metadata:
-      labels:
-        app.kubernetes.io/name: triton-2-2g-20gb
-        app.kubernetes.io/component: server
-        app.kubernetes.io/part-of: migload
-    spec:
-      enableServiceLinks: false
-      automountServiceAccountToken: false
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 1000
-        seccompProfile:
-          type: RuntimeDefault
-      containers:
-      - name: triton
-        args:
-        - tritonserver
-        - --model-repository=/staged/triton-2-2g-20gb
-        - --allow-gpu-metrics=false
-        volumeMounts:
-        - name: models
-          mountPath: /models
-        - name: staged
-          mountPath: /staged
-        - name: shm
-          mountPath: /dev/shm
-        startupProbe:
-          httpGet:
-            path: /v2/health/ready
-            port: http
-          periodSeconds: 5
-          timeoutSeconds: 5
-          failureThreshold: 120
-        readinessProbe:
-          httpGet:
-            path: /v2/health/ready
-            port: http
-          periodSeconds: 5
-          timeoutSeconds: 5
-          failureThreshold: 12
-        livenessProbe:
-          httpGet:
-            path: /v2/health/live
-            port: http
-          periodSeconds: 5
-          timeoutSeconds: 5
-          failureThreshold: 24
-        image: nvcr.io/nvidia/tritonserver:25.08-py3
-        ports:
-        - name: http
-          containerPort: 8000
-        - name: grpc
-          containerPort: 8001
-        - name: metrics
-          containerPort: 8002
-        resources:
-          requests:
-            cpu: "1"
-            memory: 4Gi
-          limits:
-            nvidia.com/mig-2g.20gb: "1"
-        securityContext:
-          allowPrivilegeEscalation: false
-          capabilities:
-            drop:
-            - ALL
-      nodeSelector:
-        nvidia.com/mig.config: migload-split
-      tolerations:
-      - key: nvidia.com/gpu
-        operator: Exists
-        effect: NoSchedule
-      initContainers:
-      - name: stage
-        image: migload:0.1.0
-        command:
-        - python
-        - -m
-        - migload.serving.deploy.stage
-        - /models
-        - /staged/triton-2-2g-20gb
-        - '{"slice":"2g.20gb","models":["distilbert"]}'
-        resources:
-          requests:
-            cpu: 100m
-            memory: 256Mi
-        securityContext:
-          allowPrivilegeEscalation: false
-          capabilities:
-            drop:
-            - ALL
-        volumeMounts:
-        - name: models
-          mountPath: /models
-        - name: staged
-          mountPath: /staged
-      volumes:
-      - name: models
-        persistentVolumeClaim:
-          claimName: migload-models
-          readOnly: true
-      - name: staged
-        emptyDir: {}
-      - name: shm
-        emptyDir:
-          medium: Memory
+      migload/serves: model-resnet50
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
 ---
-apiVersion: v1
-kind: Service
+apiVersion: policy/v1
+kind: PodDisruptionBudget
 metadata:
-  name: triton-2-2g-20gb
+  name: model-distilbert
   namespace: migload
   labels:
-    app.kubernetes.io/name: triton-2-2g-20gb
+    app.kubernetes.io/name: model-distilbert
     app.kubernetes.io/component: server
     app.kubernetes.io/part-of: migload
 spec:
   selector:
-    app.kubernetes.io/name: triton-2-2g-20gb
+    matchLabels:
+      migload/serves: model-distilbert
+  maxUnavailable: 2
+  unhealthyPodEvictionPolicy: AlwaysAllow
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: triton-distilbert-2g-20gb-fcf5be62-0
+  namespace: migload
+  labels:
+    app.kubernetes.io/name: triton-distilbert-2g-20gb-fcf5be62-0
+    app.kubernetes.io/component: router
+    app.kubernetes.io/part-of: migload
+spec:
+  clusterIP: None
+  selector:
+    migload/group: triton-distilbert-2g-20gb-fcf5be62-0
   ports:
-  - name: http
-    port: 8000
-    targetPort: http
   - name: grpc
     port: 8001
     targetPort: grpc
-  - name: metrics
-    port: 8002
-    targetPort: metrics
+  - name: http
+    port: 8000
+    targetPort: http
 ---
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: migload-router
+  name: router-model-distilbert
   namespace: migload
   labels:
-    app.kubernetes.io/name: migload-router
+    app.kubernetes.io/name: router-model-distilbert
     app.kubernetes.io/component: router
     app.kubernetes.io/part-of: migload
 data:
@@ -493,30 +379,29 @@ data:
       proxy_buffering off;
       proxy_request_buffering off;
 
-      server { listen 0.0.0.0:8009; return 204; }
+      resolver @DNS@ valid=5s ipv6=off;
+      server { listen 0.0.0.0:8009; stub_status; }
 
-      upstream model-0-distilbert-grpc {
-        zone model-0-distilbert-grpc 516k;
-        server triton-1-2g-20gb:8001 weight=1 fail_timeout=2s;
-        server triton-2-2g-20gb:8001 weight=1 fail_timeout=2s;
+      upstream model-distilbert-grpc {
+        zone model-distilbert-grpc 516k;
+        server triton-distilbert-2g-20gb-fcf5be62-0.@DOMAIN@:8001 weight=1 fail_timeout=2s resolve;
         keepalive 512;
         keepalive_requests 1000000000;
       }
       server {
-        listen 0.0.0.0:8005 http2 backlog=4096;
-        location ~ "^/(inference\.GRPCInferenceService/(Server(Live|Ready|Metadata)|Model(Ready|Metadata|Config|Infer|StreamInfer))|grpc\.health\.v1\.Health/Check)$" { grpc_pass grpc://model-0-distilbert-grpc; }
+        listen 0.0.0.0:8001 http2 backlog=4096;
+        location ~ "^/(inference\.GRPCInferenceService/(Server(Live|Ready|Metadata)|Model(Ready|Metadata|Config|Infer|StreamInfer))|grpc\.health\.v1\.Health/Check)$" { grpc_pass grpc://model-distilbert-grpc; }
         location / { return 404; }
       }
-      upstream model-0-distilbert-http {
-        zone model-0-distilbert-http 516k;
-        server triton-1-2g-20gb:8000 weight=1 fail_timeout=2s;
-        server triton-2-2g-20gb:8000 weight=1 fail_timeout=2s;
+      upstream model-distilbert-http {
+        zone model-distilbert-http 516k;
+        server triton-distilbert-2g-20gb-fcf5be62-0.@DOMAIN@:8000 weight=1 fail_timeout=2s resolve;
         keepalive 512;
         keepalive_requests 1000000000;
       }
       server {
-        listen 0.0.0.0:8004 backlog=4096;
-        location ~ "^/v2(/health/(live|ready)|/models/(?!stats$)[^/]+(/versions/\d+)?(/(ready|config|infer|generate|generate_stream))?)?$" { proxy_pass http://model-0-distilbert-http; }
+        listen 0.0.0.0:8000 backlog=4096;
+        location ~ "^/v2(/health/(live|ready)|/models/(?!stats$)[^/]+(/versions/\d+)?(/(ready|config|infer|generate|generate_stream))?)?$" { proxy_pass http://model-distilbert-http; }
         location / { return 404; }
       }
     }
@@ -524,25 +409,30 @@ data:
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: migload-router
+  name: router-model-distilbert
   namespace: migload
   labels:
-    app.kubernetes.io/name: migload-router
+    app.kubernetes.io/name: router-model-distilbert
     app.kubernetes.io/component: router
     app.kubernetes.io/part-of: migload
 spec:
   replicas: 2
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 25%
+      maxUnavailable: 0
   selector:
     matchLabels:
-      app.kubernetes.io/name: migload-router
+      app.kubernetes.io/name: router-model-distilbert
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: migload-router
+        app.kubernetes.io/name: router-model-distilbert
         app.kubernetes.io/component: router
         app.kubernetes.io/part-of: migload
       annotations:
-        migload/config: ada2a74ae709b07a
+        migload/config: "3e565754"
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
@@ -555,21 +445,21 @@ spec:
       - name: nginx
         image: nginx:1.28-alpine
         command:
-        - nginx
-        - -p
-        - /tmp
-        - -e
-        - stderr
+        - sh
         - -c
-        - /etc/migload/router.conf
+        - |
+          dns=$$(awk '$$1 == "nameserver" { print ($$2 ~ /:/ ? "[" $$2 "]" : $$2); exit }' /etc/resolv.conf)
+          domain=$$(awk '$$1 == "search" { print $$2; exit }' /etc/resolv.conf)
+          sed "s/@DNS@/$$dns/; s/@DOMAIN@/$$domain/" /etc/migload/router.conf > /tmp/router.conf
+          exec nginx -p /tmp -e stderr -c /tmp/router.conf
         ports:
-        - name: grpc-0
-          containerPort: 8005
-        - name: http-0
-          containerPort: 8004
+        - name: grpc
+          containerPort: 8001
+        - name: http
+          containerPort: 8000
         resources:
           requests:
-            cpu: "1"
+            cpu: 250m
             memory: 512Mi
         securityContext:
           allowPrivilegeEscalation: false
@@ -580,38 +470,91 @@ spec:
         - name: config
           mountPath: /etc/migload
         readinessProbe:
-          httpGet:
-            path: /
+          tcpSocket:
             port: 8009
           timeoutSeconds: 5
+          initialDelaySeconds: 2
           periodSeconds: 5
         livenessProbe:
-          httpGet:
-            path: /
+          tcpSocket:
             port: 8009
           timeoutSeconds: 5
           failureThreshold: 6
+        lifecycle:
+          preStop:
+            sleep:
+              seconds: 10
       volumes:
       - name: config
         configMap:
-          name: migload-router
+          name: router-model-distilbert
+      tolerations:
+      - key: nvidia.com/gpu
+        operator: Exists
+        effect: NoSchedule
+      topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels:
+            app.kubernetes.io/name: router-model-distilbert
+        matchLabelKeys:
+        - pod-template-hash
+      terminationGracePeriodSeconds: 70
 ---
-apiVersion: v1
-kind: Service
+apiVersion: policy/v1
+kind: PodDisruptionBudget
 metadata:
-  name: model-0-distilbert
+  name: router-model-distilbert
   namespace: migload
   labels:
-    app.kubernetes.io/name: model-0-distilbert
+    app.kubernetes.io/name: router-model-distilbert
     app.kubernetes.io/component: router
     app.kubernetes.io/part-of: migload
 spec:
   selector:
-    app.kubernetes.io/name: migload-router
+    matchLabels:
+      app.kubernetes.io/name: router-model-distilbert
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: model-distilbert
+  namespace: migload
+  labels:
+    app.kubernetes.io/name: model-distilbert
+    app.kubernetes.io/component: address
+    app.kubernetes.io/part-of: migload
+spec:
+  selector:
+    app.kubernetes.io/name: router-model-distilbert
   ports:
   - name: grpc
     port: 8001
-    targetPort: grpc-0
+    targetPort: grpc
   - name: http
     port: 8000
-    targetPort: http-0
+    targetPort: http
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: model-resnet50
+  namespace: migload
+  labels:
+    app.kubernetes.io/name: model-resnet50
+    app.kubernetes.io/component: address
+    app.kubernetes.io/part-of: migload
+spec:
+  selector:
+    serves.migload/model-resnet50: "true"
+  ports:
+  - name: grpc
+    port: 8001
+    targetPort: grpc
+  - name: http
+    port: 8000
+    targetPort: http

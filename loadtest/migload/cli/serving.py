@@ -11,6 +11,8 @@ from migload.cli import options
 from migload.cli.options import option, read_scenario
 from migload.common.errors import BadInput
 from migload.common.progress import warn_unused
+from migload.common.units import parse_seconds
+from migload.common.wording import listing
 
 app = typer.Typer()
 
@@ -27,6 +29,12 @@ class Target(StrEnum):
 class MigStrategy(StrEnum):
     MIXED = "mixed"
     SINGLE = "single"
+
+
+class Cloud(StrEnum):
+    GKE = "gke"
+    EKS = "eks"
+    AKS = "aks"
 
 
 @app.command()
@@ -155,13 +163,39 @@ def deploy(
     ] = None,
     server_cpu: Annotated[str, option("CORES", "What a GPU server requests.", **_KUBERNETES)] = "1",
     server_memory: Annotated[str, option("SIZE", "What a server requests.", **_KUBERNETES)] = "4Gi",
+    managed: Annotated[
+        Cloud | None, typer.Option(case_sensitive=False, help="Make node pools on this cloud.", **_KUBERNETES)
+    ] = None,
+    openshift: Annotated[
+        bool, typer.Option("--openshift", help="Use its operator's names and its user ids.", **_KUBERNETES)
+    ] = False,
+    dra: Annotated[
+        bool, typer.Option("--dra", help="Claim slices from NVIDIA's DRA driver.", **_KUBERNETES)
+    ] = False,
+    autoscale: Annotated[
+        bool, typer.Option("--autoscale", help="Let KEDA scale a plan's replicas.", **_KUBERNETES)
+    ] = False,
+    prometheus: Annotated[
+        str | None, option("URL", "Where KEDA reads the routers' request counts.", **_KUBERNETES)
+    ] = None,
+    start_time: Annotated[
+        str | None,
+        option("TIME", "How long a server takes to start. Default: the plan's, or 2m.", **_KUBERNETES),
+    ] = None,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Leave out the steps from a plan's earlier fleet.", **_KUBERNETES)
+    ] = False,
 ) -> None:
     """Write a layout for Docker Compose, Kubernetes or nvidia-mig-parted, with a scenario that tests it."""
+    from migload.planning.handover import fleet_before, plan_facts
     from migload.report.terminal import say, say_path, say_warnings
     from migload.serving.deploy.settings import Settings
     from migload.serving.deploy.topology import build_topology
     from migload.serving.deploy.writer import README_FILE, write_deployment
 
+    topology = build_topology(read_scenario(file, devices=devices), layout, gpu_type)
+    plan = plan_facts(file, topology.layout)
+    moves = plan and plan.steps is not None and target is Target.KUBERNETES and topology.hosts and not fresh
     settings = Settings(
         image,
         workers,
@@ -173,7 +207,17 @@ def deploy(
         router_image,
         server_cpu,
         server_memory,
+        dra=dra,
+        managed=managed and managed.value,
+        openshift=openshift,
+        autoscale=autoscale,
+        prometheus=prometheus or Settings.prometheus,
+        start_s=parse_seconds(start_time) if start_time else (plan or Settings).start_s,
+        plan=plan,
+        before=fleet_before(file, topology) if moves else None,
     )
+    if not autoscale:
+        warn_unused({"--prometheus": prometheus, "--start-time": start_time}, "there is no --autoscale")
     if target is not Target.KUBERNETES:
         given = {
             "--workers": workers != Settings.workers,
@@ -181,12 +225,16 @@ def deploy(
             "--node-selector": node_selector,
             "--mig-strategy": mig_strategy != Settings.mig_strategy,
             "--models-claim": models_claim,
+            "--managed": managed,
+            "--openshift": openshift,
+            "--dra": dra,
+            "--fresh": fresh,
+            "--autoscale": autoscale,
             "--image": target is Target.MIG_PARTED and image,
         }
         warn_unused(given, f"the target is {target}")
-    topology = build_topology(read_scenario(file, devices=devices), layout, gpu_type)
     options.warn_own_type(gpu_type, [topology.scenario.layouts[topology.layout]])
     bundle = write_deployment(topology, target.value, settings, file, out)
-    say(f"Wrote {', '.join(bundle.files)}", "good")
+    say(f"Wrote {listing(list(bundle.files), 12)}", "good")
     say_warnings(bundle.warnings)
     say_path("Next steps", bundle.folder / README_FILE)

@@ -15,7 +15,7 @@ from migload.scenario.model_server import ModelServer
 from migload.scenario.schema import Scenario
 from migload.scenario.servers import Endpoint
 
-MAX_SERVERS = 20_000
+MAX_SERVERS = 25_000
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,9 @@ import subprocess
 import pytest
 from typer.testing import CliRunner
 
+from migload import api
 from migload.cli.main import app
+from support.commands import ROOT
 
 
 @pytest.fixture
@@ -18,6 +20,24 @@ def deploy(tmp_path):
         done = CliRunner().invoke(app, list(map(str, [*argv, *flags])), catch_exceptions=False)
         assert done.exit_code == 0
         return out
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def planned(tmp_path_factory):
+    """The folder of a plan for two models that survives the loss of a GPU."""
+    out, examples = tmp_path_factory.mktemp("planned") / "plan", ROOT / "examples"
+    api.plan(examples / "fleet.yaml", examples / "made-up-profile.csv", survive_gpu_loss=True, out=out)
+    return out
+
+
+@pytest.fixture
+def deploy_plan(tmp_path):
+    def write(folder, *flags, out="kubernetes"):
+        argv = ["deploy", folder / "scenario.yaml", "--target", "kubernetes", "--out", tmp_path / out, *flags]
+        assert CliRunner().invoke(app, list(map(str, argv)), catch_exceptions=False).exit_code == 0
+        return tmp_path / out
 
     return write
 

@@ -99,7 +99,7 @@ def test_cpu_slices_are_pinned_from_the_top_and_the_router_gets_the_rest(deploy,
 @pytest.mark.parametrize(
     ("layout", "names"),
     [
-        ("gpu", ["stage-0", "triton-0-gpu"]),
+        ("gpu", ["router", "stage-0", "triton-0-gpu"]),
         ("2x1cpu", ["router", "stage-0", "stage-1", "triton-0-1cpu", "triton-1-1cpu"]),
         (
             {"slice": "7g", "servers": 2, "sharing": "mps", "mps_threads": 50},
@@ -168,10 +168,12 @@ class TestKubernetes:
                 assert ("PersistentVolumeClaim", claim["claimName"]) in found
         for service in (item["spec"] for (kind, _), item in found.items() if kind == "Service"):
             selected = service["selector"].items()
-            (pod,) = [
+            chosen = [
                 p for p in pods(found, "Deployment", "Job") if selected <= p["metadata"]["labels"].items()
             ]
-            offered = {port["name"] for port in pod["spec"]["containers"][0]["ports"]}
+            (offered,) = {
+                frozenset(port["name"] for port in p["spec"]["containers"][0]["ports"]) for p in chosen
+            }
             assert {port["targetPort"] for port in service["ports"]} <= offered
         assert (
             found["ConfigMap", "migload-scenario"]["data"]["scenario.yaml"]
@@ -189,7 +191,9 @@ class TestKubernetes:
         configs = yaml.safe_load(found["ConfigMap", "migload-mig-config"]["data"]["config.yaml"])[
             "mig-configs"
         ]
-        assert covers_once(configs[servers(found)[0]["nodeSelector"]["nvidia.com/mig.config"]])
+        assert covers_once(
+            configs[re.search(r"partition.sh .* 0 (.*)", (folder / "README.md").read_text())[1]]
+        )
         master, workers = (found["Job", name]["spec"] for name in ("migload-master", "migload-workers"))
         assert (master["backoffLimit"], workers["parallelism"]) == (0, 3)
         assert "--expect-workers 3 " in master["template"]["spec"]["containers"][0]["command"][-1]
@@ -204,17 +208,26 @@ class TestKubernetes:
             "mine",
         ]
         found = objects(deploy("7x1g", "kubernetes", *flags))
-        assert len(servers(found)) == 7
+        assert [item["spec"]["replicas"] for (kind, _), item in found.items() if kind == "Deployment"] == [
+            7,
+            2,
+        ]
         for pod in servers(found):
             assert pod["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "1"}
-            assert pod["nodeSelector"] == {"example.com/pool": "1"}
+            assert pod["nodeSelector"] == {
+                "example.com/pool": "1",
+                "migload/fleet": "migload",
+                "migload/node": "0",
+            }
             assert pod["volumes"][0]["persistentVolumeClaim"]["claimName"] == "mine"
         assert [name for kind, name in found if kind == "PersistentVolumeClaim"] == ["migload-results"]
 
     def test_a_fleet_spreads_over_nodes_and_shares_its_models(self, deploy):
         found = objects(deploy({"gpus": [{"count": 10, "slices": "7g"}]}, "kubernetes"))
-        nodes = [pod["nodeSelector"]["nvidia.com/mig.config"] for pod in servers(found)]
-        assert nodes == ["migload-it-1-0"] * 8 + ["migload-it-1-1"] * 2
+        assert [pod["nodeSelector"]["migload/node"] for pod in servers(found)] == ["0", "1"]
+        assert [item["spec"]["replicas"] for (kind, _), item in found.items() if kind == "Deployment"][
+            :2
+        ] == [8, 2]
         assert found["PersistentVolumeClaim", "migload-models"]["spec"]["accessModes"] == ["ReadWriteMany"]
 
 
@@ -227,8 +240,8 @@ def test_the_readme_warns_copies_the_scenarios_files_and_is_valid_shell(deploy, 
     there = load_scenario(folder / "scenario.yaml").workloads[0].arrivals.trace.file
     (copy,) = [command for command in commands if str(there) in command]
     assert shlex.split(copy)[-2:] == [f"../{ODD_NAME}.csv", f"migload-copy-results:{there}"]
-    assert "stops all its GPU pods" in readme
-    assert "sudo nvidia-smi -i 0 --power-limit=250" in commands
+    assert "drains a node" in readme
+    assert "sudo nvidia-smi -i 0 -pm 1\nsudo nvidia-smi -i 0 --power-limit=250" in "\n".join(commands)
     assert all((folder / name).exists() for name in re.findall(r"-f (\S+)", " ".join(commands)))
 
 

@@ -50,7 +50,7 @@ def test_compose_runs_the_image_on_each_slice(deploy, compose_config, monkeypatc
     assert second["healthcheck"]["test"][-1] == "http://127.0.0.1:8010/health"
     assert not any("s3cret" in path.read_text() for path in folder.iterdir())
     (endpoint,) = load_scenario(folder / "scenario.yaml").endpoints
-    assert (endpoint.protocol, endpoint.url) == ("openai", "http://127.0.0.1:8004/v1")
+    assert (endpoint.protocol, endpoint.url) == ("openai", "http://127.0.0.1:29508/v1")
     assert [server.url for server in endpoint.behind] == ["127.0.0.1:8000", "127.0.0.1:8010"]
 
 
@@ -59,16 +59,17 @@ def test_kubernetes_mixes_an_image_with_triton(deploy):
     workloads = [{"model": "chat", "rate": 1}, {"model": "m", "rate": 1}]
     folder = deploy(layout, "kubernetes", models={"chat": VLLM}, workloads=workloads)
     found = objects(folder)
-    (container,) = found["Deployment", "server-0-2g-20gb"]["spec"]["template"]["spec"]["containers"]
+    (name,) = [name for kind, name in found if kind == "Deployment" and name.startswith("server-chat-2g")]
+    (container,) = found["Deployment", name]["spec"]["template"]["spec"]["containers"]
     assert container["command"][-4:] == ["--host", "0.0.0.0", "--port", "8000"]
     assert container["resources"]["limits"] == {"nvidia.com/mig-2g.20gb": "1"}
     assert container["startupProbe"]["httpGet"] == {"path": "/health", "port": "http"}
     env = {variable.pop("name"): variable for variable in container["env"]}
     assert env["HF_TOKEN"]["valueFrom"]["secretKeyRef"] == {"name": "migload-secrets", "key": "OUR_TOKEN"}
     assert env["KEY_TEXT"]["value"] == "Bearer $(MIGLOAD_SECRET_OUR_TOKEN)"
-    assert [port["port"] for port in found["Service", "model-0-chat"]["spec"]["ports"]] == [8000]
+    assert [port["port"] for port in found["Service", "model-chat"]["spec"]["ports"]] == [8000]
     urls = [endpoint.url for endpoint in load_scenario(folder / "scenario.yaml").endpoints]
-    assert urls == ["http://model-0-chat:8000/v1", "triton-2-3g-40gb:8001"]
+    assert urls == ["http://model-chat:8000/v1", "model-m:8001"]
     assert '--from-literal=OUR_TOKEN="$OUR_TOKEN"' in (folder / "README.md").read_text()
 
 
@@ -92,8 +93,8 @@ def test_the_router_passes_tokens_on_as_they_come_and_keeps_the_weights(deploy, 
     with token_server() as large, token_server() as small:
         ports = {"8000": large, "8010": small}
         ports = {port: re.search(r":(\d+)", server.url)[1] for port, server in ports.items()}
-        ports |= {"8004": str(front := free_port()), "8009": str(free_port())}
-        (tmp_path / "nginx.conf").write_text(re.sub(r"(?<=:)80\d\d", lambda port: ports[port[0]], config))
+        ports |= {"31108": str(front := free_port()), "8009": str(free_port())}
+        (tmp_path / "nginx.conf").write_text(re.sub(r"(?<=1:)\d+", lambda port: ports[port[0]], config))
         with Child([NGINX, "-p", str(tmp_path), "-e", "stderr", "-c", "nginx.conf"], log=tmp_path / "log"):
             wait_until(lambda: is_listening("127.0.0.1", front))
             workload = {"model": "plain", "rate": 50, "arrivals": "constant", "output_tokens": 5}

@@ -24,6 +24,7 @@ from support.commands import migload, wait_until
 from support.nginx import NGINX
 from support.triton import embedded_command, python_model, request_inputs
 
+ROUTED_HTTP, ROUTED_GRPC = 17196, 17197
 WEIGHTED = [{"slice": "1cpu", "weight": weight} for weight in (4, 2, 1)]
 TENSORS = """
     input { name: "INPUT" data_type: TYPE_FP32 dims: -1 }
@@ -72,8 +73,11 @@ class Project:
     def __init__(self, folder, stack):
         self.folder, self._stack, self.urls = folder, stack, {}
         ports = {str(port): str(free_port()) for port in range(8000, 8030)}
+        ports |= {str(port): str(free_port()) for port in (ROUTED_HTTP, ROUTED_GRPC)}
         for name in ("compose.yaml", "router.conf", "scenario.yaml"):
-            text = re.sub(r"\b80[0-2]\d\b", lambda port: ports[port[0]], (folder / name).read_text())
+            text = re.sub(
+                rf"\b({'|'.join(ports)})\b", lambda port: ports[port[0]], (folder / name).read_text()
+            )
             (folder / name).write_text(text)
         self.urls = {int(planned): f"127.0.0.1:{port}" for planned, port in ports.items()}
         self.services = yaml.safe_load((folder / "compose.yaml").read_text())["services"]
@@ -133,7 +137,7 @@ def test_the_router_keeps_the_weights_and_loses_only_a_dead_servers_requests_in_
         project = Project(folder, stack)
         tritons, urls = [project.start_triton(number) for number in range(3)], project.urls
         project.start_router()
-        wait_until(lambda: all(listens(urls[port]) for port in (8000, 8010, 8020, 8005)))
+        wait_until(lambda: all(listens(urls[port]) for port in (8000, 8010, 8020, ROUTED_GRPC)))
         assert http(urls[8009], "/")[0] == 204
 
         assert "3 servers" in migload("run", folder / "scenario.yaml", "--out", folder / "run").stdout
@@ -144,10 +148,10 @@ def test_the_router_keeps_the_weights_and_loses_only_a_dead_servers_requests_in_
         assert counts / counts.sum() == pytest.approx(np.array([4, 2, 1]) / 7, abs=0.03)
 
         body = {"inputs": [{"name": "INPUT", "datatype": "FP32", "shape": [1], "data": [1]}]}
-        assert {http(urls[8004], "/v2/models/m/infer", body)[0] for _ in range(14)} == {200}
+        assert {http(urls[ROUTED_HTTP], "/v2/models/m/infer", body)[0] for _ in range(14)} == {200}
         assert (project.answered(0, 1, 2) - counts).tolist() == [8, 4, 2]
 
-        client = stack.enter_context(InferenceServerClient(urls[8005]))
+        client = stack.enter_context(InferenceServerClient(urls[ROUTED_GRPC]))
         large = np.arange(1 << 20, dtype="float32")
         assert np.array_equal(client.infer("m", request_inputs(INPUT=large)).as_numpy("OUTPUT"), large)
         # Past nginx's default limits of 128 requests at once and 1,000 on a connection.
@@ -156,7 +160,7 @@ def test_the_router_keeps_the_weights_and_loses_only_a_dead_servers_requests_in_
         # One server's counters would pass for the fleet's.
         with pytest.raises(InferenceServerException, match="UNIMPLEMENTED"):
             client.get_inference_statistics("m")
-        assert http(urls[8004], "/v2/repository/index", {"ready": True})[0] == 404
+        assert http(urls[ROUTED_HTTP], "/v2/repository/index", {"ready": True})[0] == 404
         for action in ("other/load", "m/unload"):
             assert "not allowed" in http(urls[8000], f"/v2/repository/models/{action}", {"parameters": {}})[1]
         assert http(urls[8000], "/v2/models/other/ready")[0] != 200
@@ -186,14 +190,14 @@ def test_each_model_with_several_servers_gets_an_address_and_the_others_keep_the
     ]
     workloads = [{"model": name, "rate": 1} for name in ("a", "b", "lone")]
     folder = deploy({"slices": layout, "count": 1}, "compose", workloads=workloads)
-    assert weights(folder) == {"model-0-a": [3, 2], "model-1-b": [8, 1, 1]}
+    assert weights(folder) == {"model-a": [3, 2], "model-b": [8, 1, 1], "model-lone": [1]}
     endpoints = load_scenario(folder / "scenario.yaml").endpoints
     assert [(e.url, e.models, [server.url[-4:] for server in e.behind]) for e in endpoints] == [
-        ("127.0.0.1:8005", ("a",), ["8001", "8011"]),
-        ("127.0.0.1:8015", ("b",), ["8011", "8021", "8031"]),
+        ("127.0.0.1:12315", ("a",), ["8001", "8011"]),
+        ("127.0.0.1:14447", ("b",), ["8011", "8021", "8031"]),
         ("127.0.0.1:8001", ("lone",), []),
     ]
-    assert '"b": gRPC 127.0.0.1:8015, HTTP 127.0.0.1:8014' in (folder / "README.md").read_text()
+    assert '"b": gRPC 127.0.0.1:14447, HTTP 127.0.0.1:14446' in (folder / "README.md").read_text()
 
 
 def test_the_gpus_behind_a_router_count_for_power_and_cost(deploy):
@@ -220,7 +224,7 @@ def test_nginx_accepts_each_routing_any_model_name_and_a_full_host(deploy, routi
     layout = {"gpus": [{"count": 8, "slices": "7x1g"}]}
     folder = deploy(layout, "compose", model='a"; } $b {', routing=routing)
     text = (folder / "router.conf").read_text()
-    assert (text.count(directive), weights(folder)) == (2, {"model-0-a-b": [1] * 56})
+    assert (text.count(directive), *weights(folder).values()) == (2, [1] * 56)
     (folder / "router.conf").write_text(re.sub(r"(listen \S+:)\d+", lambda m: f"{m[1]}{free_port()}", text))
     subprocess.run([NGINX, "-t", "-p", folder, "-e", "stderr", "-c", "router.conf"], check=True)
 

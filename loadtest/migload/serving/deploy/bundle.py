@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from migload.common.files import SCENARIO_FILE
 from migload.common.yaml_files import dump_yaml
 from migload.scenario.files import scenario_content
 from migload.scenario.schema import Scenario
+from migload.serving.deploy.router import ModelRoute
 from migload.serving.deploy.settings import Settings
 
 _SPOKEN = {"grpc": "gRPC", "http": "HTTP"}
@@ -27,13 +28,18 @@ class Bundle:
     steps: list[tuple[str, list[str]]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     addresses: dict[str, dict[str, str]] = field(default_factory=dict)
-    """For each model behind the router: where it takes `grpc`, and where `http`."""
+    """For each model, and for each of several workloads: where it takes `grpc`, and where `http`."""
 
     def add_yaml(self, name: str, *documents: Any) -> None:
         self.files[name] = "---\n".join(map(dump_yaml, documents))
 
     def add_step(self, text: str, *commands: str) -> None:
         self.steps.append((text, list(commands)))
+
+    def add_addresses(self, routes: Sequence[ModelRoute], at: Callable[[str, int], str]) -> None:
+        for route in routes:
+            for name, label in route.addresses.items():
+                self.addresses[label] = {kind: at(name, port) for kind, port in route.ports.items()}
 
     def add_scenario(self, scenario: Scenario, locate: Callable[[Path], str]) -> None:
         """`locate` gives the path under which whoever runs it will find each file."""
@@ -80,7 +86,7 @@ class Bundle:
                 for model, addresses in self.addresses.items()
             ]
             blocks += [
-                "The router gives each of these models one address:",
+                "These addresses follow from the names alone, and stay the same in every plan:",
                 textwrap.indent("\n".join(rows), "    "),
             ]
         return "\n\n".join(blocks) + "\n"

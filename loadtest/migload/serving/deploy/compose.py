@@ -46,27 +46,41 @@ def add_compose(bundle: Bundle, topology: Topology, settings: Settings) -> None:
             "Register NVIDIA's runtime with Docker, unless `docker info` lists it under Runtimes.",
             REGISTER_RUNTIME,
         )
-        add_partitioning(bundle, topology.hosts)
+        add_partitioning(bundle, topology)
     add_devices_script(bundle, topology)
     if any(service.slice.sharing == "mps" for service in topology.services):
         bundle.warnings.append(
             "A server that misses the MPS daemon runs without it and says nothing. "
             "Check that nvidia-smi lists each one with the type M+C."
         )
-    routes = router.plan_routes(topology, bundle.warnings) if settings.router else []
+    routes = [route for route in router.plan_routes(topology, settings, bundle.warnings) if route.routable]
+    ports = router.host_ports(routes)
+
+    def at(name: str, port: int) -> str:
+        return f"{LOOPBACK}:{ports[name] + port - HTTP_PORT}"
+
     project = _project(bundle, topology, settings)
     started = [service.name for service in topology.services]
     if routes:
-        bundle.files[router.ROUTER_FILE] = router.router_config(routes, _address, LOOPBACK)
+        bundle.files[router.ROUTER_FILE] = router.router_config(
+            routes,
+            lambda route, port: [
+                router.Backend(_address(s, port), s.slice.server_weight) for s in route.services
+            ],
+            lambda route, port: [at(name, port) for name in route.addresses],
+            [f"server {{ listen {LOOPBACK}:{router.HEALTH_PORT}; return 204; }}"],
+            max(
+                router.ROUTER_WORKERS,
+                math.ceil(sum(router.router_cores(route, settings) for route in routes)),
+            ),
+        )
         project["services"][router.ROUTER] = _router(topology, settings)
         started.append(router.ROUTER)
     bundle.add_yaml("compose.yaml", project)
     servers = [s.endpoint(_address(s, s.port), s.gpu.index if s.gpu else None) for s in topology.services]
-    endpoints = router.routed_endpoints(routes, servers, _routed)
+    endpoints = router.routed_endpoints(routes, servers, lambda route, port: at(route.name, port))
     bundle.add_scenario(topology.aimed_at(endpoints), bundle.relative)
-    bundle.addresses = {
-        route.label: {kind: _routed(route, port) for kind, port in route.ports.items()} for route in routes
-    }
+    bundle.add_addresses(routes, at)
     bundle.add_step(
         "Start the servers, which listen on loopback."
         + " MODEL_REPOSITORY moves the models' folder." * topology.has_triton,
@@ -84,10 +98,6 @@ def _host_port(service: Service, port: int) -> int:
 
 def _address(service: Service, port: int) -> str:
     return f"{LOOPBACK}:{_host_port(service, port)}"
-
-
-def _routed(route: router.ModelRoute, port: int) -> str:
-    return f"{LOOPBACK}:{route.port(port)}"
 
 
 def _project(bundle: Bundle, topology: Topology, settings: Settings) -> dict[str, Any]:
@@ -167,7 +177,7 @@ def _router(topology: Topology, settings: Settings) -> dict[str, Any]:
     target = f"{router.ROUTER_PATH}/{router.ROUTER_FILE}"
     container = {
         "image": settings.router_image,
-        "entrypoint": list(router.ROUTER_COMMAND),
+        "entrypoint": [*router.ROUTER_COMMAND, target],
         "user": str(router.ROUTER_USER_ID),
         "cap_drop": ["ALL"],
         **_NO_NEW_PRIVILEGES,

@@ -1,28 +1,42 @@
 """A layout on Kubernetes: from partitioning the node to fetching the results."""
 
-import json
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from migload.common.errors import BadInput
 from migload.common.files import SCENARIO_FILE, safe_name
 from migload.common.wording import listing
-from migload.common.yaml_files import dump_yaml
-from migload.serving.deploy import manifests, router
+from migload.serving.deploy import claims, losses, managed, manifests, router, router_pods
+from migload.serving.deploy.autoscale import AUTOSCALE_FILE, add_autoscaling
 from migload.serving.deploy.bundle import Bundle
-from migload.serving.deploy.manifests import MASTER, MIG_LABEL, RESULTS_CLAIM, RESULTS_PATH
-from migload.serving.deploy.parted import entries, parted_config, power_commands, whole_host
+from migload.serving.deploy.gpu_operator import add_nodes
+from migload.serving.deploy.manifests import MASTER, RESULTS_CLAIM, RESULTS_PATH
+from migload.serving.deploy.migration import Deployed, Migration
+from migload.serving.deploy.parted import starved_slices
+from migload.serving.deploy.replicas import Replicas, gather, ties_to_gpus
 from migload.serving.deploy.settings import Settings
 from migload.serving.deploy.topology import MODELS_PATH, Topology
 from migload.serving.layout import servers_on
 
-_OPERATOR_NAMESPACE = "gpu-operator"
-_OPERATOR_MAP = "migload-mig-config"
 _MODELS_POD, _RESULTS_POD = "migload-copy-models", "migload-copy-results"
-_OTHER_GPUS = " MIG is turned off on the node's GPUs that the layout does not use."
+_SERVING_KINDS = (
+    "core/v1/ConfigMap",
+    "core/v1/Service",
+    "apps/v1/Deployment",
+    "policy/v1/PodDisruptionBudget",
+)
 
 
 def add_kubernetes(bundle: Bundle, topology: Topology, settings: Settings) -> None:
+    new = _deployed(topology, settings, bundle.warnings)
+    topology, routes, fleet = new
     _check(topology, settings)
+    migration = None
+    if settings.before:
+        old = _deployed(settings.before, settings, [])
+        settings = replace(settings, before=old.topology)
+        migration = Migration(old, new, settings)
     if not settings.image:
         bundle.warnings.append(
             f"The nodes must be able to pull {settings.migload_image}. To use your registry, give --image."
@@ -30,40 +44,79 @@ def add_kubernetes(bundle: Bundle, topology: Topology, settings: Settings) -> No
     if topology.has_triton and not settings.models_claim:
         bundle.add_export_step(topology.scenario)
     bundle.add_image_step(settings, push=True)
-    if topology.hosts:
-        _add_partitioning(bundle, topology, settings)
-    _add_storage(bundle, topology, settings)
-    routes = router.plan_routes(topology, bundle.warnings) if settings.router else []
-    _add_servers(bundle, topology, routes, settings)
-    _add_load(bundle, topology, routes, settings)
+    if settings.managed:
+        managed.add_pools(bundle, topology, settings)
+    elif topology.hosts and not migration:
+        add_nodes(bundle, topology.hosts, settings)
+    if settings.dra:
+        bundle.warnings.append(
+            "The claims need Kubernetes 1.34, and NVIDIA's DRA driver with `resources.gpus.enabled` and "
+            "without `DynamicMIG`. Turn these nodes' device plugin off, or it gives out the same slices."
+        )
+    bundle.warnings += losses.loss_warnings(routes, fleet, topology, settings)
+    _add_storage(bundle, topology, fleet[0], settings)
+    _add_own_needs(bundle, topology, settings)
+    if migration:
+        migration.add_steps(bundle)
+    _add_servers(bundle, new, settings)
+    if (
+        settings.managed
+        and settings.before
+        and (fewer := managed.shrinking(settings.before, topology, settings))
+    ):
+        bundle.add_step("Give back the nodes that are left over. Their pods move to the others.", *fewer)
+    _add_load(bundle, new, settings)
+    bundle.add_step("Remove the test.", "kubectl delete -f load.yaml")
+    if settings.autoscale:
+        add_autoscaling(bundle, routes, fleet, topology, settings)
     bundle.add_step(
-        "Remove the test and the servers. The volumes stay, and so does the partitioning.",
-        "kubectl delete -f load.yaml -f servers.yaml",
+        "Only to take the servers down again: the volumes stay, and so does the partitioning.",
+        "kubectl delete"
+        + "".join(f" -f {name}" for name in (AUTOSCALE_FILE, "servers.yaml") if name in bundle.files),
     )
 
 
-def _add_servers(
-    bundle: Bundle, topology: Topology, routes: list[router.ModelRoute], settings: Settings
-) -> None:
-    _add_own_needs(bundle, topology, settings)
-    objects = [m for service in topology.services for m in manifests.server(service, topology, settings)]
-    if routes:
-        config = router.router_config(routes, lambda service, port: f"{service.name}:{port}", "0.0.0.0")
-        objects += manifests.nginx(config, routes, settings)
-    bundle.add_yaml("servers.yaml", *objects)
+def _deployed(topology: Topology, settings: Settings, warnings: list[str]) -> Deployed:
+    if settings.managed:
+        topology = topology.with_idle(managed.pool_filling)
+    elif ties_to_gpus(topology, settings):
+        topology = topology.with_idle(claims.filling)
+    routes = router.plan_routes(topology, settings, warnings)
+    return Deployed(topology, routes, gather(topology, routes, settings))
+
+
+def _add_servers(bundle: Bundle, deployed: Deployed, settings: Settings) -> None:
+    topology, routes, fleet = deployed
+    objects = claims.claims(fleet, settings) + [manifests.server(r, topology, settings) for r in fleet]
+    objects += [
+        manifests.service_for(r.name, "server", {manifests.NAME_LABEL: r.name}, r.first.ports, settings)
+        for r in fleet
+        if r.addressed
+    ]
+    objects += losses.budgets(fleet, topology, settings)
+    objects += router_pods.headless([r for r in fleet if any(route.routed for route in r.routes)], settings)
     for route in routes:
-        name = f"{route.name}.{settings.namespace}"
-        bundle.addresses[route.label] = {kind: f"{name}:{port}" for kind, port in route.ports.items()}
+        if route.routed:
+            groups = router_pods.backends(losses.fleet_of(route, fleet))
+            objects += router_pods.routers(route, groups, topology, settings)
+        objects += router_pods.addresses(route, settings)
+    bundle.add_yaml("servers.yaml", *objects)
+    bundle.add_addresses(routes, lambda name, port: f"{name}.{settings.namespace}:{port}")
     if not topology.hosts:
         bundle.warnings.append(
             "A CPU slice's pod requests its cores, and is not pinned to them as under `migload run`. "
             "On a busy node its timings will differ."
         )
-    deployments = f"deployment --selector '{manifests.COMPONENT_LABEL} in (server, router)'"
+    kinds: Sequence[str] = _SERVING_KINDS
+    if settings.dra:
+        kinds = (*kinds, "resource.k8s.io/v1/ResourceClaim", "resource.k8s.io/v1/ResourceClaimTemplate")
+    ours = f"--selector '{manifests.OURS},{manifests.COMPONENT_LABEL} in (server, router, address)'"
     bundle.add_step(
-        "Start the servers.",
-        "kubectl apply -f servers.yaml",
-        f"{_kubectl(settings)} wait --for=condition=Available --timeout=30m {deployments}",
+        "Start the servers, and remove those of an earlier layout in this namespace. Pods that are alike in "
+        "both go on running.",
+        f"{settings.kubectl} apply -f servers.yaml --prune {ours} --prune-allowlist "
+        + " --prune-allowlist ".join(kinds),
+        f"{settings.kubectl} rollout status --timeout=30m deployment {ours}",
     )
 
 
@@ -74,7 +127,7 @@ def _add_own_needs(bundle: Bundle, topology: Topology, settings: Settings) -> No
         values = "".join(f' --from-literal={name}="${name}"' for name in names)
         bundle.add_step(
             "Store the servers' secrets, from your environment.",
-            f"{_kubectl(settings)} create secret generic {manifests.SECRETS}{values}",
+            f"{settings.kubectl} create secret generic {manifests.SECRETS}{values}",
         )
     bundle.warnings += [
         f"The 'mounts' of '{model}' become hostPath volumes, so each of its nodes must have "
@@ -82,10 +135,6 @@ def _add_own_needs(bundle: Bundle, topology: Topology, settings: Settings) -> No
         for model, own in owns.items()
         if own.mounts
     ]
-
-
-def _kubectl(settings: Settings) -> str:
-    return f"kubectl -n {settings.namespace}"
 
 
 def _check(topology: Topology, settings: Settings) -> None:
@@ -107,58 +156,30 @@ def _check(topology: Topology, settings: Settings) -> None:
                 "device to one container. Use 'instances' in place of 'servers', or --target compose."
             )
     for host in topology.hosts if settings.mig_strategy == "single" else ():
-        if len({(s.name, len(gpu.slices)) for gpu in host.gpus for s in gpu.slices}) > 1:
+        if len({(s.name, len(gpu.cut)) for gpu in host.gpus for s in gpu.slices}) > 1:
             raise BadInput(
                 "The strategy 'single' needs all of a node's slices to be alike. Use --mig-strategy mixed."
             )
+    for gpu in (
+        gpu for host in topology.hosts for gpu in host.gpus if settings.managed not in ("gke", "aks")
+    ):
+        for name in starved_slices(gpu):
+            raise BadInput(
+                f"The GPU Operator makes the slice {name} of the {gpu.type} with only the SMs of a plain 1g, "
+                "so it would be slower than it was profiled. Use a 2g, which has the same memory, or plan "
+                "from a profile without that slice."
+            )
+    if settings.dra and not topology.hosts:
+        raise BadInput("--dra claims GPUs, and the layout has CPU slices. Leave it out.")
 
 
-def _add_partitioning(bundle: Bundle, topology: Topology, settings: Settings) -> None:
-    single = settings.mig_strategy == "single"
-    configs = {h.config_name: entries(h, every_gpu=True) if single else whole_host(h) for h in topology.hosts}
-    # The operator gives this one to nodes that have no label yet.
-    configs["all-disabled"] = [{"devices": "all", "mig-enabled": False}]
-    data = {"config.yaml": dump_yaml(parted_config(configs))}
-    bundle.add_yaml(
-        "gpu-operator.yaml",
-        manifests.manifest("v1", "ConfigMap", _OPERATOR_MAP, _OPERATOR_NAMESPACE, "mig", data=data),
-    )
-    bundle.warnings += [
-        f"Relabelling a node with {MIG_LABEL} stops all its GPU pods, other people's too, and may reboot it."
-        + (" The strategy 'single' cuts every GPU of the node." if single else _OTHER_GPUS),
-        "The operator has one MIG ConfigMap and one strategy for the whole cluster. If other nodes use MIG, "
-        "add this config to the present ConfigMap and skip the patch.",
-    ]
-    patch = {
-        "spec": {
-            "mig": {"strategy": settings.mig_strategy},
-            "migManager": {"config": {"name": _OPERATOR_MAP}},
-        }
-    }
-    bundle.add_step(
-        "Give the GPU Operator the layout.",
-        "kubectl apply -f gpu-operator.yaml",
-        f"kubectl patch clusterpolicies.nvidia.com/cluster-policy --type merge -p '{json.dumps(patch)}'",
-    )
-    for number, host in enumerate(topology.hosts):
-        node = f"NODE_{number}" if len(topology.hosts) > 1 else "NODE"
-        state = "{.metadata.labels.nvidia\\.com/mig\\.config\\.state}"
-        bundle.add_step(
-            f"Partition the node that ${node} names. The pause lets the operator clear its last `success`.",
-            f'kubectl label node "${node}" {MIG_LABEL}={host.config_name} --overwrite',
-            f"sleep 20; kubectl wait --for=jsonpath='{state}'=success --timeout=20m node \"${node}\"",
-        )
-        if commands := power_commands(host):
-            bundle.add_step("On that node itself, apply the power settings.", *commands)
-
-
-def _add_storage(bundle: Bundle, topology: Topology, settings: Settings) -> None:
+def _add_storage(bundle: Bundle, topology: Topology, first: Replicas, settings: Settings) -> None:
     namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": settings.namespace}}
-    claims = [manifests.volume_claim(RESULTS_CLAIM, "10Gi", settings, shared=False)]
-    many_nodes = len(topology.hosts) != 1
+    volumes = [manifests.volume_claim(RESULTS_CLAIM, "10Gi", settings, shared=False)]
+    many_nodes = len(topology.hosts) != 1 or bool(settings.managed)
     if own_claim := topology.has_triton and not settings.models_claim:
-        claims.append(manifests.volume_claim(settings.claim_of_models, "20Gi", settings, shared=many_nodes))
-    bundle.add_yaml("storage.yaml", namespace, *claims)
+        volumes.append(manifests.volume_claim(settings.claim_of_models, "20Gi", settings, shared=many_nodes))
+    bundle.add_yaml("storage.yaml", namespace, *volumes)
     needs = " Servers may land on several nodes, so the storage class must offer ReadWriteMany."
     bundle.add_step(
         "Make the namespace and the volumes." + needs * (many_nodes and own_claim),
@@ -166,25 +187,28 @@ def _add_storage(bundle: Bundle, topology: Topology, settings: Settings) -> None
     )
     if not own_claim:
         return
-    placement = manifests.on_gpu_nodes(topology.services[0], settings)
+    placement = manifests.placed(first) if not settings.before else {}
     pod = manifests.copy_pod(_MODELS_POD, settings.claim_of_models, MODELS_PATH, settings, placement)
     bundle.add_yaml("copy-models.yaml", pod)
     repository = bundle.quoted(topology.scenario.model_repository)
     # tar follows links, which `kubectl cp` would skip.
-    unpack = f"{_kubectl(settings)} exec -i {_MODELS_POD} -- tar -xf - -C {MODELS_PATH}"
+    unpack = f"{settings.kubectl} exec -i {_MODELS_POD} -- tar -xf - -C {MODELS_PATH}"
     upload = f"(cd {repository} && tar -chf - -- */) | {unpack}"
     bundle.add_step("Copy the models to their volume.", *_through("copy-models.yaml", [upload]))
 
 
-def _add_load(
-    bundle: Bundle, topology: Topology, routes: list[router.ModelRoute], settings: Settings
-) -> None:
+def _add_load(bundle: Bundle, deployed: Deployed, settings: Settings) -> None:
+    topology, routes, fleet = deployed
     uploads: dict[Path, str] = {}
 
     def on_volume(path: Path) -> str:
         return uploads.setdefault(path, f"{RESULTS_PATH}/input-{len(uploads)}-{safe_name(path.name)}")
 
-    servers = [service.endpoint(f"{service.name}:{service.port}", None) for service in topology.services]
+    names = {s.number: _reached_at(replicas) for replicas in fleet for s in replicas.services}
+    servers = [
+        replace(s, name=names[s.number]).endpoint(f"{names[s.number]}:{s.port}", None)
+        for s in topology.services
+    ]
     endpoints = router.routed_endpoints(routes, servers, lambda route, port: f"{route.name}:{port}")
     scenario = topology.aimed_at(endpoints)
     if scenario.power and scenario.power.source != "dcgm":
@@ -195,14 +219,14 @@ def _add_load(
             "`power: {source: dcgm, url: ..., gpus: [0]}`."
         )
     bundle.add_scenario(scenario, on_volume)
-    awaited = [f"{service.name}:{service.port}" for service in topology.services]
-    awaited += [f"{route.name}:{route.services[0].port}" for route in routes]
+    awaited = list(dict.fromkeys(f"{_reached_at(replicas)}:{replicas.first.port}" for replicas in fleet))
+    awaited += [f"{route.name}:{route.services[0].port}" for route in routes if route.routed]
     tokens = sorted({h.env for endpoint in scenario.endpoints for h in endpoint.metadata.values() if h.env})
     bundle.add_yaml("load.yaml", *manifests.locust(bundle.files[SCENARIO_FILE], awaited, tokens, settings))
     bundle.add_yaml(
         "copy-results.yaml", manifests.copy_pod(_RESULTS_POD, RESULTS_CLAIM, RESULTS_PATH, settings, {})
     )
-    kubectl = _kubectl(settings)
+    kubectl = settings.kubectl
     if uploads:
         copies = [
             f"{kubectl} cp {bundle.quoted(path)} {_RESULTS_POD}:{there}" for path, there in uploads.items()
@@ -227,6 +251,12 @@ def _add_load(
     bundle.add_step(
         "Fetch the results. Each run has a folder with its report.", *_through("copy-results.yaml", [fetch])
     )
+
+
+def _reached_at(replicas: Replicas) -> str:
+    if replicas.addressed:
+        return replicas.name
+    return next((route.name for route in replicas.routes if not route.routed), replicas.group)
 
 
 def _through(file: str, commands: list[str]) -> list[str]:

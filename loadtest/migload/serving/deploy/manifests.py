@@ -1,6 +1,7 @@
 """Kubernetes objects, as plain values."""
 
-import hashlib
+import base64
+import gzip
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from migload.common.channel import SECRET_VARIABLE
 from migload.common.files import SCENARIO_FILE
 from migload.scenario.model_server import ModelServer
-from migload.serving.deploy import router
+from migload.serving.deploy.replicas import Replicas
 from migload.serving.deploy.settings import Settings
 from migload.serving.deploy.topology import (
     MODELS_PATH,
@@ -30,12 +31,18 @@ RESULTS_CLAIM = "migload-results"
 WORKERS_SECRET = "migload-workers"
 SECRETS = "migload-secrets"
 RESULTS_PATH = "/results"
-MIG_LABEL = "nvidia.com/mig.config"
 COMPONENT_LABEL = "app.kubernetes.io/component"
+NAME_LABEL = "app.kubernetes.io/name"
+OURS = "app.kubernetes.io/part-of=migload"
+GROUP_LABEL, SERVES_LABEL = "migload/group", "migload/serves"
+GPU_TOLERATION = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
+# Kubernetes' DNS may give a pod's address for 30 s after it left, and the router asks every 5 s.
+LINGER_S = 40
 
-_NAME_LABEL = "app.kubernetes.io/name"
+_KIND_LABEL = "migload/kind"
+# `kubectl apply` keeps a copy of each object in an annotation of 256 KiB at most.
+_MOST_PLAIN_BYTES = 200_000
 _LOCUST_PORT = 5557
-_ROUTER = "migload-router"
 _SMALL = {"cpu": "100m", "memory": "256Mi"}
 _LOCUST = 'exec locust -f "$(migload locustfile)"'
 # A Service takes connections once its server is ready. The arguments are their addresses.
@@ -68,45 +75,78 @@ def volume_claim(name: str, size: str, settings: Settings, *, shared: bool) -> M
     return manifest("v1", "PersistentVolumeClaim", name, settings.namespace, "storage", spec=spec)
 
 
-def on_gpu_nodes(service: Service, settings: Settings) -> Manifest:
-    """The part of a pod's spec that puts it where the service's slice is."""
-    selector = settings.node_labels or ({MIG_LABEL: service.host.config_name} if service.host else {})
-    toleration = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
-    return ({"nodeSelector": selector} if selector else {}) | (
-        {"tolerations": [toleration]} if service.host else {}
+def route_label(name: str) -> dict[str, str]:
+    """On each server that takes requests for that address."""
+    return {f"serves.migload/{name}": "true"}
+
+
+def placed(replicas: Replicas) -> Manifest:
+    """The part of a pod's spec that puts it where its slice is."""
+    return ({"nodeSelector": replicas.nodes} if replicas.nodes else {}) | (
+        {"tolerations": [GPU_TOLERATION]} if replicas.first.host else {}
     )
+
+
+def spread(labels: dict[str, str], most: int | None) -> Manifest:
+    """The part of a pod's spec that evens such pods out over nodes, with `most` on any one."""
+    even = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
+    even["labelSelector"] = {"matchLabels": labels}
+    # With fewer nodes than minDomains, the skew counts from 0, which makes it a limit.
+    limit = even | {"maxSkew": most, "whenUnsatisfiable": "DoNotSchedule", "minDomains": 1_000_000}
+    return {"topologySpreadConstraints": [even, limit] if most else [even]}
+
+
+def lingering(pod: Manifest, seconds: int) -> Manifest:
+    """A pod that goes on serving until those who send it requests know that it is leaving."""
+    pod["containers"][0]["lifecycle"] = {"preStop": {"sleep": {"seconds": seconds}}}
+    return pod | {"terminationGracePeriodSeconds": seconds + 60}
+
+
+def budget(name: str, component: str, labels: dict[str, str], most: int, settings: Settings) -> Manifest:
+    spec = {"selector": {"matchLabels": labels}, "maxUnavailable": most}
+    spec["unhealthyPodEvictionPolicy"] = "AlwaysAllow"
+    return manifest("policy/v1", "PodDisruptionBudget", name, settings.namespace, component, spec=spec)
 
 
 def copy_pod(name: str, claim: str, path: str, settings: Settings, placement: Manifest) -> Manifest:
     """An idle pod with a volume mounted, for `kubectl cp`."""
     container = _migload("copy", ["sleep", "86400"], settings, {"files": path})
-    spec = _migload_pod([container], "Never") | placement
+    spec = _migload_pod([container], "Never", settings) | placement
     spec |= {"terminationGracePeriodSeconds": 0, "volumes": [_claimed("files", claim)]}
     return manifest("v1", "Pod", name, settings.namespace, "copy", spec=spec)
 
 
-def server(service: Service, topology: Topology, settings: Settings) -> list[Manifest]:
-    """A Deployment that holds one slice, and its Service."""
+def server(replicas: Replicas, topology: Topology, settings: Settings) -> Manifest:
+    """A Deployment whose pods hold one slice each."""
+    service = replicas.first
     own, rootless = service.own, topology.runs_rootless(service)
     container, more = _own_server(service, own) if own else _triton(service, topology, settings)
     ports = service.ports if own else TRITON_PORTS
     container |= {
         "image": topology.image(service),
         "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
-        "resources": _slice_resources(service, settings),
-        "securityContext": _confined(rootless=rootless),
+        "resources": _slice_resources(replicas, settings),
+        "securityContext": confined(rootless=rootless),
     }
     container["volumeMounts"] += _mounts({"shm": "/dev/shm"})
     more["volumes"].append({"name": "shm", "emptyDir": {"medium": "Memory"}})
     if service.gpu is None:
         container["env"] = _variables(cpu_env(service.slice.size)) + container.get("env", [])
-    pod = _pod([container], USER_ID if rootless else None) | on_gpu_nodes(service, settings)
-    template = _template(service.name, "server", pod | more)
-    return [
-        # A rolling update would wait for a second slice.
-        _deployment(service.name, "server", template, settings, replicas=1, strategy={"type": "Recreate"}),
-        _service(service.name, "server", ports, settings),
-    ]
+    pod = pod_spec([container], USER_ID if rootless else None, settings) | placed(replicas) | more
+    if replicas.claim:
+        source = "resourceClaimName" if replicas.request else "resourceClaimTemplateName"
+        pod["resourceClaims"] = [{"name": "slice", source: replicas.claim}]
+    if not replicas.pinned:
+        pod |= spread({_KIND_LABEL: service.name}, replicas.most_on_a_node)
+    labels = {_KIND_LABEL: service.name, GROUP_LABEL: replicas.group, SERVES_LABEL: replicas.serves}
+    for route in replicas.routes:
+        labels |= route_label(route.name)
+    template = pod_template(replicas.name, "server", lingering(pod, LINGER_S))
+    template["metadata"]["labels"] |= labels
+    # There is no spare slice for a new pod to start on.
+    strategy = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
+    count = len(replicas.services)
+    return deployment(replicas.name, "server", template, settings, replicas=count, strategy=strategy)
 
 
 def _triton(service: Service, topology: Topology, settings: Settings) -> tuple[Manifest, Manifest]:
@@ -150,40 +190,6 @@ def _own_server(service: Service, own: ModelServer) -> tuple[Manifest, Manifest]
     }
 
 
-def nginx(config: str, routes: Sequence[router.ModelRoute], settings: Settings) -> list[Manifest]:
-    """A Service for each routed model, and two copies of the router, each of which keeps the weights."""
-    health = {"httpGet": {"path": "/", "port": router.HEALTH_PORT}, "timeoutSeconds": 5}
-    container = {
-        "name": "nginx",
-        "image": settings.router_image,
-        "command": list(router.ROUTER_COMMAND),
-        "ports": [
-            {"name": f"{label}-{route.number}", "containerPort": route.port(port)}
-            for route in routes
-            for label, port in route.ports.items()
-        ],
-        "resources": {"requests": {"cpu": "1", "memory": "512Mi"}},
-        "securityContext": _confined(rootless=True),
-        "volumeMounts": _mounts({"config": router.ROUTER_PATH}),
-        "readinessProbe": health | {"periodSeconds": 5},
-        "livenessProbe": health | {"failureThreshold": 6},
-    }
-    volumes = [{"name": "config", "configMap": {"name": _ROUTER}}]
-    template = _template(_ROUTER, "router", _pod([container], router.ROUTER_USER_ID) | {"volumes": volumes})
-    # nginx reads its configuration once, so new weights must make new pods.
-    template["metadata"]["annotations"] = {"migload/config": hashlib.sha256(config.encode()).hexdigest()[:16]}
-    services = [_service(route.name, "router", route.ports, settings) for route in routes]
-    for route, service in zip(routes, services, strict=True):
-        service["spec"]["selector"] = {_NAME_LABEL: _ROUTER}
-        for port in service["spec"]["ports"]:
-            port["targetPort"] += f"-{route.number}"
-    return [
-        manifest("v1", "ConfigMap", _ROUTER, settings.namespace, "router", data={router.ROUTER_FILE: config}),
-        _deployment(_ROUTER, "router", template, settings, replicas=2),
-        *services,
-    ]
-
-
 def locust(
     scenario_yaml: str, awaited: Sequence[str], tokens: Sequence[str], settings: Settings
 ) -> list[Manifest]:
@@ -198,10 +204,15 @@ def locust(
     )
     mounts = {"scenario": "/scenario", "results": RESULTS_PATH}
     master = _migload("master", ["sh", "-c", master_script], settings, mounts)
+    data: Manifest = {"data": {SCENARIO_FILE: scenario_yaml}}
+    if len(text := scenario_yaml.encode()) > _MOST_PLAIN_BYTES:
+        data = {"binaryData": {"scenario.gz": base64.b64encode(gzip.compress(text, mtime=0)).decode()}}
+        unpack = f"gzip -dc /scenario/scenario.gz > /tmp/{SCENARIO_FILE}"
+        master["command"][-1] = f"{unpack} && {master_script.replace('/scenario/', '/tmp/')}"
     master["ports"] = [{"name": "locust", "containerPort": _LOCUST_PORT}]
     waiter = _migload("await-servers", ["python", "-c", _AWAIT_SERVERS, *awaited], settings, {})
     volumes = [{"name": "scenario", "configMap": {"name": SCENARIO_MAP}}, _claimed("results", RESULTS_CLAIM)]
-    master_pod = _migload_pod([master], "Never") | {"initContainers": [waiter], "volumes": volumes}
+    master_pod = _migload_pod([master], "Never", settings) | {"initContainers": [waiter], "volumes": volumes}
     worker = _migload("worker", ["sh", "-c", f"{_LOCUST} --worker --master-host {MASTER}"], settings, {})
     for container in (master, worker):
         # No CPU limit, since throttling would show up as the generator's lateness.
@@ -210,24 +221,26 @@ def locust(
             _from_secret(SECRET_VARIABLE, WORKERS_SECRET, "secret"),
             *(_from_secret(variable, SECRETS, variable) for variable in tokens),
         ]
-    workers_pod = _migload_pod([worker], "OnFailure")
+    workers_pod = _migload_pod([worker], "OnFailure", settings)
     return [
-        manifest(
-            "v1", "ConfigMap", SCENARIO_MAP, settings.namespace, "load", data={SCENARIO_FILE: scenario_yaml}
-        ),
-        _service(MASTER, "load", {"locust": _LOCUST_PORT}, settings),
+        manifest("v1", "ConfigMap", SCENARIO_MAP, settings.namespace, "load", **data),
+        service_for(MASTER, "load", {NAME_LABEL: MASTER}, {"locust": _LOCUST_PORT}, settings),
         _job(MASTER, master_pod, settings, backoffLimit=0),
         _job(WORKERS, workers_pod, settings, parallelism=settings.workers, backoffLimit=6 * settings.workers),
     ]
 
 
-def _slice_resources(service: Service, settings: Settings) -> Manifest:
+def _slice_resources(replicas: Replicas, settings: Settings) -> Manifest:
     """A pod that requests nothing is evicted first. A CPU limit would throttle it, so there is none."""
+    service = replicas.first
     if service.gpu is None:
         return {"requests": {"cpu": str(service.slice.size), "memory": settings.server_memory}}
-    whole = service.gpu.layout.spec.whole or settings.mig_strategy == "single"
-    device = "gpu" if whole else f"mig-{service.slice.name.replace('+', '.')}"
     requests = {"cpu": settings.server_cpu, "memory": settings.server_memory}
+    if replicas.claim:
+        part = {"request": replicas.request} if replicas.request else {}
+        return {"requests": requests, "claims": [{"name": "slice"} | part]}
+    plain = not service.gpu.cut or settings.mig_strategy == "single" or settings.managed == "gke"
+    device = "gpu" if plain else f"mig-{service.slice.name.replace('+', '.')}"
     return {"requests": requests, "limits": {f"nvidia.com/{device}": "1"}}
 
 
@@ -236,26 +249,33 @@ def _from_secret(variable: str, secret: str, key: str) -> Manifest:
 
 
 def _labels(name: str, component: str) -> dict[str, str]:
-    return {_NAME_LABEL: name, COMPONENT_LABEL: component, "app.kubernetes.io/part-of": "migload"}
+    return {NAME_LABEL: name, COMPONENT_LABEL: component, "app.kubernetes.io/part-of": "migload"}
 
 
-def _template(name: str, component: str, pod: Manifest) -> Manifest:
+def pod_template(name: str, component: str, pod: Manifest) -> Manifest:
     return {"metadata": {"labels": _labels(name, component)}, "spec": pod}
 
 
-def _deployment(name: str, component: str, template: Manifest, settings: Settings, **spec: Any) -> Manifest:
-    spec |= {"selector": {"matchLabels": {_NAME_LABEL: name}}, "template": template}
+def deployment(name: str, component: str, template: Manifest, settings: Settings, **spec: Any) -> Manifest:
+    spec |= {"selector": {"matchLabels": {NAME_LABEL: name}}, "template": template}
     return manifest("apps/v1", "Deployment", name, settings.namespace, component, spec=spec)
 
 
 def _job(name: str, pod: Manifest, settings: Settings, **spec: Any) -> Manifest:
-    spec["template"] = _template(name, "load", pod)
+    spec["template"] = pod_template(name, "load", pod)
     return manifest("batch/v1", "Job", name, settings.namespace, "load", spec=spec)
 
 
-def _service(name: str, component: str, ports: dict[str, int], settings: Settings) -> Manifest:
-    listed = [{"name": label, "port": port, "targetPort": label} for label, port in ports.items()]
-    spec = {"selector": {_NAME_LABEL: name}, "ports": listed}
+def service_for(
+    name: str,
+    component: str,
+    selector: dict[str, str],
+    ports: dict[str, int],
+    settings: Settings,
+    **spec: Any,
+) -> Manifest:
+    spec["selector"] = selector
+    spec["ports"] = [{"name": label, "port": port, "targetPort": label} for label, port in ports.items()]
     return manifest("v1", "Service", name, settings.namespace, component, spec=spec)
 
 
@@ -265,19 +285,19 @@ def _migload(name: str, command: list[str], settings: Settings, mounts: dict[str
         "image": settings.migload_image,
         "command": command,
         "resources": {"requests": _SMALL},
-        "securityContext": _confined(rootless=True),
+        "securityContext": confined(rootless=True),
     }
     return container | ({"volumeMounts": _mounts(mounts)} if mounts else {})
 
 
-def _migload_pod(containers: list[Manifest], restart: str) -> Manifest:
-    pod = _pod(containers, USER_ID)
-    pod["securityContext"]["fsGroup"] = USER_ID
-    return pod | {"restartPolicy": restart}
+def _migload_pod(containers: list[Manifest], restart: str, settings: Settings) -> Manifest:
+    return pod_spec(containers, USER_ID, settings, fsGroup=USER_ID) | {"restartPolicy": restart}
 
 
-def _pod(containers: list[Manifest], user_id: int | None) -> Manifest:
-    user = {} if user_id is None else {"runAsNonRoot": True, "runAsUser": user_id}
+def pod_spec(containers: list[Manifest], user_id: int | None, settings: Settings, **ids: int) -> Manifest:
+    # OpenShift gives each namespace its own ids, and refuses a pod that asks for others.
+    ids = {} if settings.openshift or user_id is None else {"runAsUser": user_id, **ids}
+    user = {} if user_id is None else {"runAsNonRoot": True, **ids}
     return {
         # Kubernetes would set a variable for each Service, and Locust reads any that starts with LOCUST_.
         "enableServiceLinks": False,
@@ -287,7 +307,7 @@ def _pod(containers: list[Manifest], user_id: int | None) -> Manifest:
     }
 
 
-def _confined(*, rootless: bool) -> Manifest:
+def confined(*, rootless: bool) -> Manifest:
     """Root may need its capabilities to read the models."""
     return {"allowPrivilegeEscalation": False, **({"capabilities": {"drop": ["ALL"]}} if rootless else {})}
 

@@ -1,26 +1,29 @@
 """An nginx configuration that gives each model one address, and splits its requests by the plan's weights."""
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from migload.common.errors import BadInput
 from migload.models.config import CONFIG_FILE, read_config
 from migload.scenario.protocols import PROTOCOLS
 from migload.scenario.schema import Scenario
 from migload.scenario.servers import Endpoint, Upstream
-from migload.serving.deploy.topology import GRPC_PORT, Service, Topology, dns_label
+from migload.scenario.workload import TokenLength, Workload
+from migload.serving.deploy.settings import Settings
+from migload.serving.deploy.topology import GRPC_PORT, Service, Topology, unique_label
 
 ROUTER = "router"
 ROUTER_FILE = "router.conf"
 ROUTER_PATH = "/etc/migload"
 # Paths in the configuration are relative to the prefix, and any user may write to this one.
-ROUTER_COMMAND = ("nginx", "-p", "/tmp", "-e", "stderr", "-c", f"{ROUTER_PATH}/{ROUTER_FILE}")
+ROUTER_COMMAND = ("nginx", "-p", "/tmp", "-e", "stderr", "-c")
 ROUTER_USER_ID = 101
 ROUTER_WORKERS = 2
 HEALTH_PORT = 8009
 
-Address = Callable[[Service, int], str]
-"""Where a server's `GRPC_PORT` or `HTTP_PORT` is reached."""
 _Way = tuple[str, tuple[int, ...]]
 """A routing, and the places of the servers that it chooses among."""
 
@@ -28,12 +31,18 @@ _Way = tuple[str, tuple[int, ...]]
 _LARGEST_WEIGHT = 2520
 _BALANCING = {"round-robin": [], "random": ["random;"], "least-outstanding": ["least_conn;"]}
 
-_MAIN = f"""\
+# A worker's CPU time, assumed: for a request, more for each server that it weighs, and for a token.
+_REQUEST_S, _SERVER_S, _TOKEN_S = 200e-6, 20e-9, 20e-6
+_MOST_BUSY = 0.5
+# Of an answer whose length is in a trace, which a deployment does not read.
+_TRACED_TOKENS = 512
+
+_MAIN = """\
 # Written by `migload deploy`.
 daemon off;
 pid nginx.pid;
 error_log stderr warn;
-worker_processes {ROUTER_WORKERS};
+worker_processes {workers};
 worker_rlimit_nofile 65536;
 events {{ worker_connections 16384; }}
 
@@ -74,71 +83,104 @@ http {{
 """
 
 
+class Backend(NamedTuple):
+    address: str
+    weight: float
+    replicas: int = 0
+    """If the address is a name for several servers: how many at most. The router follows them by DNS."""
+
+
 @dataclass(frozen=True)
 class ModelRoute:
-    """One model behind the router."""
+    """The servers that take a model's workloads, or those of them that go the same way."""
 
-    number: int
     model: str
     services: list[Service]
     routing: str
-    workloads: tuple[str, ...] | None = None
-    """Set where the model's workloads differ in their servers or their routing, and so have a route each."""
-
-    @property
-    def label(self) -> str:
-        return f"{self.model} ({', '.join(self.workloads)})" if self.workloads else self.model
+    workloads: tuple[Workload, ...]
+    addresses: dict[str, str]
+    """By name, what each is for. They follow from the names of the model and its workloads alone."""
+    apart: bool
+    """Whether the model has other routes."""
+    routable: bool
 
     @property
     def name(self) -> str:
-        return f"model-{self.number}-{dns_label(self.label)}"
+        return next(iter(self.addresses))
+
+    @property
+    def routed(self) -> bool:
+        """Whether the router splits its requests."""
+        return self.routable and (len(self.services) > 1 or self.apart)
 
     @property
     def ports(self) -> dict[str, int]:
         """Its servers', by what they speak."""
         return self.services[0].ports
 
-    def port(self, server_port: int) -> int:
-        """The router's own port for `GRPC_PORT` or `HTTP_PORT`. It is never a server's on the same host."""
-        return server_port + 4 + 10 * self.number
 
-    @property
-    def weights(self) -> list[int]:
-        shares = [service.slice.server_weight for service in self.services]
-        largest = max(shares)
-        whole = [max(1, round(_LARGEST_WEIGHT * share / largest)) for share in shares]
-        divisor = math.gcd(*whole)
-        return [weight // divisor for weight in whole]
-
-
-def plan_routes(topology: Topology, warnings: list[str]) -> list[ModelRoute]:
-    """A route for each model that has several servers, and whose requests may go to any of them."""
+def plan_routes(topology: Topology, settings: Settings, warnings: list[str]) -> list[ModelRoute]:
     scenario = topology.scenario
+    holders: dict[str, list[Service]] = {}
+    for service in topology.services:
+        for model in service.models:
+            holders.setdefault(model, []).append(service)
     routes: list[ModelRoute] = []
-    for model in dict.fromkeys(model for service in topology.services for model in service.models):
-        services = [service for service in topology.services if model in service.models]
-        if len(services) < 2:
-            continue
-        if reason := _why_unroutable(topology, model):
+    for model, services in sorted(holders.items()):
+        reason = _why_unroutable(topology, model)
+        if reason and settings.router and len(services) > 1:
             warnings.append(
                 f"'{model}' gets no router, because {reason}. Its clients must split their traffic among its "
                 "servers themselves, as the scenario does."
             )
-            continue
         pools = _pools(scenario, model, services)
-        for (routing, places), names in pools.items():
-            takers = [services[at] for at in places]
-            routes.append(ModelRoute(len(routes), model, takers, routing, names if len(pools) > 1 else None))
+        several = sum(map(len, pools.values())) > 1
+        for number, ((routing, places), workloads) in enumerate(pools.items()):
+            names = {} if number else {f"model-{unique_label(model)}": model}
+            names |= {f"workload-{unique_label(w.name)}": f"{model} ({w.name})" for w in workloads if several}
+            takers, routable = [services[at] for at in places], settings.router and not reason
+            routes.append(ModelRoute(model, takers, routing, workloads, names, len(pools) > 1, routable))
+        if len(pools) > 1:
+            warnings.append(
+                f"The workloads of '{model}' go different ways, so each must use its own address. "
+                f"The model's leads to the servers of '{routes[-len(pools)].workloads[0].name}'."
+            )
     return routes
 
 
-def _pools(scenario: Scenario, model: str, services: list[Service]) -> dict[_Way, tuple[str, ...]]:
+def router_cores(route: ModelRoute, settings: Settings) -> float:
+    """What the router needs while the route's servers are as busy as they may be."""
+    facts = settings.plan.pools if settings.plan else {}
+    stated = sum(workload.rate or 0 for workload in route.workloads)
+    rate = max([stated, *(facts[w.name].capacity_rps for w in route.workloads if w.name in facts)])
+    tokens = max((_usual(w.output_tokens) for w in route.workloads if w.output_tokens), default=0)
+    return rate * (_REQUEST_S + _SERVER_S * len(route.services) + _TOKEN_S * tokens) / _MOST_BUSY
+
+
+def _usual(length: TokenLength) -> float:
+    if length.column:
+        return min(length.max or _TRACED_TOKENS, _TRACED_TOKENS)
+    return length.lognormal.median if length.lognormal else length.longest
+
+
+def host_ports(routes: Sequence[ModelRoute]) -> dict[str, int]:
+    """For each address on a host's own network, the port for HTTP. The next one is for gRPC."""
+    owners: dict[int, str] = {}
+    for name in (name for route in routes for name in route.addresses):
+        # Above the servers' ports, and below those that Linux gives to outgoing connections.
+        port = 12_000 + 2 * (zlib.crc32(name.encode()) % 10_000)
+        if owners.setdefault(port, name) != name:
+            raise BadInput(f"The names of {owners[port]} and {name} both give the port {port}. Change one.")
+    return {name: port for port, name in owners.items()}
+
+
+def _pools(scenario: Scenario, model: str, services: list[Service]) -> dict[_Way, tuple[Workload, ...]]:
     """The model's workloads, by the way that they go."""
-    pools: dict[_Way, tuple[str, ...]] = {}
+    pools: dict[_Way, tuple[Workload, ...]] = {}
     for workload in (workload for workload in scenario.workloads if workload.model == model):
         takers = tuple(at for at, service in enumerate(services) if service.takes(workload))
         way = workload.routing or scenario.routing, takers
-        pools[way] = (*pools.get(way, ()), workload.name)
+        pools[way] = (*pools.get(way, ()), workload)
     return pools or {(scenario.routing, tuple(range(len(services)))): ()}
 
 
@@ -149,14 +191,22 @@ def _why_unroutable(topology: Topology, model: str) -> str | None:
         config.is_file() and read_config(config).HasField("sequence_batching")
     ):
         return "all requests of a sequence must reach the same server"
+    if any(workload.turns for workload in workloads):
+        return "all turns of a session must reach the server that has its history cached"
     if any(workload.stream for workload in workloads):
         return "a router would send a whole gRPC stream to one server"
     return None
 
 
-def router_config(routes: Sequence[ModelRoute], address: Address, listen_on: str) -> str:
-    """`listen_on` is an IPv4 address. No text of the user's goes into the result."""
-    lines = ["", f"server {{ listen {listen_on}:{HEALTH_PORT}; return 204; }}"]
+def router_config(
+    routes: Sequence[ModelRoute],
+    backends: Callable[[ModelRoute, int], Sequence[Backend]],
+    listens: Callable[[ModelRoute, int], Sequence[str]],
+    first_lines: Sequence[str],
+    workers: int = ROUTER_WORKERS,
+) -> str:
+    """The functions are given `GRPC_PORT` or `HTTP_PORT`. No text of the user's goes into the result."""
+    lines = ["", *first_lines]
     for route in routes:
         lines.append("")
         for kind, port in route.ports.items():
@@ -164,24 +214,27 @@ def router_config(routes: Sequence[ModelRoute], address: Address, listen_on: str
             calls = PROTOCOLS[own.protocol if (own := route.services[0].own) else kind].routed_calls
             passing = "grpc_pass" if grpc else "proxy_pass"
             lines += [
-                *_upstream(upstream, route, [address(service, port) for service in route.services]),
+                *_upstream(upstream, route, backends(route, port)),
                 "server {",
-                f"  listen {listen_on}:{route.port(port)}{' http2' * grpc} backlog=4096;",
+                *(f"  listen {address}{' http2' * grpc} backlog=4096;" for address in listens(route, port)),
                 f'  location ~ "{calls}" {{ {passing} {kind}://{upstream}; }}',
                 "  location / { return 404; }",
                 "}",
             ]
-    return _MAIN + "".join(f"  {line}\n" if line else "\n" for line in lines) + "}\n"
+    return _MAIN.format(workers=workers) + "".join(f"  {line}\n" if line else "\n" for line in lines) + "}\n"
 
 
-def _upstream(name: str, route: ModelRoute, addresses: list[str]) -> list[str]:
+def _upstream(name: str, route: ModelRoute, backends: Sequence[Backend]) -> list[str]:
     """The zone makes the workers take turns from one list, and share what they know of failures."""
+    largest = max(backend.weight for backend in backends)
+    whole = [max(1, round(_LARGEST_WEIGHT * backend.weight / largest)) for backend in backends]
+    divisor = math.gcd(*whole)
     body = [
-        f"zone {name} {512 + 2 * len(addresses)}k;",
+        f"zone {name} {512 + 2 * sum(backend.replicas or 1 for backend in backends)}k;",
         *_BALANCING[route.routing],
         *(
-            f"server {address} weight={weight} fail_timeout=2s;"
-            for address, weight in zip(addresses, route.weights, strict=True)
+            f"server {b.address} weight={weight // divisor} fail_timeout=2s{' resolve' * bool(b.replicas)};"
+            for b, weight in zip(backends, whole, strict=True)
         ),
         "keepalive 512;",
         "keepalive_requests 1000000000;",
@@ -194,11 +247,10 @@ def _upstream(name: str, route: ModelRoute, addresses: list[str]) -> list[str]:
 def routed_endpoints(
     routes: Sequence[ModelRoute], servers: Sequence[Endpoint], address_of: Callable[[ModelRoute, int], str]
 ) -> list[Endpoint]:
-    """The router in place of `servers`, which remain for the models that have no route."""
-    endpoints = []
+    """The router in place of `servers`, which are the topology's and remain for the models that it skips."""
+    endpoints, routes = [], [route for route in routes if route.routed]
     for route in routes:
-        names = {service.name for service in route.services}
-        holders = [server for server in servers if server.name in names]
+        holders = [servers[service.number] for service in route.services]
         behind = tuple(Upstream(url=s.url, gpu=s.gpu, slice=s.slice) for s in holders)
         first = route.services[0]
         endpoints.append(
@@ -207,7 +259,7 @@ def routed_endpoints(
                 url=first.url(address_of(route, first.port)),
                 name=route.name,
                 models=(route.model,),
-                workloads=route.workloads,
+                workloads=tuple(workload.name for workload in route.workloads) if route.apart else None,
                 behind=behind,
             )
         )

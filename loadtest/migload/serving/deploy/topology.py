@@ -1,13 +1,15 @@
 """A layout spread over hosts, with a name for each of its servers."""
 
+import hashlib
+import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from migload.common.errors import BadInput
 from migload.gpu import catalogue
 from migload.models.entries import check_model_name
+from migload.scenario.layout import Layout
 from migload.scenario.model_server import ModelServer
 from migload.scenario.protocols import DEFAULT_PROTOCOL, PROTOCOLS
 from migload.scenario.schema import Scenario
@@ -38,15 +40,28 @@ USER_ID = 1000
 
 @dataclass(frozen=True)
 class HostGpu:
+    number: int
+    """Its place in the layout's list."""
     index: int
     layout: GpuLayout
     slices: list[Slice]
+    idle: tuple[str, ...] = ()
+    """Further slices that it is cut into, which nothing runs on."""
+
+    @property
+    def type(self) -> str:
+        return _type_name(self.layout)
+
+    @property
+    def cut(self) -> tuple[str, ...]:
+        """Empty without MIG."""
+        names = () if self.layout.spec.whole else (*(s.name for s in self.slices), *self.idle)
+        return tuple(sorted(names, reverse=True))
 
 
 @dataclass(frozen=True)
 class Host:
-    config_name: str
-    """Its entry in the mig-parted file, which is also a node label's value."""
+    node: int
     gpus: list[HostGpu]
 
 
@@ -55,6 +70,7 @@ class Service:
     """One server. `host` and `gpu` are None on a CPU slice."""
 
     number: int
+    name: str
     slice: Slice
     models: list[str]
     host: Host | None
@@ -63,10 +79,6 @@ class Service:
     """Of its slice, among those of its GPU, or among the CPU slices."""
     own: ModelServer | None = None
     """None for a Triton."""
-
-    @property
-    def name(self) -> str:
-        return f"{'server' if self.own else 'triton'}-{self.number}-{dns_label(self.slice.name)}"
 
     @property
     def protocol(self) -> str:
@@ -82,6 +94,11 @@ class Service:
     @property
     def port(self) -> int:
         return next(iter(self.ports.values()))
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """Its node's number, and its GPU's index there."""
+        return (self.host.node, self.gpu.index) if self.host and self.gpu else (0, 0)
 
     def takes(self, workload: Workload) -> bool:
         return takes(workload, self.models, self.slice.spec.workloads)
@@ -103,8 +120,12 @@ class Service:
         return f"{STAGED_PATH}/{self.name}"
 
     def stage_command(self) -> list[str]:
-        spec = self.slice.spec.model_copy(update={"models": tuple(self.models), "neighbour": None})
-        arguments = [MODELS_PATH, self.repository, spec.model_dump_json(exclude_defaults=True)]
+        spec = self.slice.spec.model_copy(update={"slice": self.slice.name, "models": tuple(self.models)})
+        # These differ from plan to plan, and a pod whose command changes is started again.
+        text = spec.model_dump_json(
+            exclude_defaults=True, exclude={"neighbour", "start", "weight", "workloads"}
+        )
+        arguments = [MODELS_PATH, self.repository, text]
         return ["python", "-m", "migload.serving.deploy.stage", *map(literal, arguments)]
 
     def triton_command(self, args: Sequence[str]) -> list[str]:
@@ -132,6 +153,19 @@ class Topology:
     triton_image: str
 
     @property
+    def survive(self) -> str | None:
+        return self.scenario.layouts[self.layout].survive
+
+    def with_idle(self, idle: Callable[[HostGpu], tuple[str, ...]]) -> "Topology":
+        """The same servers, on GPUs that are also cut into these slices."""
+        gpus = {(h.node, gpu.index): replace(gpu, idle=idle(gpu)) for h in self.hosts for gpu in h.gpus}
+        hosts = {h.node: Host(h.node, [gpus[h.node, gpu.index] for gpu in h.gpus]) for h in self.hosts}
+        services = [
+            replace(s, host=hosts[s.place[0]], gpu=gpus[s.place]) if s.host else s for s in self.services
+        ]
+        return replace(self, hosts=list(hosts.values()), services=services)
+
+    @property
     def has_triton(self) -> bool:
         return not all(service.own for service in self.services)
 
@@ -156,6 +190,15 @@ def dns_label(text: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", text.lower())[:40].strip("-") or "layout"
 
 
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:8]
+
+
+def unique_label(text: str) -> str:
+    """A DNS label that no other text has, and that depends on nothing else."""
+    return text if dns_label(text) == text else f"{dns_label(text)[:30]}--{digest(text)}"
+
+
 def build_topology(scenario: Scenario, layout_name: str | None, gpu_type: str | None) -> Topology:
     name = scenario.layout_name(layout_name)
     if name is None:
@@ -168,7 +211,7 @@ def build_topology(scenario: Scenario, layout_name: str | None, gpu_type: str | 
     if layout.on_cpu:
         places = [(where, None, None, at) for at, where in enumerate(cpu_slices(layout))]
     else:
-        hosts = _hosts(*gpu_layouts(layout, scenario.devices, kind), f"migload-{dns_label(name)}")
+        hosts = _hosts(layout, *gpu_layouts(layout, scenario.devices, kind))
         places = [
             (s, host, gpu, at) for host in hosts for gpu in host.gpus for at, s in enumerate(gpu.slices)
         ]
@@ -176,23 +219,39 @@ def build_topology(scenario: Scenario, layout_name: str | None, gpu_type: str | 
     for where, host, gpu, position in places:
         for models, own in servers_on(where.spec, scenario):
             names = models if own else list(map(check_model_name, models))
-            services.append(Service(len(services), where, names, host, gpu, position, own))
+            label = f"{'server' if own else 'triton'}-{len(services)}-{dns_label(where.name)}"
+            services.append(Service(len(services), label, where, names, host, gpu, position, own))
     return Topology(scenario, name, hosts, services, check_image(scenario.server.image or DEFAULT_IMAGE))
 
 
-def _hosts(layouts: Sequence[GpuLayout], devices: Sequence[int | str], name: str) -> list[Host]:
-    """Each host takes GPUs of one type, at the indexes in `devices`, or else at the first eight."""
+def _hosts(layout: Layout, layouts: Sequence[GpuLayout], devices: Sequence[int | str]) -> list[Host]:
+    """The layout's nodes. Without them, each host takes GPUs of one type: as many as `devices`, or eight."""
     if not all(str(device).isdecimal() for device in devices):
         raise BadInput("A deployment names GPUs by index, as mig-parted does. Give --devices like 0,1.")
-    indexes = list(dict.fromkeys(map(int, devices))) or list(range(GPUS_PER_HOST))
-    groups: list[list[HostGpu]] = []
-    for _, alike in groupby(sorted(layouts, key=_type_name), key=_type_name):
-        for number, gpu_layout in enumerate(alike):
-            if number % len(indexes) == 0:
-                groups.append([])
-            index = indexes[number % len(indexes)]
-            groups[-1].append(HostGpu(index, gpu_layout, planned_slices(gpu_layout, str(index))))
-    return [Host(name if len(groups) == 1 else f"{name}-{n}", gpus) for n, gpus in enumerate(groups)]
+    indexes = list(dict.fromkeys(map(int, devices)))
+    nodes: dict[int, list[int]] = {}
+    if numbers := [group.node for group in layout.gpus if group.node is not None for _ in range(group.count)]:
+        for at, number in enumerate(numbers):
+            nodes.setdefault(number, []).append(at)
+    else:
+        size = len(indexes) or GPUS_PER_HOST
+        for name in sorted(set(map(_type_name, layouts))):
+            alike = [at for at, gpu_layout in enumerate(layouts) if _type_name(gpu_layout) == name]
+            for first in range(0, len(alike), size):
+                nodes[len(nodes)] = alike[first : first + size]
+    most = max(map(len, nodes.values()))
+    if 0 < len(indexes) < most:
+        raise BadInput(f"A node of the layout has {most} GPUs. Give --devices as many, or leave it out.")
+    return [
+        Host(
+            number,
+            [
+                HostGpu(at, index, layouts[at], planned_slices(layouts[at], str(index)))
+                for index, at in zip(indexes or range(most), nodes[number], strict=False)
+            ],
+        )
+        for number in sorted(nodes)
+    ]
 
 
 def _type_name(gpu_layout: GpuLayout) -> str:

@@ -1,0 +1,32 @@
+"""What a deployment takes from the plan that lies beside its scenario."""
+
+from pathlib import Path
+
+from migload.planning.plan import LAYOUT, PLAN_FILE, read_plan
+from migload.planning.stored import BEFORE
+from migload.scenario.files import load_scenario
+from migload.serving.deploy.scaling import START_S
+from migload.serving.deploy.settings import PlanFacts, PlannedStep, PoolFacts
+from migload.serving.deploy.topology import Topology, build_topology
+
+
+def plan_facts(scenario_file: Path, layout: str) -> PlanFacts | None:
+    if layout != LAYOUT or not (file := scenario_file.with_name(PLAN_FILE)).is_file():
+        return None
+    plan = read_plan(file)
+    pools = {
+        name: PoolFacts(size.slices, size.capacity_rps, size.rate * plan.holds)
+        for name, prediction in plan.predicted.items()
+        if (size := plan.sizes.get(prediction.group))
+    }
+    steps = (
+        [PlannedStep(s.was, s.gpu, s.start, s.spare) for s in plan.changes.steps] if plan.changes else None
+    )
+    start_s = START_S if plan.rules.start_s is None else plan.rules.start_s
+    return PlanFacts(pools, plan.rules.headroom, start_s, steps)
+
+
+def fleet_before(scenario_file: Path, topology: Topology) -> Topology:
+    """The one that the plan's steps start from, on the same devices as `topology`."""
+    scenario = load_scenario(scenario_file.with_name(f"{BEFORE}.yaml"))
+    return build_topology(scenario.model_copy(update={"devices": topology.scenario.devices}), BEFORE, None)
