@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -170,7 +171,8 @@ class ProfileRow(BaseModel):
 
 
 COLUMNS = tuple(ProfileRow.model_fields)
-FIT_ERRORS = {(m, level): f"{m}_p{level}_error" for m in ("ttft", "tpot", "latency") for level in (50, 99)}
+# By metric and percentile.
+FIT_ERRORS = {(m[1], int(m[2])): m[0] for name in COLUMNS if (m := re.fullmatch(r"(\w+)_p(\d+)_error", name))}
 _REQUIRED = ("model", "gpu_type", "slice", "batch", "latency_ms", "origin")
 _UNITS = {"ms": "ms", "w": "W", "mhz": "MHz", "mib": "MiB"}
 _KEYWORDS = (

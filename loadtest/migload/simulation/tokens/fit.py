@@ -27,6 +27,8 @@ _WORST_ERROR = 0.4
 _WORST_DOUBT = 0.3
 _SLOWER = 1.02
 _PARTS = 8
+# The times that depend least on waiting come first.
+_BY_SPEED = ("tpot", "latency", "ttft")
 # A longer start that all prompts share is the traffic's own, and no chat template's.
 _LONGEST_TEMPLATE = 64
 
@@ -173,7 +175,7 @@ def _doubt(search: Search, coverage: Coverage) -> float:
 def _misfit(replay: ObservedLoad, played: dict[str, Floats]) -> float:
     """How far the fitted speed lies from that of each part of the runs. Waiting would magnify it."""
     seen = replay.seen.times_s()
-    metric = next(name for name in ("tpot", "latency", "ttft") if (seen[name] > 0).sum() >= _PARTS)
+    metric = next(name for name in _BY_SPEED if (seen[name] > 0).sum() >= _PARTS)
     rows = np.flatnonzero(seen[metric] > 0)
     rows = rows[np.argsort(replay.seen.at_s[rows])]
     parts = np.array_split(np.log(played[metric][rows] / seen[metric][rows]), _PARTS)

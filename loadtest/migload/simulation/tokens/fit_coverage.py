@@ -70,11 +70,13 @@ class Coverage(NamedTuple):
         prompt, output = (
             int(np.mean(tokens)) for tokens in (seen.prompt_tokens // seen.texts, seen.output_tokens)
         )
-        batch = max(1, min(self.seen_batch, self.seen_context_tokens // prompt))
+        context, longest = self.seen_context_tokens, self.seen_prompt_tokens
+        batch = max(1, min(self.seen_batch, context // prompt))
         probes = [
             WorkProbe("many requests at once", batch, prompt, output),
             WorkProbe("many short prompts at once", self.seen_batch, -(-prompt // _SHORTER), output),
             WorkProbe("many short answers at once", batch, prompt, -(-output // _SHORTER)),
+            WorkProbe("long prompts at once", max(1, min(batch, context // longest)), longest, output),
             WorkProbe("one request at a time", 1, prompt, output),
             WorkProbe("one request at a time", 1, prompt, min(1, output)),
         ]

@@ -42,9 +42,12 @@ _STARTS: tuple[dict[str, float], ...] = (
     {"step_ms": 0.5, "context_ms": 0.5, "prefix": 0.3},
     {"step_ms": 0.5, "decode_ms": 0.4, "prefill_ms": 0.4, "free_tokens": 0.1, "prefix": 0.7},
     {"step_ms": 0.15, "prefill_ms": 0.9, "free_tokens": 0.3, "prefix": 0.9},
+    {"step_ms": 0.7, "prefill_step_ms": 0.6, "free_tokens": 1.0, "context_ms": 0.3, "prefix": 0.5},
 )
 _ROUGH, _FINE = (0.1, 0.04), (0.06, 0.02, 0.007)
 _RIVAL_STEP = 0.25
+# Costs within this share of each other differ only by which step some requests happened to join.
+_ROUGHNESS = 0.15
 _LEAST_NEW = 0.02
 _MOVES = 6
 _LEAST_GAIN = 0.01
@@ -118,11 +121,20 @@ class Search:
         """The standard deviation that the fit leaves in the logarithm of each of these figures."""
         curvature, _ = self._quadratic(_FINE[0])
         slopes, _ = self._slopes(lambda times, _: np.log(figures(times)), _FINE[0])
-        nearby = np.sqrt(np.einsum("if,ij,jf->f", slopes, np.linalg.inv(curvature), slopes))
-        # If few steps were within the free tokens, a far shorter step with fewer of them fits as well.
-        rival = replace(self, point=self.point * np.where(_NAMES == "step_ms", _RIVAL_STEP, 1)).descended()
-        apart = np.abs(np.log(figures(rival.times) / figures(self.times)))
-        return np.asarray(np.maximum(nearby, apart / np.sqrt(max(1, rival.cost - self.cost))))
+        doubts = np.sqrt(np.einsum("if,ij,jf->f", slopes, np.linalg.inv(curvature), slopes))
+        for rival in (replace(self, point=point).descended() for point in self._rivals()):
+            apart = np.abs(np.log(figures(rival.times) / figures(self.times)))
+            doubts = np.maximum(doubts, apart / np.sqrt(max(1, rival.cost - (1 + _ROUGHNESS) * self.cost)))
+        return np.asarray(doubts)
+
+    def _rivals(self) -> Iterator[Floats]:
+        """Far points that may fit as well, which no slope shows."""
+        # If few steps were within the free tokens: a far shorter step, with fewer of them.
+        yield self.point * np.where(_NAMES == "step_ms", _RIVAL_STEP, 1)
+        # If contexts were all alike: the cost of each request as that of its context, and the reverse.
+        both = np.isin(_NAMES, ("decode_ms", "context_ms"))
+        for name in _NAMES[both & self._free]:
+            yield np.where(both, (_NAMES == name) * self.point[both].sum(), self.point)
 
     def _moves(self, width: float) -> Iterator[Self]:
         """Levenberg and Marquardt's steps, from long to short, and beyond the longest."""
