@@ -134,7 +134,7 @@ class Search:
         # If contexts were all alike: the cost of each request as that of its context, and the reverse.
         both = np.isin(_NAMES, ("decode_ms", "context_ms"))
         for name in _NAMES[both & self._free]:
-            yield np.where(both, (_NAMES == name) * self.point[both].sum(), self.point)
+            yield np.where(both, (name == _NAMES) * self.point[both].sum(), self.point)
 
     def _moves(self, width: float) -> Iterator[Self]:
         """Levenberg and Marquardt's steps, from long to short, and beyond the longest."""
