@@ -155,6 +155,26 @@ def test_the_minute_with_the_most_work_decides_and_plays_its_own_rows(heavy, tmp
     assert "10.1.2.3" not in peak.workloads[0].arrivals.trace.file.read_text()
 
 
+def test_a_later_step_is_planned_and_simulated_with_the_lengths_of_its_chains_rows(tmp_path):
+    logged = azure(tmp_path, (120, 20, 5), (60, 20, 5), (60, 3000, 40), (60, 20, 5))
+    first = {"model": "m", "arrivals": logged["arrivals"]}
+    given = scenario(
+        first, {"model": "chat", "after": "m", "share": "80%", "slo": logged["slo"]}, folder=tmp_path
+    )
+    profile = Profile([row(batch=1), triton_row()])
+    fleet = plan(given, profile, out=tmp_path / "plan")
+    assert fleet.models["chat"].stretch.start_s == pytest.approx(120, abs=26) and fleet.gpu_count > 1
+    assert fleet.predicted["chat"].ttft_ms.p50 > 300
+    assert fleet.tokens["chat"].output_tokens_per_s == pytest.approx(0.8 * 3600 / 240, rel=0.1)
+    (tmp_path / "azure.csv").unlink()
+    stored = load_scenario(tmp_path / "plan" / "inputs" / "scenario.yaml")
+    layouts = load_scenario(tmp_path / "plan" / "scenario.yaml").layouts
+    records = simulate(stored.model_copy(update={"layouts": layouts, "warmup": 0}), profile).records
+    own = records.take(records.workload == 1)
+    inside = np.abs(own.chain_ns / 1e9 - 150)
+    assert set(own.prompt_tokens[inside < 25]) == {3000} and set(own.prompt_tokens[inside > 35]) == {20}
+
+
 def test_long_requests_outside_the_busiest_minutes_still_need_their_context(tmp_path):
     given = scenario(azure(tmp_path, (600, 200, 20), (1, 20, 5), *[(1, 900, 5)] * 40), folder=tmp_path)
     assert all(part.start_s < 30 for part in busiest_stretches(given, given.workloads))

@@ -37,7 +37,7 @@ def test_a_chain_is_stored_and_scaled_by_its_first_step():
         ),
         ([EMBED, CHAT | {"turns": 2}], "a chain has one request at each step"),
         ([EMBED | {"turns": 2}, RERANK], "a chain has one request at each step"),
-        ([EMBED, CHAT | {"prompt_tokens": {"column": "n"}}], "only a chain's first step takes lengths"),
+        ([EMBED, CHAT | {"prompt_tokens": {"column": "n"}}], "Give the first step `arrivals"),
         ([EMBED, CHAT | {"api": "rerank"}], "Move that bound to the step that streams"),
         ([EMBED, CHAT | {"slo": "ttft.end_to_end.p95=1s"}], "like end_to_end: {ttft: {p99: 50ms}}"),
         ([EMBED, CHAT | {"slo": {"end_to_end": {"ttft": "1s"}}}], "like end_to_end: {ttft: {p99: 50ms}}"),

@@ -16,7 +16,7 @@ from migload.common.files import (
 )
 from migload.common.progress import step
 from migload.common.yaml_files import dump_yaml
-from migload.load.inputs.asks import asks_of
+from migload.load.inputs.asks import asks_in
 from migload.planning.folder import earlier_layout, planned_content
 from migload.planning.plan import PLAN_FILE, Plan
 from migload.planning.planner import make_plan
@@ -24,7 +24,9 @@ from migload.planning.problem import Problem
 from migload.planning.report.page import write_plan_report
 from migload.profiles.curves import Profile
 from migload.profiles.rows import ProfileRow, write_profile
+from migload.readers.tables.columns import Column
 from migload.readers.traffic.copies import copy_traces
+from migload.scenario.chains import steps_to
 from migload.scenario.files import build_scenario, scenario_content
 
 INPUTS = "inputs"
@@ -81,7 +83,9 @@ class WholePlan:
             layouts = {BEFORE: earlier_layout(existing, whole)}
             scenarios[Path(f"{BEFORE}.yaml")] = self.peak | {"layouts": layouts}
         traces = {w.name: w.arrivals.trace for w in whole.workloads if w.arrivals.trace}
-        lengths = {w.name: asks_of(w, whole.seed).trace_columns for w in whole.workloads if w.api}
+        lengths: dict[str, list[Column]] = {workload.name: [] for workload in whole.workloads}
+        for workload in (w for w in whole.workloads if w.api):
+            lengths[steps_to(whole.workloads, workload)[0].name] += asks_in(whole, workload).trace_columns
         copies = copy_traces(traces, lengths, folder / INPUTS)
         for file, content in scenarios.items():
             own = [_with_copy(workload, copies, folder / file.parent) for workload in content["workloads"]]

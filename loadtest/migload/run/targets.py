@@ -27,7 +27,7 @@ from migload.load.schedules.shares import first_chain_id
 from migload.results.manifest import EndpointInfo
 from migload.run.discovery import discover
 from migload.run.endpoints import reach
-from migload.scenario.chains import bounds_over
+from migload.scenario.chains import bounds_over, steps_to, with_load
 from migload.scenario.limits import check_pair_count
 from migload.scenario.protocols import PROTOCOLS
 from migload.scenario.schema import Scenario
@@ -81,7 +81,7 @@ class Targets(ExitStack):
         """Wait until each server has answered one request of each workload that it takes."""
         for workload in scenario.workloads:
             model = self.model(workload)
-            pool = self._pool(workload, scenario.seed)
+            pool = self._pool(scenario, workload)
             for place in self._holders(workload):
                 try:
                     send = partial(self._clients[place].probe, workload, model, pool.requests[0])
@@ -112,7 +112,7 @@ class Targets(ExitStack):
 
         def pool(workload: Workload) -> PayloadPool:
             if not self.regions and workload.binary is None:
-                return self._pool(workload, scenario.seed)
+                return self._pool(scenario, workload)
             raw = workload.model_copy(update={"binary": None})
             return self._clients[self._holders(raw)[0]].build_pool(raw, self.model(raw), scenario.seed)
 
@@ -123,11 +123,11 @@ class Targets(ExitStack):
         ]
 
     def inputs(self, scenario: Scenario) -> dict[str, InputsUnderstood]:
-        pools = {workload.name: self._pool(workload, scenario.seed) for workload in scenario.workloads}
+        pools = {workload.name: self._pool(scenario, workload) for workload in scenario.workloads}
         return {name: pool.understood for name, pool in pools.items() if pool.understood}
 
     def warnings(self, scenario: Scenario) -> list[str]:
-        return [text for w in scenario.workloads for text in self._pool(w, scenario.seed).warnings]
+        return [text for w in scenario.workloads for text in self._pool(scenario, w).warnings]
 
     def job(self, scenario: Scenario, duration_s: float | None) -> Job:
         flows = [self._flow(scenario, workload) for workload in scenario.workloads]
@@ -194,7 +194,8 @@ class Targets(ExitStack):
     def _holders(self, workload: Workload) -> list[int]:
         return [place for place, endpoint in enumerate(self.endpoints) if endpoint.takes(workload)]
 
-    def _pool(self, workload: Workload, seed: int) -> PayloadPool:
+    def _pool(self, scenario: Scenario, workload: Workload) -> PayloadPool:
+        workload, seed = with_load(scenario.workloads, workload) if workload.api else workload, scenario.seed
         if workload.name not in self._pools or self._pools[workload.name][0] != seed:
             holders, model = self._holders(workload), self.model(workload)
             if self.regions and not workload.api:
@@ -206,9 +207,10 @@ class Targets(ExitStack):
 
     def _flow(self, scenario: Scenario, workload: Workload) -> FlowPlan:
         model, holders = self.model(workload), self._holders(workload)
-        pool = self._pool(workload, scenario.seed)
+        pool = self._pool(scenario, workload)
         scheduled = not (workload.concurrency or workload.after)
         bounds = [*workload.bounds, *bounds_over(scenario.workloads, workload)]
+        begun = (step for step in scenario.workloads if steps_to(scenario.workloads, step)[0] is workload)
         flow = FlowPlan(
             name=workload.name,
             protocol=self.endpoints[holders[0]].protocol,
@@ -227,7 +229,7 @@ class Targets(ExitStack):
             decoupled=model.decoupled,
             check=CheckPlan(expected=pool.expected, **dict(workload.check)) if workload.check else None,
             settings=pool.settings,
-            by_row=pool.by_row,
+            by_row=pool.by_row or any(self._pool(scenario, step).by_row for step in begun),
             sessions=pool.sessions,
         )
         if flow.by_row and flow.arrivals:

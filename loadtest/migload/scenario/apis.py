@@ -70,10 +70,7 @@ def _problem(workload: Workload) -> str | None:
         return "and 'data' and 'prompt_tokens' both set their prompts. Keep one."
     if workload.verbatim and not workload.data:
         return "and 'verbatim' is for 'data'. To let generated prompts share a start, use 'shared_prefix'."
-    lengths = (workload.prompt_tokens, workload.output_tokens)
-    if any(length and length.column for length in lengths) and not workload.arrivals.trace:
-        if workload.after:
-            return "and only a chain's first step takes lengths from a trace. Give it a distribution."
+    if workload.names_a_column and not (workload.arrivals.trace or workload.after):
         return "and a length's 'column' is one of a trace. Add `arrivals: {trace: FILE}`."
     return None
 

@@ -45,6 +45,12 @@ def check_chains(workloads: Sequence[Workload]) -> None:
             raise BadInput(
                 f"The chain to '{name}' has {len(steps[name])} steps, and the limit is {MAX_STEPS}."
             )
+    later = (with_load(workloads, w) for w in workloads if w.after and w.names_a_column)
+    for name in (step.name for step in later if not step.arrivals.trace):
+        raise BadInput(
+            f"'{name}' takes a length from a 'column' of its chain's trace, and there is none. Give the "
+            "first step `arrivals: {trace: FILE}`."
+        )
 
 
 def steps_to(workloads: Sequence[Workload], last: Workload) -> list[Workload]:

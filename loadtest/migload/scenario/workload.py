@@ -342,6 +342,10 @@ class Workload(Section):
         return self.api in ("chat", "completions")
 
     @property
+    def names_a_column(self) -> bool:
+        return any(length and length.column for length in (self.prompt_tokens, self.output_tokens))
+
+    @property
     def sends_verbatim(self) -> bool:
         return not self.streams_tokens if self.verbatim is None else self.verbatim
 

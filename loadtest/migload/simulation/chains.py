@@ -59,7 +59,8 @@ class Chains:
         sent = np.flatnonzero(self._taken[name] & (ready_s < np.inf))
         at_s = np.where(waits.answers, np.inf, ready_s) if waits and waits.after else ready_s
         chains = sent[np.argsort(at_s[sent], kind="stable")]
-        return Schedule(at_s[chains], chains=chains)
+        numbers = self._schedules[self._steps[name][0].name].numbers
+        return Schedule(at_s[chains], chains if numbers is None else numbers[chains], chains)
 
     def waits(self, name: str, together: Sequence[str]) -> Waits:
         """For a step that is played `together` with others, some of which may come before it."""

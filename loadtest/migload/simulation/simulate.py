@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from migload.common.units import NS_PER_S
-from migload.load.inputs.asks import asks_of
+from migload.load.inputs.asks import asks_in
 from migload.load.inputs.lengths import length_warnings
 from migload.load.schedules.description import describe_traces, trace_warnings
 from migload.load.schedules.rows import logged_arrivals
@@ -26,6 +26,7 @@ from migload.results.filling import longer_warmup_s
 from migload.results.manifest import Manifest, Origin
 from migload.results.records import Records, Times
 from migload.results.summary import Summary
+from migload.scenario.chains import steps_to
 from migload.scenario.files import scenario_content
 from migload.scenario.limits import timeout_warnings
 from migload.scenario.schema import Scenario
@@ -77,7 +78,8 @@ def simulate(
     check_size(scenario, duration_s)
     count, effort = _size(scenario)
     check_request_count(count, effort, for_long_traces(scenario))
-    by_row = {w.name for w in scenario.workloads if w.api and asks_of(w, scenario.seed).by_row}
+    logged = (w for w in scenario.workloads if w.api and asks_in(scenario, w).by_row)
+    by_row = {steps_to(scenario.workloads, workload)[0].name for workload in logged}
     layout = chosen_layout(scenario, layout_name)
     slices = slices_of(layout, scenario, profile, gpu_type)
     fleet, endpoints = fleet_of(scenario, profile, slices, emulated=emulated)
@@ -130,7 +132,7 @@ def too_long(scenario: Scenario) -> bool:
 
 def _size(scenario: Scenario) -> tuple[float, int]:
     """The requests of its run, and what each costs to simulate."""
-    turns = [asks_of(workload, scenario.seed).mean_turns for workload in scenario.workloads if workload.api]
+    turns = [asks_in(scenario, workload).mean_turns for workload in scenario.workloads if workload.api]
     return request_count(scenario, run_length_s(scenario)) * max(
         turns, default=1
     ), TOKEN_EFFORT if turns else 1
@@ -146,7 +148,7 @@ def _longer_warmup_s(scenario: Scenario, fleet: SimulatedFleet, by_row: set[str]
 def _player(
     scenario: Scenario, fleet: SimulatedFleet, by_row: set[str], duration_s: float, workers: int = 1
 ) -> Callable[[Luck], Played]:
-    """The workloads `by_row` take their lengths from the rows of their traces."""
+    """The workloads `by_row` play traces whose rows give lengths, to them or to their later steps."""
     end_s = scenario.warmup + duration_s
 
     def share(workload: Workload, worker: int) -> tuple[Times, Times, Times]:

@@ -25,6 +25,8 @@ class Passage(NamedTuple):
     """When it would have been done, had the generator never been late."""
     taken: bool = False
     failed: bool = False
+    number: int = -(2**63)
+    """That of the first step's request, which gives a row of its trace. The default loses every join."""
 
     def joined(self, other: "Passage") -> "Passage":
         return Passage(*map(max, self, other))  # type: ignore[arg-type]
@@ -61,7 +63,17 @@ class ChainStep(Flow):
         chain = request.observed or {}
         began_ns, due_ns = chain.get("chain_ns", request.scheduled_ns), done_ns - late_ns
         due_ns -= chain.get("chain_late_ns", 0)
-        self._tell(Passage(chain["chain_id"], began_ns, done_ns, due_ns, taken=True, failed=bool(status)))
+        self._tell(
+            Passage(
+                chain["chain_id"],
+                began_ns,
+                done_ns,
+                due_ns,
+                taken=True,
+                failed=bool(status),
+                number=request.number,
+            )
+        )
 
     def _tell(self, passage: Passage) -> None:
         for follower in self.followers:
@@ -113,7 +125,7 @@ class LaterStep(ChainStep):
 
     def _send_waiting(self) -> None:
         while self._waiting:
-            chain_id, chain_ns, done_ns, due_ns, *_ = self._waiting.popleft()
+            chain_id, chain_ns, done_ns, due_ns, *_, self._number = self._waiting.popleft()
             self._chain = {"chain_id": chain_id, "chain_ns": chain_ns, "chain_late_ns": done_ns - due_ns}
             self.arrive(done_ns)
 

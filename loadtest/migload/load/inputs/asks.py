@@ -19,6 +19,8 @@ from migload.load.schedules.rows import TraceRows
 from migload.load.schedules.schedule import stream_seed
 from migload.readers.prompts.conversations import Text, instructions
 from migload.readers.tables.columns import Column
+from migload.scenario.chains import with_load
+from migload.scenario.schema import Scenario
 from migload.scenario.workload import TokenLength, Workload
 
 _USUAL_TOKENS = 128
@@ -256,6 +258,11 @@ class Asks:
         return Blocks(
             rng.integers(shared.count, size=len(numbers)), np.arange(len(numbers) + 1), shared.tokens
         )
+
+
+def asks_in(scenario: Scenario, workload: Workload) -> Asks:
+    """A later step takes its lengths from its chain's trace."""
+    return asks_of(with_load(scenario.workloads, workload), scenario.seed)
 
 
 def asks_of(workload: Workload, seed: int) -> Asks:

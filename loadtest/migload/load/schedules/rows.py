@@ -17,8 +17,10 @@ from migload.scenario.workload import Workload
 
 class TraceRows:
     def __init__(self, workload: Workload, seed: int) -> None:
+        """A later step has the load of its chain, and the rows of the first step, whose trace it is."""
         self._replay = Replay(workload)
-        self._seed = stream_seed(seed, workload.name, "spread")
+        first = self._replay.trace.names[0] if workload.after else workload.name
+        self._seed = stream_seed(seed, first, "spread")
         self.table, self.is_log = open_trace(self._replay.trace).table, self._replay.is_log
         self.volume = self._replay.volume
 

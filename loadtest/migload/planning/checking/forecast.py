@@ -130,8 +130,7 @@ class Forecaster:
     def _fleet(self, stretch: Stretch, staff: _Staff) -> SimulatedFleet:
         settings = {own: stretch.served_by(own) for own in staff.settings}
         servers = [server._replace(setting=settings[server.setting]) for server in staff.servers]
-        flows = zip(self.flows(servers, routed=staff.routed), stretch.asking(self.workloads), strict=True)
-        return SimulatedFleet([flow._replace(workload=own) for flow, own in flows], servers, self._timeout_s)
+        return SimulatedFleet(self.flows(servers, routed=staff.routed), servers, self._timeout_s)
 
     def _play(
         self, fleet: SimulatedFleet, stretch: Stretch, count: float, luck: Luck

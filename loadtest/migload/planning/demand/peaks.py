@@ -102,7 +102,7 @@ def _busiest_minutes(scenario: Scenario, workloads: Sequence[Workload], skipped:
             latest_s = max(from_s, min(until_s, load.length_s) - length_s)
             starts_s.append(float(np.clip(centred_s, from_s, latest_s)))
     loads = [on_its_own(scenario.workloads, workload) for workload in workloads]
-    logged = {workload.name for workload in workloads if by_row(workload, scenario.seed)}
+    logged = {load.name for load in loads if by_row(load, scenario.seed)}
 
     def stretch(start_s: float) -> Stretch:
         cuts = _cuts(loads, start_s, length_s)
@@ -172,8 +172,8 @@ def loads_of(scenario: Scenario, workloads: Sequence[Workload], until_s: float =
     """They last as long as the longest of the workloads, or `until_s`."""
     loads = [on_its_own(scenario.workloads, workload) for workload in workloads]
     curves = [rate_curve(load) for load in loads]
-    for workload, curve in zip(workloads, list(curves), strict=True):
-        curves += token_curves(workload, curve, scenario.seed) if workload.api else []
+    for load, curve in zip(loads, list(curves), strict=True):
+        curves += token_curves(load, curve, scenario.seed) if load.api else []
     # What repeats within a minute is the same in every minute.
     curves = [_steady(curve) if curve.cyclic and curve.length_s <= MINUTE_S else curve for curve in curves]
     until_s = max(until_s, *(curve.length_s for curve in curves))

@@ -39,14 +39,12 @@ class Stretch:
     logs: Mapping[str, Workload] = field(default_factory=dict)
     """By name, those whose requests have the lengths of this stretch's rows, however they are scaled."""
 
-    def asking(self, workloads: Sequence[Workload]) -> list[Workload]:
-        """These workloads, as the numbers of its schedules count their requests."""
-        return [self.logs.get(workload.name, workload) for workload in workloads]
-
     def served_by(self, setting: Setting) -> Setting:
+        """With its workloads as the numbers of this stretch's schedules count their requests."""
         if not self.logs:
             return setting
-        return replace(setting, model=replace(setting.model, workloads=self.asking(setting.model.workloads)))
+        workloads = [self.logs.get(workload.name, workload) for workload in setting.model.workloads]
+        return replace(setting, model=replace(setting.model, workloads=workloads))
 
     @cached_property
     def rates(self) -> tuple[float, ...]:

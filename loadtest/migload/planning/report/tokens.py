@@ -62,7 +62,8 @@ def _minutes(scenario: Scenario, pool: Pool) -> Floats:
     """By workload: its arrivals, its prompts' tokens and its answers' tokens a second, in each minute."""
     span_s = max(MINUTE_S / _LEVELS, *(rate_curve(workload).length_s for workload in scenario.workloads))
     edges_s = np.linspace(0, span_s, 1 + int(np.clip(span_s / MINUTE_S, _LEVELS, _MOST_MINUTES)))
-    loads = ((w, rate_curve(on_its_own(scenario.workloads, w))) for w in pool.workloads)
+    alone = (on_its_own(scenario.workloads, workload) for workload in pool.workloads)
+    loads = ((workload, rate_curve(workload)) for workload in alone)
     counts = [
         [curve.at(edges_s) for curve in (own, *token_curves(w, own, scenario.seed))] for w, own in loads
     ]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from migload.common.errors import BadInput
 from migload.common.wording import listing, percent
-from migload.load.inputs.asks import Asks, asks_of
+from migload.load.inputs.asks import Asks, asks_in
 from migload.profiles.requests import SeenRequests
 from migload.profiles.rows import ProfileRow
 from migload.results.folder import Run
@@ -130,9 +130,7 @@ class TokenServer(ServerModel):
     @cached_property
     def traffic(self) -> dict[int, Asks]:
         """By the workload's place in the scenario."""
-        traffic = {
-            self._place(workload): asks_of(workload, self.scenario.seed) for workload in self.workloads
-        }
+        traffic = {self._place(workload): asks_in(self.scenario, workload) for workload in self.workloads}
         for asks in (asks for asks in traffic.values() if asks.images.any()):
             raise BadInput(
                 f"'{asks.workload.name}' sends images, and a profile does not show what those cost. Measure "

@@ -12,6 +12,7 @@ from migload.load.inputs.asks import Asks
 from migload.load.schedules.schedule import own_length_s
 from migload.results.sessions import session_s
 from migload.run.options import RunOptions
+from migload.scenario.chains import with_load
 from migload.scenario.fields import MAX_RATE
 from migload.scenario.schema import Scenario
 from migload.studies.capacity.search import Limits
@@ -135,7 +136,7 @@ def search_limits(scenario: Scenario, options: SearchOptions, usual_time_s: floa
 
 
 def _check_shared_blocks(scenario: Scenario) -> None:
-    for workload in scenario.workloads:
+    for workload in (with_load(scenario.workloads, each) for each in scenario.workloads):
         trace = workload.arrivals.trace
         unsaid = trace and workload.streams_tokens and "scale" not in trace.model_fields_set
         if unsaid and Asks(workload, scenario.seed).blocks:

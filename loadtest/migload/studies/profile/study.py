@@ -20,6 +20,7 @@ from migload.profiles.rows import CPU, ProfileRow, write_profile
 from migload.run.options import RunOptions
 from migload.run.provenance import host, versions
 from migload.run.training import training_spec
+from migload.scenario.chains import with_load
 from migload.scenario.files import scenario_content
 from migload.scenario.layout import SliceSpec
 from migload.scenario.schema import Scenario
@@ -80,7 +81,10 @@ class Profiling(Study[ProfileStudy]):
         self._points, self._owns = points_of(scenario, sweep, slices), scenario.own_servers
         self._table = ProfileTable(own_limit=with_own_limit(scenario))
         self._traffic = {
-            name: TokenTraffic.of([w for w in scenario.workloads if w.model == name], scenario.seed)
+            name: TokenTraffic.of(
+                [with_load(scenario.workloads, w) for w in scenario.workloads if w.model == name],
+                scenario.seed,
+            )
             for name in scenario.model_names
             if name in self._owns and self._owns[name].takes_text
         }

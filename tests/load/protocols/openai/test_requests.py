@@ -79,6 +79,20 @@ def test_a_trace_replays_each_row_with_its_own_lengths(tokens, tmp_path):
     )
 
 
+def test_a_later_step_has_the_lengths_of_its_chains_row(tokens, tmp_path):
+    lines = ["timestamp_ms,ContextTokens,Out", *(f"{20 * at},{20 + at},{2 + at % 7}" for at in range(20))]
+    (path := tmp_path / "day.csv").write_text("\n".join(lines))
+    embed = {"model": "plain", "api": "embeddings", "prompt_tokens": 15}
+    first = embed | {"name": "first", "arrivals": {"trace": {"file": str(path), "spread": False}}}
+    branch = embed | {"name": "branch", "after": "first", "share": "50%"}
+    chat = {"model": "plain", "after": ["first", "branch"], "output_tokens": {"column": "Out"}}
+    records = drive(tokens.url, first, branch, chat).records
+    own = records.take(records.workload == 2)
+    rows = np.rint(own.chain_ns / 20e6)
+    assert len(own) == 20 and set(records.asked_prompt_tokens[records.workload < 2]) == {15}
+    assert np.array_equal([own.prompt_tokens, own.output_tokens], [20 + rows, 2 + rows % 7])
+
+
 @pytest.mark.parametrize(
     ("file", "median"),
     [
