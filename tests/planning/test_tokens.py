@@ -175,6 +175,17 @@ def test_a_later_step_is_planned_and_simulated_with_the_lengths_of_its_chains_ro
     assert set(own.prompt_tokens[inside < 25]) == {3000} and set(own.prompt_tokens[inside > 35]) == {20}
 
 
+def test_a_plan_needs_no_command_until_its_servers_are_to_start(tmp_path):
+    plan(
+        build_scenario({"workloads": [CHAT | {"slo": "p90=1s"}]}),
+        Profile([row(batch=1)]),
+        out=tmp_path / "plan",
+    )
+    for words in (("confirm", "plan"), ("deploy", "plan/scenario.yaml", "--target", "compose")):
+        done = migload(*words, "--out", "out", cwd=tmp_path)
+        assert done.returncode == 2 and "Give 'chat' a 'command' or an 'image'" in done.stderr
+
+
 def test_long_requests_outside_the_busiest_minutes_still_need_their_context(tmp_path):
     given = scenario(azure(tmp_path, (600, 200, 20), (1, 20, 5), *[(1, 900, 5)] * 40), folder=tmp_path)
     assert all(part.start_s < 30 for part in busiest_stretches(given, given.workloads))

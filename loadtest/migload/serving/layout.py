@@ -73,7 +73,13 @@ class Slice:
 
 def triton_models(specs: Sequence[SliceSpec], scenario: Scenario) -> list[str]:
     own = scenario.own_servers
-    return list(dict.fromkeys(name for spec in specs for name in scenario.models_on(spec) if name not in own))
+    names = dict.fromkeys(name for spec in specs for name in scenario.models_on(spec) if name not in own)
+    for workload in (w for w in scenario.workloads if w.api and w.model in names):
+        raise BadInput(
+            f"'{workload.name}' makes {workload.api} requests, and nothing says how to start a server for "
+            f"them. Give '{workload.model}' a 'command' or an 'image' under 'models'."
+        )
+    return list(names)
 
 
 def servers_on(spec: SliceSpec, scenario: Scenario) -> list[tuple[list[str], ModelServer | None]]:

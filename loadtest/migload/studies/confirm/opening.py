@@ -22,6 +22,7 @@ from migload.scenario.arrivals import Arrivals
 from migload.scenario.files import build_scenario, load_scenario, scenario_content
 from migload.scenario.schema import Scenario
 from migload.scenario.workload import Workload
+from migload.serving.layout import triton_models
 from migload.studies.confirm.document import Confirmation
 from migload.studies.digest import is_steady
 from migload.studies.inputs import Inputs
@@ -126,7 +127,9 @@ def _check_files(peak: Scenario, folder: Path, *, emulated: bool) -> None:
     for name, server in peak.own_servers.items():
         if name in peak.model_names and not server.image and not _is_there(server.folder):
             raise BadInput(f"The server of '{name}' ran in {server.folder}, which is not there. {way_on}.")
-    on_triton = [name for name in peak.model_names if name not in peak.own_servers]
+    on_triton = triton_models(
+        [s for layout in peak.layouts.values() for gpu in layout.gpus for s in gpu.slices], peak
+    )
     exportable = _is_there(repository.parent) and all(name in peak.models for name in on_triton)
     if on_triton and not (emulated or exportable or _is_there(repository)):
         raise BadInput(
