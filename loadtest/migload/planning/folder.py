@@ -6,10 +6,12 @@ from itertools import groupby
 from typing import Any
 
 from migload.planning.demand.peaks import peak_scenario
-from migload.planning.plan import LAYOUT, ExistingFleet, ExistingGpu, ExistingSlice, Plan, PlannedGpu
+from migload.planning.plan import LAYOUT, Changes, ExistingFleet, ExistingGpu, ExistingSlice, Plan, PlannedGpu
 from migload.profiles.rows import CPU
 from migload.scenario.files import scenario_content
 from migload.scenario.schema import Scenario
+
+_LEAST_WEIGHT = 1e-6
 
 
 def planned_content(scenario: Scenario, plan: Plan) -> dict[str, Any]:
@@ -26,15 +28,19 @@ def planned_content(scenario: Scenario, plan: Plan) -> dict[str, Any]:
     return content | {"routing": "random", "layouts": {LAYOUT: layout}}
 
 
-def earlier_layout(fleet: ExistingFleet, scenario: Scenario) -> dict[str, Any]:
-    """The old fleet, without the names of workloads that are gone."""
+def earlier_layout(fleet: ExistingFleet, changes: Changes, scenario: Scenario) -> dict[str, Any]:
+    """The old fleet as the steps split the traffic over it, without the names of workloads that are gone."""
     names = {workload.name for workload in scenario.workloads}
 
-    def content(entry: ExistingSlice) -> dict[str, Any]:
+    def content(entry: ExistingSlice, capacity_rps: float) -> dict[str, Any]:
         own = [name for name in entry.workloads or () if name in names] or None
-        return _given(slice=entry.slice, start=entry.start, models=entry.models, workloads=own, **entry.keys)
+        keys = entry.keys | {"weight": float(f"{max(capacity_rps, _LEAST_WEIGHT):.6g}")}
+        return _given(slice=entry.slice, start=entry.start, models=entry.models, workloads=own, **keys)
 
-    return {"gpus": _runs(_hardware(gpu) | {"slices": list(map(content, gpu.slices))} for gpu in fleet.gpus)}
+    gpus = zip(fleet.gpus, changes.old_capacities_rps, strict=True)
+    return {
+        "gpus": _runs(_hardware(gpu) | {"slices": list(map(content, gpu.slices, own))} for gpu, own in gpus)
+    }
 
 
 def _runs(gpus: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -79,8 +79,8 @@ class WholePlan:
             stored = StoredOrder(gpu_types=order.gpu_types, folder=str(folder.resolve()))
             write_document(folder / INPUTS / ORDER_FILE, stored)
         whole = order.scenario if order else build_scenario(self.peak)
-        if existing := self.plan.rules.existing:
-            layouts = {BEFORE: earlier_layout(existing, whole)}
+        if (existing := self.plan.rules.existing) and self.plan.changes:
+            layouts = {BEFORE: earlier_layout(existing, self.plan.changes, whole)}
             scenarios[Path(f"{BEFORE}.yaml")] = self.peak | {"layouts": layouts}
         traces = {w.name: w.arrivals.trace for w in whole.workloads if w.arrivals.trace}
         lengths: dict[str, list[Column]] = {workload.name: [] for workload in whole.workloads}

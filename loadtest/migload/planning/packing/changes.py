@@ -71,7 +71,7 @@ class FleetChanger:
             frozen = (gpu for group in groups if group.frozen for unit in group.units for gpu in unit)
             if gpus := self._solve(groups, shares(frozen, self._rules.loss)[1]):
                 yield (gpus := self._finished(gpus))
-                if not any(group.frozen for group in groups) or self._badness(gpus)[0] <= self._near:
+                if self._badness(gpus)[0] <= self._near:
                     return
         groups = [
             UnitGroup(
@@ -121,7 +121,7 @@ class FleetChanger:
 
     def _solve(self, groups: Sequence[UnitGroup], reserve: Mapping[str, float]) -> list[PlacedGpu] | None:
         """The size is settled first, by a rule that never gives more traffic fewer GPUs. Then the changes."""
-        rules, seconds = self._rules, 0.2 * self._rules.time_limit_s
+        rules, seconds = self._rules, 0.3 * self._rules.time_limit_s
         milp = ChangeMilp(groups, self._packer.choices, rules, self._scale, reserve)
         budget: dict[Count, tuple[float, float]] = {"gpus": (0, rules.gpu_budget or math.inf)}
         willing = math.ceil(_WILLING_CUTS * len(self._before))

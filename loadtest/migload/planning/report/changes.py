@@ -67,6 +67,7 @@ def planned_changes(candidates: Candidates, migration: Migration, after: Sequenc
         safe_at=min(safe_at.values(), default=1),
         short={name: share for name, share in safe_at.items() if share < 1},
         unserved=[pool.name for pool in candidates.pools if pool.name not in safe_at],
+        old_capacities_rps=[[entry(choice).capacity_rps for choice in gpu.slices] for gpu in before],
         steps=list(map(step, edits, in_service(before, edits))),
     )
 
