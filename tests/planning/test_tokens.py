@@ -45,6 +45,7 @@ def row(**columns):
 
 def scenario(*workloads, folder=None, **keys):
     models = {w["model"]: SERVER for w in workloads if w["model"] != "m"}
+    models |= {"box": SERVER | {"protocol": "http"}} if "box" in models else {}
     return build_scenario({"models": models, "workloads": workloads} | keys, *filter(None, [folder]))
 
 
@@ -228,13 +229,15 @@ def test_sessions_are_judged_once_their_later_turns_have_come():
     assert fleet.predicted["chat"].ttft_ms.p50 > 60 and fleet.predicted["chat"].requests > 100_000
 
 
-def test_a_rag_chain_shares_a_fleet_with_a_triton_model(tmp_path):
+def test_a_rag_chain_shares_a_fleet_with_tritons_and_other_servers(tmp_path):
     embed = {"model": "embed", "api": "embeddings", "rate": 30, "prompt_tokens": 30}
     rerank = {"model": "rerank", "api": "rerank", "after": "embed", "share": "60%", "batch": 4}
     chat = CHAT | {"rate": None, "after": ["embed", "rerank"], "slo": "end_to_end.ttft.p90=500ms"}
-    given = scenario(embed, rerank, chat, {"model": "m", "rate": 50, "slo": "p90=100ms"})
+    given = scenario(
+        embed, rerank, chat, *({"model": m, "rate": 50, "slo": "p90=100ms"} for m in ("m", "box"))
+    )
     rows = [row(model=name, slice="1g", batch=batch) for name in ("embed", "rerank") for batch in (4, 8)]
-    rows += [row(slice="2g", batch=16), row(slice="2g"), triton_row()]
+    rows += [row(slice="2g", batch=16), row(slice="2g"), triton_row(), triton_row("box", at_once=1)]
     fleet = plan(given, Profile(rows), prices={"a100-80gb": 2}, out=tmp_path / "plan")
     assert fleet.fits and fleet.predicted["chat"].end_to_end_ttft_ms.p90 < 500
     assert fleet.tokens.keys() == {"embed", "rerank", "chat"}
