@@ -122,7 +122,7 @@ def test_a_month_has_the_fleet_of_a_plan_for_its_traffic(tmp_path, case):
 def test_the_fleet_that_exists_runs_out_and_whole_nodes_are_bought(tmp_path):
     exact({"rate": 2000}, gpus_per_node=4, out=tmp_path / "old")
     result = exact(
-        {"rate": 3000}, gpus_per_node=4, existing=tmp_path / "old", growth="100%/quarter", months=3
+        {"rate": 3000}, gpus_per_node=4, start_from=tmp_path / "old", growth="100%/quarter", months=3
     )
     assert (result.runs_out.gpu_count, result.runs_out.month) == (4, 0)
     assert (counts(result), [month.gpus_to_buy for month in result.growth]) == ([8, 8, 8, 12], [4, 0, 0, 4])

@@ -4,7 +4,8 @@ import numpy as np
 
 from migload.common.arrays import Floats
 from migload.common.errors import BadInput
-from migload.common.wording import listing
+from migload.common.progress import step
+from migload.common.wording import listing, plural
 from migload.planning.checking.fleet import CheckedFleet, pool_holds
 from migload.planning.outlook.resizing import resized
 from migload.planning.plan import GrowthMonth, NoPlan, Plan, Rules, RunsOut
@@ -45,7 +46,8 @@ def add_growth(plan: Plan, candidates: Candidates, fleet: CheckedFleet) -> None:
     months = range((rules.months or DEFAULT_MONTHS) + 1)
     factors = np.array([[grown_by(rate, month) for rate in rates.values()] for month in months])
     means_rps = np.array([plan.traffic[w.name].mean_rps * (not w.after) for w in scenario.workloads])
-    counts, problem = _counts(plan, candidates, factors)
+    with step(f"Planning {plural(months[-1], 'month')} of growth"):
+        counts, problem = _counts(plan, candidates, factors)
     owned = bought = len(rules.existing.gpus) if rules.existing else plan.gpu_count
     for month, count in enumerate([*counts, *[None] * bool(problem)]):
         entry = GrowthMonth(
@@ -73,18 +75,17 @@ def add_growth(plan: Plan, candidates: Candidates, fleet: CheckedFleet) -> None:
 
 def _counts(plan: Plan, candidates: Candidates, factors: Floats) -> tuple[list[int], str | None]:
     """By month, up to the first that has no fleet, and why it has none."""
-    problem, scenario = candidates.problem, candidates.problem.scenario
-    known = {} if plan.rules.gpu_budget else {tuple(factors[0]): plan.gpu_count}
-    for own in map(tuple, factors):
-        if own in known:
-            continue
+    problem, scenario, why = candidates.problem, candidates.problem.scenario, None
+    found = [] if plan.rules.gpu_budget else [plan.gpu_count]
+    for own in factors[len(found) :]:
         workloads = tuple(w.scaled(float(f)) for w, f in zip(scenario.workloads, own, strict=True))
         grown = problem._replace(scenario=scenario.model_copy(update={"workloads": workloads}))
         try:
-            count = len(resized(candidates, grown))
+            found.append(len(resized(candidates, grown)))
         except (NoPlan, BadInput) as error:
-            return list(known.values()), str(error)
-        # The solver stops near the best fleet, which must not let more traffic have fewer GPUs.
-        count = max([count, *(n for other, n in known.items() if np.all(np.less_equal(other, own)))])
-        known[own] = min([count, *(n for other, n in known.items() if np.all(np.less_equal(own, other)))])
-    return [known[tuple(own)] for own in factors], None
+            why = str(error)
+            break
+    # The solver stops near the best fleet, and one for more traffic also holds less. Month 0 stays as it is.
+    known, counts = factors[: len(found)], np.array(found)
+    least = (counts[(known >= own).all(axis=1)].min() for own in known)
+    return [int(max(n, found[0] * (own >= known[0]).all())) for n, own in zip(least, known, strict=True)], why
