@@ -127,8 +127,8 @@ def sessions(summary: Summary) -> Grid:
             "Failed": _failures(turns.scheduled - turns.ok),
             "Prompt\ntokens": number(turns.mean_prompt_tokens),
             "From\ncache": percent(turns.cache_hit_rate, 1),
-            "First token\nP50 ms": number(turns.ttft_ms.p50),
-            "First token\nP99 ms": number(turns.ttft_ms.p99),
+            "TTFT\nP50 ms": number(turns.ttft_ms.p50),
+            "TTFT\nP99 ms": number(turns.ttft_ms.p99),
             "Within\nSLO": percent(turns.attainment),
         }
         for name, w in summary.workloads.items()

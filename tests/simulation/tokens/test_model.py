@@ -265,6 +265,12 @@ def test_a_session_thinks_between_its_turns_on_one_replica_until_the_run_ends(ro
     assert own.done_ns[last & (own.turn < 3)].min() > 18e9
 
 
+def test_a_full_batch_of_a_reranker_counts_texts():
+    rerank = {"model": "chat", "api": "rerank", "rate": 1, "batch": 4, "prompt_tokens": 50}
+    setting = next(model_of(scenario(rerank)).settings(1, None, margin=False))
+    assert (setting.unloaded_s, setting.loaded_s) == pytest.approx((0.033, 0.053))
+
+
 def test_a_chain_can_come_back_to_its_token_server():
     again = {"name": "again", "model": "chat", "after": "chat", "prompt_tokens": 200, "output_tokens": 1}
     result = played(scenario(CHAT, again)).summary().workloads["again"]

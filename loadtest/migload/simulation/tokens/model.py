@@ -111,11 +111,12 @@ class TokenSetting(Setting):
         return self.unloaded_s * max(asks.mean_turns for asks in self.model.traffic.values())
 
     def _usual_s(self, count: int) -> float:
-        """For so many of the slowest workload's median requests at once."""
+        """For the slowest workload's median requests in so many places at once. Each text takes one."""
         limits, times_s = self.replica.limits.with_endless_cache(), []
         for asks in self.model.traffic.values():
             prompt, output = (int(np.median(own)) for own in (asks.history + asks.new_tokens, asks.outputs))
-            requests = TokenRequests(np.zeros(count), prompt, output, asks.workload.batch)
+            texts = asks.workload.batch
+            requests = TokenRequests(np.zeros(max(1, count // texts)), prompt, output, texts)
             times_s.append(play(limits, self.replica.times, requests).done_s.max())
         return float(max(times_s))
 
