@@ -5,6 +5,7 @@ import pytest
 
 from migload import plan
 from migload.common.errors import BadInput
+from migload.planning.packing.change_milp import ChangeMilp
 from migload.planning.plan import read_plan
 from migload.planning.report import changes
 from migload.profiles.curves import Profile
@@ -89,6 +90,17 @@ def test_a_tenth_more_of_one_model_cuts_few_of_a_hundred_gpus():
     assert new.changes.steps
     assert new.changes.recut <= 5
     assert new.gpu_count <= 1.02 * new.changes.fresh_gpu_count
+
+
+def test_a_solver_that_finds_nothing_still_leaves_safe_steps_within_the_budget(monkeypatch):
+    scenario, rows = random_fleet(5, gpus=4)
+    old = by_rule(shifted(scenario, [1.5, 0.9, 0.4]), rows, **NODES)
+    monkeypatch.setattr(ChangeMilp, "solve", lambda *_: None)
+    new = by_rule(scenario, rows, start_from=old, gpus=old.gpu_count + 2, **NODES)
+    assert (new.fits, new.changes.added, new.changes.removed) == (True, 2, 0)
+    for up in during_each_step(old, new):
+        assert least_share(scenario, up, capacities(old, new)) >= new.changes.safe_at - 1e-5
+    assert all(least_share(scenario, up, capacities(new)) >= 1 for up in after_each_loss(new))
 
 
 def test_a_slice_moves_before_a_gpu_is_cut_and_stays_in_its_place():

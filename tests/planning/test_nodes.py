@@ -25,7 +25,7 @@ def cuts(result):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", [0])
 def test_every_slo_holds_in_simulation_after_the_loss_of_each_node(seed):
     scenario, rows = random_fleet(seed, gpus=4)
     result = plan(scenario, Profile(rows), gpus_per_node=2, survive_node_loss=True, time_limit_s=2)

@@ -6,12 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from migload.common.wording import plural
 from migload.planning.packing.change_milp import MOVE_EFFORT, ChangeMilp, Count, Unit, UnitGroup, weight_of
 from migload.planning.packing.milp import SliceOption
 from migload.planning.packing.packer import TARGET_MARGIN, Packer, Packing
 from migload.planning.packing.placement import SLACK, PlacedGpu, fill, occupy, reinforce, shares
-from migload.planning.plan import NoPlan
 
 # Before a GPU is added, up to this share of the fleet is cut again. More is cut only where the fleet would
 # end further than this above one that is planned from nothing.
@@ -41,13 +39,7 @@ class FleetChanger:
 
     def pack(self) -> Packing:
         gpus = self._unchanged() or min(self._tries(), key=self._badness, default=None)
-        if not gpus:
-            budget, limit = self._rules.gpu_budget, "--time-limit"
-            within = f" within {plural(budget, self._rules.unit)}" if budget else ""
-            raise NoPlan(
-                f"No way was found to change the fleet{within}. Raise {'--gpus' if budget else limit}, or "
-                "plan without --from."
-            )
+        gpus = gpus or self._finished(self._overlaid())
         return replace(self._fresh, gpus=gpus, holds=self._packer.holds(gpus))
 
     def _unchanged(self) -> list[PlacedGpu] | None:
@@ -140,6 +132,22 @@ class FleetChanger:
         )
         units = units or gentle or milp.solve(goal | grow | {"size": 2}, budget, seconds)
         return _gpus(units) if units else None
+
+    def _overlaid(self) -> list[PlacedGpu]:
+        """The last resort: the fresh fleet, on as many of the old GPUs as it can use."""
+        size, gpus = self._rules.node_gpus, []
+        old = {hardware: self._units_of(self._units, hardware)[::-1] for hardware in self._machines}
+        for at in range(0, len(self._fresh.gpus), size):
+            unit = self._fresh.gpus[at : at + size]
+            own = old[unit[0].machine.hardware]
+            places = list(own.pop()) if own else []
+            node = places[0].node if places else -1 - at
+            for gpu in unit:
+                like = (place for place in places if moves_between(place, gpu) is not None)
+                if place := next(like, places[-1] if places else None):
+                    places.remove(place)
+                gpus.append(PlacedGpu(gpu.machine, list(gpu.slices), node, place.was if place else None))
+        return gpus
 
     def _finished(self, gpus: list[PlacedGpu]) -> list[PlacedGpu]:
         """With the free room of new cuts in use. Old GPUs and nodes keep their order, before new ones."""

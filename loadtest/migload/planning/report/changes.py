@@ -133,7 +133,8 @@ def steps(plan: Plan, most: int) -> Grid:
         return {
             "Step": str(number),
             "Action": _ACTIONS[step.action],
-            "Host" if plan.rules.cores else "GPU": name + f" at {step.start}" * (step.start is not None),
+            "Host" if plan.rules.cores else "GPU": name
+            + f", slice at {step.start}" * (step.start is not None),
             "Node": "" if step.node is None else str(step.node),
             "Stop": contents(step.stops, tuned=tuned and bool(step.stops[0].max_batch)),
             "Start": contents(step.starts, tuned=tuned and bool(step.starts[0].max_batch)),
