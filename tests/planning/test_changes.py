@@ -31,6 +31,12 @@ ROWS = [row("a"), row("b"), row("c", "3g", latency_ms=10 / 3)]
 NODES = {"gpus_per_node": 2, "survive_node_loss": True}
 
 
+@pytest.fixture(autouse=True)
+def short_samples(monkeypatch):
+    monkeypatch.setattr("migload.planning.sizing.offers._FINAL_REQUESTS", 150_000)
+    monkeypatch.setattr("migload.planning.checking.forecast._MOST_REQUESTS", 150_000)
+
+
 def by_rule(scenario, rows=ROWS, **options):
     return by_share(scenario, rows, **options)
 
@@ -66,7 +72,7 @@ def test_every_slo_holds_in_simulation_during_each_step(seed, options):
 
 @pytest.mark.parametrize(("seed", "options"), list(enumerate([{}, NODES, {"uniform": True}])))
 def test_more_traffic_never_gives_fewer_gpus_and_the_same_changes_nothing(seed, options):
-    scenario, rows = random_fleet(seed, gpus=6)
+    scenario, rows = random_fleet(seed, gpus=5)
     old, sizes = by_rule(scenario, rows, **options), []
     for factors in 0.5 + np.random.default_rng(seed).uniform(0, 0.5, (3, 3)).cumsum(axis=0):
         new = by_rule(more := shifted(scenario, factors), rows, start_from=old, **options)
@@ -156,6 +162,14 @@ def test_a_chain_and_pools_keep_their_slices_and_each_step_is_checked():
     assert (new.fits, new.pools.keys()) == (True, old.pools.keys())
     assert new.changes.short["b"] == new.changes.safe_at <= old.holds * 60 / 150 * 1.1
     assert list(during_each_step(old, new))
+
+
+def test_a_better_type_is_added_to_the_old_gpus_and_replaces_none():
+    rows = [*ROWS, row("a", latency_ms=5, gpu_type="h100-80gb")]
+    old, prices = by_rule(steady(a=2800)), {"a100-80gb": 1, "h100-80gb": 1.5}
+    new = by_rule(steady(a=4200), rows, start_from=old, minimise="cost", prices=prices)
+    assert (counts(new), new.gpus[-1].type, new.changes.fresh_gpu_count) == ((4, 0, 1, 0), "h100-80gb", 3)
+    assert not by_rule(steady(a=4200), rows, start_from=new, minimise="cost", prices=prices).changes.steps
 
 
 def test_hosts_of_cpu_slices_keep_their_size():

@@ -9,6 +9,7 @@ from migload import plan
 from migload.profiles.curves import Profile
 from migload.scenario.files import build_scenario
 from support.brute_force import row
+from support.fleets import by_share
 
 # A 1g slice sustains 100 requests a second. The models peak in different hours.
 RATES = {"a": [1000, 100, 400, 100], "b": [100, 1000, 400, 100], "c": [100, 100, 500, 100]}
@@ -40,3 +41,13 @@ def test_each_hour_keeps_the_fewest_of_the_plans_own_gpus(tmp_path, survive):
     expected = [fewest(result, hour, survive) for hour in range(4)]
     assert result.hourly.gpus == expected
     assert result.hourly.saving == pytest.approx(1 - sum(expected) / (4 * result.gpu_count))
+
+
+def test_nodes_are_turned_off_whole_and_those_left_survive_the_loss_of_one(tmp_path):
+    lines = (f"{60 * minute},{4000 if minute == 30 else 1000}" for minute in range(120))
+    (file := tmp_path / "a.csv").write_text("\n".join(["time_s,rps", *lines]))
+    workload = {"model": "a", "arrivals": {"trace": {"file": file}}, "slo": {"p99": "100ms"}}
+    result = by_share(
+        build_scenario({"workloads": [workload]}), [row("a")], gpus_per_node=2, survive_node_loss=True
+    )
+    assert result.hourly.gpus == [8, 4]

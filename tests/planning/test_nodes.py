@@ -53,6 +53,12 @@ def test_nodes_are_whole_and_no_more_than_needed(rate, options, gpus):
     assert all(gpu.slices for gpu in result.gpus)
 
 
+def test_the_least_energy_does_not_count_the_reserve_as_busy():
+    rows = [row("a", power_w=150, idle_w=50)]
+    result = by_rule({"a": 8000}, rows, gpus_per_node=8, survive_node_loss=True, minimise="energy")
+    assert result.gpu_count == 24
+
+
 def test_a_budget_that_is_one_short_names_the_fleet_that_would_do():
     result = by_rule({"a": 9900}, gpus=15, survive_gpu_loss=True)
     assert (result.fits, result.gpus_needed) == (False, 16)

@@ -81,7 +81,11 @@ def _of_plan(plan: Plan, name: str) -> ExistingFleet:
         )
         for gpu in plan.gpus
     ]
-    return ExistingFleet(name=name, gpus=gpus, earlier=plan.rules.model_copy(update={"existing": None}))
+    earlier, fresh = (
+        plan.rules.model_copy(update={"existing": None}),
+        plan.changes and plan.changes.fresh_gpu_count,
+    )
+    return ExistingFleet(name=name, gpus=gpus, earlier=earlier, fresh_gpu_count=fresh)
 
 
 def _of_layout(scenario: Scenario, name: str, profile: Profile, gpu_type: str | None) -> ExistingFleet:

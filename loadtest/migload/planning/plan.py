@@ -414,6 +414,8 @@ class ExistingFleet(Record):
     gpus: list[ExistingGpu]
     earlier: "Rules | None" = None
     """What it was planned for, as far as that is known."""
+    fresh_gpu_count: int | None = None
+    """Of its own `Changes`. It gives up GPUs only for traffic that needs fewer than this."""
 
 
 class Rules(Record):

@@ -49,8 +49,8 @@ def checked_fleet(candidates: Candidates, chains: Sequence[PlannedChain]) -> Che
             forecasters,
             lambda packer: FleetChanger(packer, standing_gpus(candidates), fresh).pack(),
         )
-        before = standing_gpus(candidates)
-        migration = checked_migration(candidates, forecasters, before, packing.gpus, len(fresh.gpus))
+        before, fresh_gpus = standing_gpus(candidates), fresh.needed if rules.gpu_budget else len(fresh.gpus)
+        migration = checked_migration(candidates, forecasters, before, packing.gpus, fresh_gpus)
     slices, surviving = (_slices(candidates, packing, loss) for loss in (None, rules.loss))
     requests = sum(pool.rate * pool.stretches[0].length_s for pool in candidates.pools)
     usual = [forecaster.forecast(slices, run_requests=requests) for forecaster in forecasters]

@@ -20,6 +20,8 @@ _RESERVE_ROUNDS = 4
 # A budget that is too small leaves no room at all, and the solver needs some.
 _NEARLY = 0.99
 
+_Ranges = Mapping[Count, tuple[float, float]]
+
 
 class FleetChanger:
     """`fresh` is the fleet for the same traffic from nothing, which tells how large the new one may be."""
@@ -49,9 +51,11 @@ class FleetChanger:
             {h.gpu_type for h, _ in cuts}
         )
         alike &= all(cut in (tuple(sorted(own)) for own in self._machines[h].layouts) for h, cut in cuts)
+        earlier = rules.existing and rules.existing.fresh_gpu_count
+        less_traffic = not earlier or len(self._fresh.gpus) < earlier
         fine = (
             len(gpus) == rules.node_gpus * len(self._units) <= (rules.gpu_budget or math.inf)
-            and self._size <= self._near
+            and (self._size <= self._near or not less_traffic)
             and (alike or not rules.uniform)
             and all(choice.share for gpu in gpus for choice in gpu.slices)
         )
@@ -115,22 +119,24 @@ class FleetChanger:
         """The size is settled first, by a rule that never gives more traffic fewer GPUs. Then the changes."""
         rules, seconds = self._rules, 0.3 * self._rules.time_limit_s
         milp = ChangeMilp(groups, self._packer.choices, rules, self._scale, reserve)
-        budget: dict[Count, tuple[float, float]] = {"gpus": (0, rules.gpu_budget or math.inf)}
-        willing = math.ceil(_WILLING_CUTS * len(self._before))
-        gentle = milp.solve({"size": 1}, budget | {"effort": (0, willing), "removed": (0, 0)}, seconds)
+        budget: _Ranges = {"gpus": (0, rules.gpu_budget or math.inf)}
+        growing: _Ranges = {**budget, "removed": (0, 0)}
+        shrinking: _Ranges = {**budget, "added": (0, 0)}
+        willing, near = math.ceil(_WILLING_CUTS * len(self._before)), self._near
+        gentle = milp.solve({"size": 1}, {**growing, "effort": (0, willing)}, seconds)
+        # A fresh fleet may be small by a better kind of GPU, which is no reason to give up the old ones.
+        if len(self._machines) > 1 and (smallest := milp.solve({"size": 1}, growing, seconds)):
+            near = max(near, self._size_of(_gpus(smallest)))
         least = min(self._size, self._size_of(self._fresh.gpus))
-        most = max(self._size, min(self._near, self._size_of(_gpus(gentle)) if gentle else math.inf))
-        # To swap a unit for a new one is more than to cut all of it.
-        swap, hint = 2.0 * rules.node_gpus, MOVE_EFFORT / 10
-        grow: dict[Count, float] = {"added": hint, "removed": swap}
-        stay: dict[Count, float] = {"added": swap, "removed": -hint}
-        goal: dict[Count, float] = {"effort": 1}
+        most = max(self._size, min(near, self._size_of(_gpus(gentle)) if gentle else math.inf))
+        hint = MOVE_EFFORT / 10
+        goal: dict[Count, float] = {"effort": 1, "added": hint, "removed": -hint}
         if rules.minimise == "energy":
             goal["watts"] = hint / 10 / max(choice.watts for choice in self._packer.choices)
-        units = milp.solve(
-            goal | (grow if most > self._size else stay), budget | {"size": (least, most)}, seconds
-        )
-        units = units or gentle or milp.solve(goal | grow | {"size": 2}, budget, seconds)
+        ranges: _Ranges = {**(growing if most > self._size else shrinking), "size": (least, most)}
+        units = milp.solve(goal, ranges, seconds) or gentle
+        # A budget may be met only by swapping GPUs for those of another kind.
+        units = units or milp.solve(goal | {"size": 2, "removed": 4 * rules.node_gpus}, budget, seconds)
         return _gpus(units) if units else None
 
     def _overlaid(self) -> list[PlacedGpu]:

@@ -127,6 +127,12 @@ class Packer:
 
     def _least(self, goal: Measure, at_most: _Limits) -> tuple[list[PlacedGpu] | None, float]:
         """The fleet with the least `goal` that holds the traffic, and a lower bound on that."""
+        if goal == "watts" and self.rules.loss == "node":
+            # The MILP takes the reserve to be at work, so it would add a node to make that smaller.
+            fewest = min(len(self.fewest()[0]), at_most.get("gpus", math.inf))
+            limits: list[_Limits] = [at_most, {"gpus": fewest}]
+            fleets = (self._least_surviving(goal, own)[0] for own in limits)
+            return min(filter(None, fleets), key=_drawn_w, default=None), 0
         if self.rules.loss:
             return self._least_surviving(goal, at_most)
         solution = self._solve(goal, (1, 1), at_most, 0.7)
@@ -270,6 +276,14 @@ def _evenness(gpus: list[PlacedGpu]) -> float:
     """Higher where more capacity survives a loss, and where it is better shared among the models."""
     totals, losses = shares(gpus, "gpu")
     return sum(math.sqrt(max(0, totals[model] - losses[model])) for model in totals)
+
+
+def _drawn_w(gpus: list[PlacedGpu]) -> float:
+    """With each model's traffic shared among its slices."""
+    slices, busy = [choice for gpu in gpus for choice in gpu.slices], defaultdict[str, float](float)
+    for choice in slices:
+        busy[choice.model] += min(1, choice.share)
+    return sum(gpu.machine.idle_w for gpu in gpus) + sum(c.watts / busy[c.model] for c in slices)
 
 
 def _total(gpus: list[PlacedGpu], measure: Measure) -> float:

@@ -152,8 +152,9 @@ def uniformity(plan: Plan) -> str | None:
         return f"{lead} Cut freely, the budget could take {percent(free.holds, 0)} of the traffic."
     count = plan.changes.fresh_gpu_count if plan.changes else plan.gpu_count
     more, cost = count - free.gpu_count, ""
-    if plan.cost_per_hour and free.cost_per_hour and not math.isclose(plan.cost_per_hour, free.cost_per_hour):
-        cost = f", for {money(free.cost_per_hour)} an hour in place of {money(plan.cost_per_hour)}"
+    own = None if plan.changes else plan.cost_per_hour
+    if own and free.cost_per_hour and not math.isclose(own, free.cost_per_hour):
+        cost = f", for {money(free.cost_per_hour)} an hour in place of {money(own)}"
     price = (
         f"That takes {plural(more, 'more ' + plan.unit)}" if more > 0 else f"That takes no more {plan.unit}s"
     )
