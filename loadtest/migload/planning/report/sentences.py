@@ -176,6 +176,8 @@ def token_basis(plan: Plan) -> str | None:
     if not (costs := plan.tokens.values()):
         return None
     notes = ["These are means over all of the traffic, with the fleet always on."]
+    if any(size.sessions for size in plan.sizes.values()):
+        notes.append("A turn's prompt counts without its history.")
     if any(own.j_per_million or own.cost_per_million for own in costs):
         notes.append(
             "A million tokens are those of answers, or of prompts for a model with no output. Slices share "
