@@ -1,5 +1,6 @@
 """What a deployment takes from the plan that lies beside its scenario."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from migload.planning.plan import LAYOUT, PLAN_FILE, read_plan
@@ -19,11 +20,13 @@ def plan_facts(scenario_file: Path, layout: str) -> PlanFacts | None:
         for name, prediction in plan.predicted.items()
         if (size := plan.sizes.get(prediction.group))
     }
-    steps = (
-        [PlannedStep(s.was, s.gpu, s.start, s.spare) for s in plan.changes.steps] if plan.changes else None
+    facts = PlanFacts(
+        pools, plan.rules.headroom, START_S if plan.rules.start_s is None else plan.rules.start_s
     )
-    start_s = START_S if plan.rules.start_s is None else plan.rules.start_s
-    return PlanFacts(pools, plan.rules.headroom, start_s, steps)
+    if not plan.changes:
+        return facts
+    steps = [PlannedStep(step.was, step.gpu, step.start, step.spare) for step in plan.changes.steps]
+    return replace(facts, steps=steps, safe_at=plan.changes.safe_at)
 
 
 def fleet_before(scenario_file: Path, topology: Topology) -> Topology:

@@ -49,17 +49,31 @@ def answering(address, port, text):
     return running(ThreadingHTTPServer((address, port), Handler))
 
 
+@contextmanager
 def name_server(records):
-    class Handler(socketserver.BaseRequestHandler):
-        def handle(self):
-            query, channel = self.request
-            name = re.sub(rb"[\x00-\x1f]", b".", query[13:-5]).decode()
-            found = records.get(name, [])
-            header = query[:2] + struct.pack("!5H", 0x8180 if found else 0x8183, 1, len(found), 0, 0)
-            answers = (struct.pack("!3HIH", 0xC00C, 1, 1, 30, 4) + socket.inet_aton(ip) for ip in found)
-            channel.sendto(header + query[12:] + b"".join(answers), self.client_address)
+    """Like a cluster's, it gives a long answer only over TCP."""
 
-    return running(socketserver.UDPServer(("127.0.0.1", 0), Handler))
+    def answer(query, most):
+        found = records.get(re.sub(rb"[\x00-\x1f]", b".", query[13:-5]).decode(), [])
+        flags, found = (0x8183, []) if not found else (0x8380, []) if len(found) > most else (0x8180, found)
+        answers = (struct.pack("!3HIH", 0xC00C, 1, 1, 30, 4) + socket.inet_aton(ip) for ip in found)
+        return query[:2] + struct.pack("!5H", flags, 1, len(found), 0, 0) + query[12:] + b"".join(answers)
+
+    class Short(socketserver.BaseRequestHandler):
+        def handle(self):
+            self.request[1].sendto(answer(self.request[0], 25), self.client_address)
+
+    class Long(socketserver.StreamRequestHandler):
+        def handle(self):
+            while size := self.rfile.read(2):
+                text = answer(self.rfile.read(int.from_bytes(size)), 4000)
+                self.wfile.write(len(text).to_bytes(2) + text)
+
+    with (
+        running(socketserver.ThreadingTCPServer(("127.0.0.1", 0), Long)) as port,
+        running(socketserver.UDPServer(("127.0.0.1", port), Short)),
+    ):
+        yield port
 
 
 def test_the_router_keeps_the_weights_while_replicas_come_and_go(deploy, tmp_path):
@@ -76,7 +90,7 @@ def test_the_router_keeps_the_weights_while_replicas_come_and_go(deploy, tmp_pat
         *(free_port() for _ in range(3)),
     )
     with ExitStack() as stack:
-        for last in range(2, 6):
+        for last in range(2, 42):
             stack.enter_context(answering(f"127.0.0.{last}", port, str(last)))
         config = documents(file, "ConfigMap")["router-model-a"]["data"]["router.conf"]
         changes = {
@@ -107,6 +121,8 @@ def test_the_router_keeps_the_weights_while_replicas_come_and_go(deploy, tmp_pat
         wait_until(lambda: split(12) == {"2": 6, "3": 2, "4": 2, "5": 2}, 30)
         records |= {large: [], small: ["127.0.0.4", "127.0.0.5"]}
         wait_until(lambda: split(12) == {"4": 6, "5": 6}, 30)
+        records[small] = [f"127.0.0.{last}" for last in range(2, 42)]
+        wait_until(lambda: len(split(40)) == 40, 30)
         assert b"requests" in urllib3.request("GET", f"http://127.0.0.1:{health}/").data
 
 

@@ -104,4 +104,5 @@ def test_a_plan_from_an_earlier_one_is_reached_by_its_steps(planned, deploy_plan
     sizes = json.loads((grown / "plan.json").read_text())["models"]
     assert counts[-1] == {model: size["slices"] for model, size in sizes.items()}
     assert "No plan has checked" not in (new / "README.md").read_text()
+    assert "keep the SLOs only up to" in (new / "README.md").read_text()
     assert not list(deploy_plan(grown, "--fresh").glob("step-*"))

@@ -25,18 +25,17 @@ def add_autoscaling(
     settings: Settings,
 ) -> None:
     pools = {route.name: _pool(route, settings) for route in routes}
-    # A chain holds less than its steps' capacities say.
-    real = min(
-        1,
-        max(
-            pools[route.name].held_rps / pools[route.name].capacity_rps / (1 - lost)
-            for route in routes
-            if (lost := planned_loss(route, topology)) < 1
-        ),
-    )
+    # A chain may hold less than its steps' capacities say. The plan's tightest pool shows how much.
+    chained = {name for w in topology.scenario.workloads if w.after for name in (w.name, *w.after)}
+    left = {
+        route.name: pools[route.name].capacity_rps * (1 - planned_loss(route, topology)) for route in routes
+    }
+    real = min(1, max((pools[name].held_rps / rps for name, rps in left.items() if rps > 0), default=1))
     objects = []
     for route in (route for route in routes if route.routed):
-        rungs, capacity = fleet_of(route, fleet), real * pools[route.name].capacity_rps
+        rungs, capacity = fleet_of(route, fleet), pools[route.name].capacity_rps
+        if any(workload.name in chained for workload in route.workloads):
+            capacity *= real
         per_weight = capacity / sum(service.slice.server_weight for service in route.services)
         ladder = Ladder(
             [Rung(replicas.weight * per_weight, len(replicas.services)) for replicas in rungs],

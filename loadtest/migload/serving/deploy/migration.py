@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from migload.common.errors import BadInput
+from migload.common.wording import percent
 from migload.serving.deploy import gpu_operator, manifests, router_pods
 from migload.serving.deploy.bundle import Bundle
 from migload.serving.deploy.claims import claims
@@ -73,6 +74,11 @@ class Migration:
     def add_steps(self, bundle: Bundle) -> None:
         steps = Bundle(bundle.folder, bundle.source, bundle.files, [], bundle.warnings)
         self._add_routers(steps)
+        if (plan := self._settings.plan) and plan.safe_at < 1:
+            bundle.warnings.append(
+                f"The steps keep the SLOs only up to {percent(plan.safe_at, 0)} of the plan's traffic. "
+                "Make them before it comes, or at a quiet time."
+            )
         if self._settings.managed:
             bundle.warnings.append(
                 "A node pool's servers move all at once, and not in the plan's steps, so a model may be "
@@ -101,7 +107,7 @@ class Migration:
         component = f"--selector {manifests.COMPONENT_LABEL}"
         if settings.autoscale:
             bundle.add_step(
-                "Stop scaling, which starts every replica.",
+                "Stop scaling, so that every replica runs.",
                 f"{settings.kubectl} delete scaledobject {component}=autoscale",
             )
         bundle.add_step(

@@ -45,6 +45,8 @@ class PlanFacts:
     start_s: float = START_S
     steps: Sequence[PlannedStep] | None = None
     """From the fleet before, in an order that keeps the SLOs. None for a plan from nothing."""
+    safe_at: float = 1.0
+    """The share of the traffic at which they do."""
 
 
 @dataclass(frozen=True)
