@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from migload import api
+from migload.common.errors import BadInput
 from migload.scenario.files import build_scenario, load_scenario
 from migload.serving.deploy.settings import PlanFacts, PlannedStep, Settings
 from migload.serving.deploy.topology import build_topology
@@ -92,6 +93,19 @@ def test_node_pools_grow_first_and_shrink_last(migrate):
     _, new = migrate([gpu(0, a=7), gpu(1, b=7)], [gpu(0, a=7), gpu(1, "3g", b=2)], [], managed="aks")
     found = re.findall(r"nodepool (\w+) .*--node-count (\d)|(servers.yaml --prune)", "\n".join(commands(new)))
     assert ["".join(words) for words in found] == ["add1", "servers.yaml --prune", "scale1"]
+
+
+def test_a_fleet_that_no_pool_holds_cannot_be_moved_as_one(tmp_path):
+    mixed, alike = (
+        build_topology(
+            build_scenario({"workloads": [{"model": "m", "rate": 1}], "layouts": {"x": cut}}), None, "h100"
+        )
+        for cut in ("4g+3g", "2x3g")
+    )
+    with pytest.raises(BadInput, match="Add --fresh"):
+        write_deployment(
+            alike, "kubernetes", Settings(managed="gke", before=mixed), tmp_path / "s.yaml", tmp_path / "d"
+        )
 
 
 @pytest.mark.slow

@@ -117,7 +117,10 @@ def _check_gpu(gpu: HostGpu, cloud: str, settings: Settings) -> None:
 
 def add_pools(bundle: Bundle, topology: Topology, settings: Settings) -> None:
     pools = node_pools(topology, settings)
-    earlier = node_pools(settings.before, settings) if settings.before else {}
+    try:
+        earlier = node_pools(settings.before, settings) if settings.before else {}
+    except BadInput as refusal:
+        raise BadInput("The fleet that the plan starts from fits no such pools. Add --fresh.") from refusal
     for name, pool in pools.items():
         paid, used = pool.gpus_per_node * len(pool.hosts), sum(len(host.gpus) for host in pool.hosts)
         if paid > used:
