@@ -12,7 +12,7 @@ from migload.serving.deploy.autoscale import AUTOSCALE_FILE, add_autoscaling
 from migload.serving.deploy.bundle import Bundle
 from migload.serving.deploy.gpu_operator import add_nodes
 from migload.serving.deploy.manifests import MASTER, RESULTS_CLAIM, RESULTS_PATH
-from migload.serving.deploy.migration import Deployed, Migration
+from migload.serving.deploy.migration import Changeover, Deployed
 from migload.serving.deploy.parted import starved_slices
 from migload.serving.deploy.replicas import Replicas, gather, ties_to_gpus
 from migload.serving.deploy.settings import Settings
@@ -36,7 +36,7 @@ def add_kubernetes(bundle: Bundle, topology: Topology, settings: Settings) -> No
     if settings.before:
         old = _deployed(settings.before, settings, [])
         settings = replace(settings, before=old.topology)
-        migration = Migration(old, new, settings)
+        migration = Changeover(old, new, settings)
     if not settings.image:
         bundle.warnings.append(
             f"The nodes must be able to pull {settings.migload_image}. To use your registry, give --image."

@@ -56,7 +56,7 @@ class _Turn(NamedTuple):
     """A spare GPU that runs a copy of their old servers meanwhile, or with no places is given back."""
 
 
-class Migration:
+class Changeover:
     def __init__(self, old: Deployed, new: Deployed, settings: Settings) -> None:
         self._old, self._new, self._settings = old, new, settings
         self._gpus, self._final_gpus = old.gpus, new.gpus
