@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from migload import BadInput, plan
+from migload import BadInput, plan, simulate
 from migload.planning.outlook import autoscaling
 from migload.profiles.curves import Profile
 from migload.scenario.files import build_scenario
@@ -54,3 +54,16 @@ def test_traffic_with_nothing_to_follow_is_refused(tmp_path):
     for workload in ({"rate": 10}, {"arrivals": series(tmp_path, m=np.ones(10))}):
         with pytest.raises(BadInput, match="an hour to a year"):
             planned(workload)
+
+
+def test_sessions_grow_and_have_their_spare_capacity_but_are_not_scaled(tmp_path):
+    steps = {"engine": "vllm", "max_batch_tokens": 512, "kv_tokens": 99_999, "step_ms": 10, "decode_ms": 1}
+    profile = Profile([row("chat", "7g", 32, None, prefill_ms=0.1, **steps)])
+    talk = {"model": "chat", "prompt_tokens": 200, "output_tokens": 21, "turns": 2, "slo": "ttft.p95=500ms"}
+    talk["arrivals"] = series(tmp_path, chat=np.repeat([2.0, 20.0], 30))
+    given = build_scenario({"models": {"chat": {"command": ["vllm", "{port}"]}}, "workloads": [talk]})
+    result = plan(given, profile, autoscale=True, growth="2x/month", months=1, out=tmp_path / "plan")
+    assert (result.autoscaling.fixed, result.autoscaling.freed_gpu_hours) == (["chat"], 0)
+    assert result.growth[1].gpu_count == np.ceil(2 * result.gpu_count / result.holds)
+    (layout,) = simulate(tmp_path / "plan" / "scenario.yaml", peak=True, out=tmp_path / "peak").layouts
+    assert layout.models["chat"].sessions and result.holds / 1.03 < layout.holds < 1.3 * result.holds
