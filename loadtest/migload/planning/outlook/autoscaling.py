@@ -140,9 +140,9 @@ def _wanted_rps(scenario: Scenario, pool: Pool, ladder: Ladder, times_s: Floats)
 
     def measured(before_s: float) -> Floats:
         ends_s = np.maximum(times_s[:-1] - LAG_S - before_s, WINDOW_S)
-        return np.asarray(sum(curve.at(ends_s) - curve.at(ends_s - WINDOW_S) for curve in curves)) / WINDOW_S
+        return np.asarray(sum(curve.at(ends_s) - curve.at(ends_s - WINDOW_S) for curve in curves) / WINDOW_S)
 
-    return np.asarray(ladder.wanted_rps(measured(0), measured(ladder.lead_s)))
+    return ladder.wanted_rps(measured(0), measured(ladder.lead_s))
 
 
 def _load_rps(scenario: Scenario, pool: Pool, times_s: Floats) -> Floats:
