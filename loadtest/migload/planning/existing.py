@@ -27,11 +27,11 @@ def starting_from(
     """`rules` with that fleet, and with the size of its nodes or hosts where they give none."""
     with prefixed("--from"):
         fleet = _read(source, scenario, profile, gpu_types[0] if len(gpu_types) == 1 else None)
-        earlier, nodes = fleet.earlier, Counter(gpu.node for gpu in fleet.gpus if gpu.node is not None)
+        nodes = Counter(gpu.node for gpu in fleet.gpus if gpu.node is not None)
         per_node = rules.gpus_per_node or max(nodes.values(), default=None)
-        then_per_node, then_cores = (earlier.gpus_per_node, earlier.cores) if earlier else (None, None)
-        cores = rules.cores or then_cores
-        for flag, now, then in (("--gpus-per-node", per_node, then_per_node), ("--cores", cores, then_cores)):
+        cores = rules.cores or fleet.cores
+        sizes = (("--gpus-per-node", per_node, fleet.gpus_per_node), ("--cores", cores, fleet.cores))
+        for flag, now, then in sizes:
             if then and now != then:
                 raise BadInput(f"That plan has {flag} {then}, and this one has {now}. Remove the flag.")
         if per_node and not nodes:
@@ -81,11 +81,13 @@ def _of_plan(plan: Plan, name: str) -> ExistingFleet:
         )
         for gpu in plan.gpus
     ]
-    earlier, fresh = (
-        plan.rules.model_copy(update={"existing": None}),
-        plan.changes and plan.changes.fresh_gpu_count,
+    return ExistingFleet(
+        name=name,
+        gpus=gpus,
+        loss=plan.rules.loss,
+        fresh_gpu_count=plan.changes and plan.changes.fresh_gpu_count,
+        **plan.rules.model_dump(include={"gpus_per_node", "cores", "headroom", "uniform"}),
     )
-    return ExistingFleet(name=name, gpus=gpus, earlier=earlier, fresh_gpu_count=fresh)
 
 
 def _of_layout(scenario: Scenario, name: str, profile: Profile, gpu_type: str | None) -> ExistingFleet:
@@ -115,8 +117,7 @@ def _of_layout(scenario: Scenario, name: str, profile: Profile, gpu_type: str | 
     ]
     for gpu, node in zip(gpus, (g.node for g in layout.gpus for _ in range(g.count)), strict=False):
         gpu.node = node
-    earlier = {f"survive_{layout.survive}_loss": True} if layout.survive else {}
-    return ExistingFleet(name=f"the layout '{name}'", gpus=gpus, earlier=Rules.model_validate(earlier))
+    return ExistingFleet(name=f"the layout '{name}'", gpus=gpus, loss=layout.survive)
 
 
 def _each_gpu(
@@ -159,7 +160,7 @@ def _check_sizes(gpus: Sequence[ExistingGpu], per_node: int | None, cores: int |
 
 def dropped_rules(rules: Rules) -> list[str]:
     """Warnings, for what the old fleet was sized for and the new one is not."""
-    if not (rules.existing and (earlier := rules.existing.earlier)):
+    if not (earlier := rules.existing):
         return []
     dropped = {
         f"--headroom {earlier.headroom:.0%}": earlier.headroom > rules.headroom,

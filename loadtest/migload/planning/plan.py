@@ -412,8 +412,12 @@ class ExistingGpu(Record):
 class ExistingFleet(Record):
     name: str
     gpus: list[ExistingGpu]
-    earlier: "Rules | None" = None
-    """What it was planned for, as far as that is known."""
+    gpus_per_node: int | None = None
+    cores: int | None = None
+    headroom: float = 0.0
+    loss: Loss | None = None
+    uniform: bool = False
+    """These five are what it was planned for, as far as that is known."""
     fresh_gpu_count: int | None = None
     """Of its own `Changes`. It gives up GPUs only for traffic that needs fewer than this."""
 
