@@ -1,6 +1,7 @@
 """A protocol and a metric state their own facts, so that no other code needs to know a new one."""
 
 import ast
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,12 @@ import migload
 from migload.scenario import protocols, slo
 
 PACKAGE = Path(migload.__file__).parent
+
+
+@cache
+def nodes_of(source):
+    kinds = ast.Compare | ast.MatchValue | ast.For | ast.comprehension
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, kinds)]
 
 
 def lines_that_test(source, names, constants=()):
@@ -31,7 +38,7 @@ def lines_that_test(source, names, constants=()):
                 return [node.iter]
         return []
 
-    return [one.lineno for node in ast.walk(ast.parse(source)) for one in subjects(node) if is_name(one)]
+    return [one.lineno for node in nodes_of(source) for one in subjects(node) if is_name(one)]
 
 
 def places_that_test(names, table, folder=None):

@@ -29,6 +29,7 @@ _SHORT_FORMS: dict[str, list[dict[str, Any]]] = {
     "PowerSpec": [_TEXT],
     "Think": [_SCALAR],
     "Tls": [{"type": "boolean"}],
+    "TokenLength": [{"type": "integer"}],
     "Trace": [_TEXT],
     "Turns": [{"type": "integer"}, {"const": "all"}],
 }

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,7 +19,8 @@ def run(tmp_path):
         rng = np.random.default_rng(seed)
         arrived_s, latency_s = serve(rng, "lognormal", utilisation, 4000)
         records = as_records(arrived_s, latency_s * slower)
-        records.status[rng.random(len(records)) < failing] = Status.ERROR
+        failed = rng.random(len(records)) < failing
+        records = replace(records, status=np.where(failed, Status.ERROR, Status.OK).astype(np.uint8))
         manifest = Manifest(
             scenario={
                 "workloads": [{"name": model, "model": model, "rate": 100 * utilisation, "slo": "p99=120ms"}]
