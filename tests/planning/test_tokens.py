@@ -13,7 +13,6 @@ from migload.load.schedules.schedule import mean_rate
 from migload.planning.assumptions import sped_up
 from migload.planning.demand.peaks import busiest_stretches
 from migload.planning.plan import NoPlan
-from migload.planning.sizing import offers
 from migload.profiles.curves import Profile
 from migload.profiles.rows import ProfileRow
 from migload.scenario.files import build_scenario
@@ -27,12 +26,7 @@ SERVER = {"image": "vllm:1", "command": ["vllm", "{port}", "--max-num-seqs", "{m
 CHAT = {"model": "chat", "rate": 20, "prompt_tokens": 200, "output_tokens": 21}
 
 
-@pytest.fixture(autouse=True)
-def short_samples(monkeypatch):
-    monkeypatch.setattr(offers, "_SCREEN_REQUESTS", 10_000)
-    monkeypatch.setattr(offers, "_FINAL_REQUESTS", 30_000)
-    monkeypatch.setattr("migload.planning.checking.forecast._MOST_REQUESTS", 50_000)
-    monkeypatch.setattr("migload.simulation.tokens.model._SATURATING", 2000)
+pytestmark = pytest.mark.usefixtures("short_samples")
 
 
 def row(**columns):
