@@ -4,7 +4,9 @@ import numpy as np
 
 from migload.load.outcomes import NEVER
 from migload.profiles.requests import SeenRequests
+from migload.simulation.luck import SLOW_END
 from migload.simulation.tokens.engine import EngineLimits, StepTimes
+from migload.simulation.tokens.fit import error_at
 from migload.simulation.tokens.playing import TokenRequests, play
 
 LIMITS = EngineLimits("vllm", 32, 2048, 40_000)
@@ -56,3 +58,18 @@ def prediction_errors(row, requests, limits=LIMITS, times=TIMES):
         for metric, true_s in truth.items()
         if (true_s > 0).any()
     }
+
+
+def ranges_hold(row, requests, limits=LIMITS, times=TIMES):
+    """For each metric at P50 and P99, whether the truth lies within what the row's doubt alone allows."""
+    doubt = error_at(row, np.mean(requests.prompt_tokens), np.mean(requests.output_tokens))
+    factor, fitted = np.exp(SLOW_END * doubt), StepTimes.of(row)
+    fast, truth, slow = (
+        np.nanpercentile(list(seen(requests, *engine).times_s().values()), (50, 99), axis=1)
+        for engine in (
+            (EngineLimits.of(row), fitted.slowed(1 / factor)),
+            (limits, times),
+            (EngineLimits.of(row), fitted.slowed(factor)),
+        )
+    )
+    return (fast <= truth) & (truth <= slow)

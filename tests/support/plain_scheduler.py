@@ -127,7 +127,8 @@ class PlainScheduler:
         terms, busy = self.terms, "".join("x" if at == math.inf else " " for at in self.freed)
         passes = len(busy.split()) if self.slots and self.limits.split else 1
         ms = terms.step_ms * passes + terms.prefill_step_ms * any(not each.decodes for each in chunks)
-        ms += terms.prefill_ms * max(0, sum(chunks.values()) - terms.free_tokens)
+        spared = terms.decode_discount * sum(each.decodes for each in chunks)
+        ms += terms.prefill_ms * max(0, sum(chunks.values()) - spared - terms.free_tokens)
         for each, chunk in chunks.items():
             if each.decodes:
                 ms += terms.decode_ms + terms.context_ms * each.length

@@ -126,10 +126,16 @@ class ProfileRow(BaseModel):
     """For each pair of a prompt's token and a token before it."""
     free_tokens: NotNegative = None
     """So many are computed while the weights are read, which `step_ms` pays for."""
+    decode_discount: float | None = Field(default=None, ge=0, le=1)
+    """The share of a token by which a decode counts for less than one of a prompt."""
     transit_token_ms: NotNegative = None
     """What each token of a prompt adds to `transit_ms`, as in tokenizing."""
     fit_error: float | None = Field(default=None, ge=0, le=1)
     """The standard deviation of the fitted speed's error, as a share of that speed."""
+    far_error: float | None = Field(default=None, ge=0, le=1)
+    """The same, for requests four times as long as the fitted ones, or prompts a quarter as long."""
+    seen_mean_prompt: NotNegative = None
+    seen_mean_output: NotNegative = None
     ttft_p50_error: float | None = None
     ttft_p99_error: float | None = None
     tpot_p50_error: float | None = None

@@ -31,7 +31,7 @@ def random_case(seed):
         steps_ahead=rng.integers(2),
         host_cache_tokens=rng.choice([0, 0, 200]),
     )
-    times = StepTimes(*rng.random(9) * [5, 2, 0.2, 1, 0.02, 0.002, 3, 0.01, 10])
+    times = StepTimes(*rng.random(9) * [5, 2, 0.2, 1, 0.02, 0.002, 3, 0.01, 10], seed % 3 / 2)
     follows = (rng.random(count) < rng.choice([0, 0.5])) * (np.arange(count) > 0)
     prompts, outputs = rng.integers(41, 80, count), rng.integers(1, 40, count)
     prefix = rng.integers(-1, 4, count)

@@ -1,17 +1,28 @@
 """The fit, on engines whose step times are known."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
 
 from migload.common.errors import BadInput
+from migload.profiles.requests import SeenRequests
 from migload.profiles.rows import ProfileRow
 from migload.simulation.tokens import fit_replay
 from migload.simulation.tokens.engine import EngineLimits, StepTimes
-from migload.simulation.tokens.fit import fit_row, slowness
+from migload.simulation.tokens.fit import error_at, fit_row, slowness
 from migload.simulation.tokens.fit_replay import ObservedLoad
-from support.made_up_engines import LIMITS, TIMES, closed, columns, poisson, prediction_errors, seen
+from migload.simulation.tokens.playing import TokenRequests
+from support.made_up_engines import (
+    LIMITS,
+    TIMES,
+    closed,
+    columns,
+    poisson,
+    prediction_errors,
+    ranges_hold,
+    seen,
+)
 from support.vllm_runs import RUNS, VllmRun
 
 KNOWN = columns() | {"steps_ahead": 0}
@@ -38,6 +49,35 @@ def test_a_fit_finds_the_engine_and_always_the_same_one():
     assert abs(row.ttft_p50_error) < 0.03 and abs(row.tpot_p99_error) < 0.03 and 0 < row.fit_error < 0.05
     assert_predicts(row, limits=limits)
     assert fit_row(runs, columns()) == row
+
+
+def test_a_decode_that_is_cheaper_than_a_token_of_a_prompt_is_told_from_its_context():
+    plain, limits = StepTimes(7.5, 0, 0.1, 0.06, 1e-4, decode_discount=1), LIMITS._replace(kv_tokens=200_000)
+    runs = [seen(poisson(count, rate, output=100), limits, plain) for count, rate in ((100, 2), (300, 10))]
+    row = fit_row(runs, columns(limits) | {"steps_ahead": 0})
+    assert row.context_ms == pytest.approx(1e-4, rel=0.25)
+    assert error_at(row, 600, 50) == row.fit_error < error_at(row, 30, 600) < error_at(row, 9000, 100)
+    for other in (poisson(400, 1, 2500, 500), poisson(400, 10, 30, 200)):
+        errors = prediction_errors(row, other, limits, plain)
+        assert all(abs(p50) < 0.1 for p50, _ in errors.values()), errors
+        assert ranges_hold(row, other, limits, plain).all()
+
+
+def test_the_range_from_an_overloaded_run_holds_an_idle_server():
+    times, limits = StepTimes(10, prefill_ms=0.1, transit_ms=3), LIMITS._replace(max_batch=8)
+    run = seen(poisson(100, 20)._replace(output_tokens=11), limits, times)
+    row = fit_row([run], columns(limits) | {"steps_ahead": 0})
+    assert ranges_hold(row, poisson(50, 0.1, 30, 10), limits, times).all()
+
+
+def test_requests_of_two_replicas_are_no_sure_fit_of_one():
+    asked = poisson(400, 1)
+    ramp = (2 * np.sqrt(asked.at_s), asked.prompt_tokens, asked.output_tokens)
+    parts = [seen(TokenRequests(*(column[at::2] for column in ramp))) for at in (0, 1)]
+    both = SeenRequests(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(SeenRequests)))
+    row = fit_row([both.in_order().take(slice(200))], KNOWN, whole=False)
+    assert "several replicas" in row.note
+    assert ranges_hold(row, poisson(600, 8)).all()
 
 
 def test_the_slowness_of_a_run_is_the_factor_on_its_times():

@@ -56,10 +56,13 @@ class StepTimes(NamedTuple):
     transit_ms: float = 0.0
     transit_token_ms: float = 0.0
     free_tokens: float = 0.0
+    decode_discount: float = 0.0
 
     @classmethod
     def of(cls, row: ProfileRow) -> Self:
         return cls(*(getattr(row, name) or 0.0 for name in cls._fields))
 
     def slowed(self, factor: float) -> Self:
-        return type(self)(*(factor * value for value in self))._replace(free_tokens=self.free_tokens)
+        return self._replace(
+            **{name: factor * ms for name, ms in self._asdict().items() if name[-2:] == "ms"}
+        )

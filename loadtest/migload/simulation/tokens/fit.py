@@ -15,7 +15,7 @@ from migload.profiles.requests import SeenRequests
 from migload.profiles.rows import FIT_ERRORS, ProfileRow
 from migload.profiles.token_report import GOOD_FIT
 from migload.simulation.tokens.engine import EngineLimits, StepTimes
-from migload.simulation.tokens.fit_coverage import Coverage, check_settings
+from migload.simulation.tokens.fit_coverage import OTHER_LENGTHS, Coverage, check_settings, is_out_of_order
 from migload.simulation.tokens.fit_replay import ObservedLoad
 from migload.simulation.tokens.fit_search import Search, best_of, cheapest
 
@@ -76,9 +76,15 @@ def fit_row(
                 "so their ends were left out of the fit."
             )
     search, replay = search.settled(), ObservedLoad(runs)
-    played = replay.times_s(search.limits, search.times, search.prefix)
+    seen, played = replay.seen, replay.times_s(search.limits, search.times, search.prefix)
     errors = _errors(replay, played)
-    doubt = _doubt(search, coverage)
+    doubt, far_doubt = _doubts(search, coverage)
+    if limits.engine == "vllm" and is_out_of_order(runs):
+        doubt = max(doubt, _WORST_DOUBT)
+        notes.append(
+            "Later requests got their first token before earlier ones, as on several replicas, so it may be "
+            "far too hopeful and has a wide range. Give each replica's requests apart."
+        )
     notes.append(_missed(errors))
     if coverage.is_light(limits):
         notes.append(
@@ -89,9 +95,22 @@ def fit_row(
         "steps_ahead": search.limits.steps_ahead,
         "template_tokens": _template_tokens(runs),
         "fit_error": min(1.0, float(np.hypot(doubt, _misfit(replay, played)))),
+        "far_error": min(1.0, far_doubt),
+        "seen_mean_prompt": round(np.mean(seen.prompt_tokens / seen.texts)),
+        "seen_mean_output": round(np.mean(seen.output_tokens)),
         "note": " ".join(filter(None, notes)),
     }
     return ProfileRow(**columns | search.times._asdict() | coverage._asdict() | errors | fitted)
+
+
+def error_at(row: ProfileRow, prompt: float, output: float) -> float:
+    """The doubt of a fit for requests of these mean lengths. It grows as they leave the fitted ones."""
+    if not row.seen_mean_prompt:
+        return row.fit_error or 0
+    longer = (prompt + output) / (row.seen_mean_prompt + (row.seen_mean_output or 0))
+    shorter = min(OTHER_LENGTHS, row.seen_mean_prompt / max(1, prompt))
+    distance = (max(1, longer, shorter) - 1) / (OTHER_LENGTHS - 1)
+    return min(1.0, math.hypot(row.fit_error or 0, distance * (row.far_error or 0)))
 
 
 def slowness(row: ProfileRow, runs: Sequence[SeenRequests]) -> float:
@@ -162,14 +181,16 @@ def _missed(errors: dict[str, float]) -> str:
     return ""
 
 
-def _doubt(search: Search, coverage: Coverage) -> float:
-    """What the data leaves open about the time of each kind of work, within the loads that it covers."""
-    probes = coverage.probes(search.replay.seen)
+def _doubts(search: Search, coverage: Coverage) -> tuple[float, float]:
+    """What the data leaves open about the time of the work that it covers, and at worst of other lengths."""
+    covered = coverage.probes(search.replay.seen)
+    probes = covered + coverage.far_probes(search.replay.seen)
     doubts = search.doubts(lambda times: np.array([probe.took_s(search.limits, times) for probe in probes]))
-    if (doubt := float(np.sqrt(np.mean(doubts**2)))) > _WORST_DOUBT:
-        work = probes[doubts.argmax()].work
+    near, far = np.split(doubts, [len(covered)])
+    if (doubt := float(np.sqrt(np.mean(near**2)))) > _WORST_DOUBT:
+        work = covered[near.argmax()].work
         raise BadInput(f"These requests do not settle how long the server takes for {work}. Add such a load.")
-    return doubt
+    return doubt, float(far.max())
 
 
 def _misfit(replay: ObservedLoad, played: dict[str, Floats]) -> float:

@@ -13,8 +13,10 @@ from migload.simulation.tokens.playing import TokenRequests, play
 
 # A load counts as seen if this many requests met it.
 _WITNESSES = 3
-# Other traffic is taken to have lengths this many times smaller.
-_SHORTER = 4
+# Other traffic is taken to have lengths this many times smaller or larger.
+OTHER_LENGTHS = 4
+# The network and the tokenizer may swap requests that are closer than this, and a few others.
+_CLEARLY_S, _STRAY_SHARE = 0.01, 0.01
 
 
 class WorkProbe(NamedTuple):
@@ -67,20 +69,45 @@ class Coverage(NamedTuple):
 
     def probes(self, seen: SeenRequests) -> list[WorkProbe]:
         """Work like that of `seen`, and other work that it covers."""
-        prompt, output = (
-            int(np.mean(tokens)) for tokens in (seen.prompt_tokens // seen.texts, seen.output_tokens)
-        )
+        _, batch, prompt, output = usual = self._usual(seen)
         context, longest = self.seen_context_tokens, self.seen_prompt_tokens
-        batch = max(1, min(self.seen_batch, context // prompt))
         probes = [
-            WorkProbe("many requests at once", batch, prompt, output),
-            WorkProbe("many short prompts at once", self.seen_batch, -(-prompt // _SHORTER), output),
-            WorkProbe("many short answers at once", batch, prompt, -(-output // _SHORTER)),
+            usual,
+            WorkProbe("many short prompts at once", self.seen_batch, -(-prompt // OTHER_LENGTHS), output),
+            WorkProbe("many short answers at once", batch, prompt, -(-output // OTHER_LENGTHS)),
             WorkProbe("long prompts at once", max(1, min(batch, context // longest)), longest, output),
             WorkProbe("one request at a time", 1, prompt, output),
             WorkProbe("one request at a time", 1, prompt, min(1, output)),
         ]
         return list({probe[1:]: probe for probe in reversed(probes)}.values())
+
+    def far_probes(self, seen: SeenRequests) -> list[WorkProbe]:
+        """Work of other lengths, which a profile is asked about although it did not see it."""
+        _, batch, prompt, output = self._usual(seen)
+        return [
+            WorkProbe(
+                "long contexts at once", -(-batch // 2), OTHER_LENGTHS * prompt, OTHER_LENGTHS * output
+            ),
+            WorkProbe("one long prompt", 1, OTHER_LENGTHS * prompt, min(1, output)),
+            WorkProbe("one short prompt", 1, -(-prompt // OTHER_LENGTHS), min(1, output)),
+        ]
+
+    def _usual(self, seen: SeenRequests) -> WorkProbe:
+        prompt, output = (
+            int(np.mean(tokens)) for tokens in (seen.prompt_tokens // seen.texts, seen.output_tokens)
+        )
+        batch = max(1, min(self.seen_batch, self.seen_context_tokens // prompt))
+        return WorkProbe("many requests at once", batch, prompt, output)
+
+
+def is_out_of_order(runs: Sequence[SeenRequests]) -> bool:
+    """Whether first tokens came before those of clearly earlier requests, which one queue does not allow."""
+    overtaking = []
+    for run in (run.take(run.timed & (run.output_tokens > 0)) for run in runs):
+        latest_s = np.append(-np.inf, np.maximum.accumulate(run.first_s))
+        earlier = np.searchsorted(run.at_s, run.at_s - _CLEARLY_S)
+        overtaking += (run.first_s < latest_s[earlier] - _CLEARLY_S / 2).tolist()
+    return sum(overtaking) >= max(_WITNESSES, _STRAY_SHARE * len(overtaking))
 
 
 def check_settings(runs: Sequence[SeenRequests], limits: EngineLimits, coverage: Coverage) -> None:

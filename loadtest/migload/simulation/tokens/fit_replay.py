@@ -84,20 +84,21 @@ class ObservedLoad:
         with np.errstate(invalid="ignore"):
             return token_times_s(answers.at_s, answers.first_s, answers.done_s, seen.output_tokens)
 
-    def errors(self, limits: EngineLimits, times: StepTimes, shared_prefix: int) -> Floats:
+    def errors(self, limits: EngineLimits, times: StepTimes, shared_prefix: int) -> list[Floats]:
         """In logarithms: of each request, and of each rank within a run, which is far less noisy."""
         played, errors = self.times_s(limits, times, shared_prefix), []
         for metric, (rows, apart, seen, ranked) in self._logarithms.items():
             own = np.log(np.fmin(played[metric][rows], _LONGEST_S).clip(_SHORTEST_S)) + apart
             errors += [own - seen, np.sort(own) - ranked]
-        return np.concatenate(errors)
+        return errors
 
     @cached_property
     def _logarithms(self) -> dict[str, tuple[NDArray[Any], ...]]:
         """Those of each run are raised above those of the run before, so that one sort ranks them all."""
         found: dict[str, tuple[NDArray[Any], ...]] = {}
         for metric, times_s in self.seen.times_s().items():
-            rows = np.flatnonzero(times_s > 0)
+            if not len(rows := np.flatnonzero(times_s > 0)):
+                continue
             apart = self.runs[rows] * np.log(_LONGEST_S / _SHORTEST_S)
             seen = np.log(times_s[rows]) + apart
             found[metric] = (rows, apart, seen, np.sort(seen))

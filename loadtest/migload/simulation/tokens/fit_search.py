@@ -23,7 +23,8 @@ from migload.simulation.tokens.fit_replay import ObservedLoad
 _GUESSES = {
     "step_ms": (0.8, 3.0),
     "prefill_ms": (0.7, 3.0),
-    "free_tokens": (0.7, 0.5),
+    "free_tokens": (0.7, 2.0),
+    "decode_discount": (0.0, 1.0),
     "prefill_step_ms": (0.0, 0.5),
     "decode_ms": (0.0, 0.5),
     "context_ms": (0.1, 0.5),
@@ -36,13 +37,14 @@ _FIRST, _SPREAD = np.array(list(_GUESSES.values())).T
 _NAMES = np.array(list(_GUESSES))
 # A step takes some time, tokens are free only while the weights are read, and a prefix is part of a prompt.
 _LEAST = np.where(np.isin(_NAMES, ("step_ms", "prefill_ms")), 1e-3, 0)
-_MOST = np.where(np.isin(_NAMES, ("free_tokens", "prefix")), 1, np.inf)
+_MOST = np.where(np.isin(_NAMES, ("free_tokens", "decode_discount", "prefix")), 1, np.inf)
 _STARTS: tuple[dict[str, float], ...] = (
     {},
     {"step_ms": 0.5, "context_ms": 0.5, "prefix": 0.3},
     {"step_ms": 0.5, "decode_ms": 0.4, "prefill_ms": 0.4, "free_tokens": 0.1, "prefix": 0.7},
     {"step_ms": 0.15, "prefill_ms": 0.9, "free_tokens": 0.3, "prefix": 0.9},
     {"step_ms": 0.7, "prefill_step_ms": 0.6, "free_tokens": 1.0, "context_ms": 0.3, "prefix": 0.5},
+    {"free_tokens": 0.0, "decode_discount": 1.0, "decode_ms": 0.1, "attention_ms": 0.0},
 )
 _ROUGH, _FINE = (0.1, 0.04), (0.06, 0.02, 0.007)
 _RIVAL_STEP = 0.25
@@ -51,12 +53,16 @@ _ROUGHNESS = 0.15
 _LEAST_NEW = 0.02
 _MOVES = 6
 _LEAST_GAIN = 0.01
+_CLOUDS, _CLOUD_POINTS = 6, 64
+# In standard deviations of the fit, and at most in the scale of the unknowns.
+_CLOUD_WIDTH, _WIDEST_CLOUD = 1.5, 0.15
 # The damping of each step that is tried, and its multiple.
 _STEPS = ((0, 2), (0, 1), (100, 1), (3000, 1))
 # Waiting must not pass for time outside the server.
 _SLOW_NETWORK_MS, _SLOW_TOKENIZER_MS = 50, 0.05
 # Errors beyond this share count less and less, as those of a stall or of a server that was cold.
 _USUAL_ERROR = 0.03
+_LEAST_ERROR = 0.003
 # In median errors: the width at which Cauchy's loss is 95% as efficient as least squares on normal noise.
 _CAUCHY_WIDTH = 3.5
 # Requests that share steps share their errors, so a run tells about as much as this many lone readings.
@@ -70,7 +76,9 @@ class Search:
     shared_prefix: int | None = 0
     """None if it is one of the unknowns."""
     point: Floats = field(default_factory=_FIRST.copy)
-    usual_error: float = _USUAL_ERROR
+    usual_error: Floats | float = _USUAL_ERROR
+    curvature: Floats = field(default_factory=lambda: np.empty(0))
+    """Of the cost, once it is settled."""
 
     @property
     def times(self) -> StepTimes:
@@ -100,9 +108,15 @@ class Search:
         return search
 
     def settled(self) -> Self:
-        """On a noisy machine most errors are large, and are then no outliers."""
-        noise = _CAUCHY_WIDTH * self.usual_error * float(np.median(np.abs(self._errors)))
-        return replace(self, usual_error=noise).descended() if noise > self.usual_error else self
+        """On from where a cliff stopped the descent, with each kind of error held against its own noise."""
+        kinds = self.replay.errors(self.limits, self.times, self.prefix)
+        noise = np.concatenate([np.full(len(errors), np.median(np.abs(errors))) for errors in kinds])
+        search = replace(self, usual_error=np.maximum(_CAUCHY_WIDTH * noise, _LEAST_ERROR))
+        curvature, _ = search._quadratic(_FINE[0])
+        for seed in range(_CLOUDS):
+            curvature, slope = search._smoothed(curvature, seed)
+            search = search._moved(curvature, slope)
+        return replace(search, curvature=curvature).descended()
 
     def on(self, replay: ObservedLoad) -> Self:
         """The same engine, held against other requests."""
@@ -119,9 +133,8 @@ class Search:
 
     def doubts(self, figures: Callable[[StepTimes], Floats]) -> Floats:
         """The standard deviation that the fit leaves in the logarithm of each of these figures."""
-        curvature, _ = self._quadratic(_FINE[0])
         slopes, _ = self._slopes(lambda times, _: np.log(figures(times)), _FINE[0])
-        doubts = np.sqrt(np.einsum("if,ij,jf->f", slopes, np.linalg.inv(curvature), slopes))
+        doubts = np.sqrt(np.einsum("if,ij,jf->f", slopes, np.linalg.inv(self.curvature), slopes))
         for rival in (replace(self, point=point).descended() for point in self._rivals()):
             apart = np.abs(np.log(figures(rival.times) / figures(self.times)))
             doubts = np.maximum(doubts, apart / np.sqrt(max(1, rival.cost - (1 + _ROUGHNESS) * self.cost)))
@@ -139,23 +152,42 @@ class Search:
     def _moves(self, width: float) -> Iterator[Self]:
         """Levenberg and Marquardt's steps, from long to short, and beyond the longest."""
         curvature, slope = self._quadratic(width)
-        free = self._free
         for damping, stride in _STEPS:
-            root = np.linalg.cholesky(curvature + damping * np.eye(len(slope))).T
-            bounds = (-self.point[free], (_MOST - self.point)[free])
-            point = self.point.copy()
-            point[free] += stride * lsq_linear(root, -np.linalg.solve(root.T, slope), bounds, "bvls").x
-            yield replace(self, point=point.clip(_LEAST, _MOST))
+            yield self._moved(curvature + damping * np.eye(len(slope)), slope, stride)
+
+    def _moved(self, curvature: Floats, slope: Floats, stride: float = 1) -> Self:
+        root, free, point = np.linalg.cholesky(curvature).T, self._free, self.point.copy()
+        bounds = (-point[free], (_MOST - point)[free])
+        point[free] += stride * lsq_linear(root, -np.linalg.solve(root.T, slope), bounds, "bvls").x
+        return replace(self, point=point.clip(_LEAST, _MOST))
 
     def _quadratic(self, width: float) -> tuple[Floats, Floats]:
-        """The cost's curvature and slope, both halved. An error that jumps about has little say in them."""
         slopes, middles = self._slopes(self._errors_at, width)
-        jumps = np.mean((middles - self._errors) ** 2, axis=0)
-        weighted = slopes * (_READINGS / len(jumps) / (1 + self._errors**2 + jumps))
+        return self._weighed(slopes, self._errors, np.mean((middles - self._errors) ** 2, axis=0))
+
+    def _smoothed(self, curvature: Floats, seed: int) -> tuple[Floats, Floats]:
+        """The same, from planes through a cloud of points that is widest where the data says least.
+
+        Along one unknown at a time, the cliffs pass for knowledge of terms that only rise and fall together.
+        """
+        free, points = self._free, np.tile(self.point, (_CLOUD_POINTS, 1))
+        spread = np.linalg.inv(curvature / _CLOUD_WIDTH**2 + np.eye(len(curvature)) / _WIDEST_CLOUD**2)
+        draws = np.random.default_rng(seed).normal(size=(_CLOUD_POINTS, len(spread)))
+        points[:, free] += draws @ np.linalg.cholesky(spread).T
+        points = points.clip(_LEAST, _MOST)
+        errors = np.array([self._errors_at(*self._engine(point)) for point in points])
+        offsets = np.column_stack([np.ones(_CLOUD_POINTS), (points - self.point)[:, free]])
+        planes = np.einsum("ip,pe->ie", np.linalg.pinv(offsets), errors)
+        jumps = np.mean((errors - np.einsum("pi,ie->pe", offsets, planes)) ** 2, axis=0)
+        return self._weighed(planes[1:], planes[0], jumps)
+
+    def _weighed(self, slopes: Floats, errors: Floats, jumps: Floats) -> tuple[Floats, Floats]:
+        """The cost's curvature and slope, both halved. An error that jumps about has little say in them."""
+        weighted = slopes * (_READINGS / len(jumps) / (1 + errors**2 + jumps))
         prior, off = _SPREAD[self._free] ** -2, (self.point - _FIRST)[self._free]
         # On sums this small, the threads of BLAS cost more than they gain, and einsum starts none.
         curvature = np.einsum("ie,je->ij", weighted, slopes) + np.diag(prior)
-        return curvature, np.einsum("ie,e->i", weighted, self._errors) + prior * off
+        return curvature, np.einsum("ie,e->i", weighted, errors) + prior * off
 
     def _slopes(self, function: Callable[[StepTimes, int], Floats], width: float) -> tuple[Floats, Floats]:
         """For each unknown: the slopes over a difference, and the values here on those straight lines."""
@@ -173,7 +205,7 @@ class Search:
         return self._errors_at(*self._engine(self.point))
 
     def _errors_at(self, times: StepTimes, prefix: int) -> Floats:
-        return self.replay.errors(self.limits, times, prefix) / self.usual_error
+        return np.concatenate(self.replay.errors(self.limits, times, prefix)) / self.usual_error
 
     def _engine(self, point: Floats) -> tuple[StepTimes, int]:
         values = dict(zip(_GUESSES, (point * self._units).tolist(), strict=True))
@@ -210,6 +242,7 @@ def _units(replay: ObservedLoad) -> Floats:
         "step_ms": step_ms,
         "prefill_ms": token_ms,
         "free_tokens": 1,
+        "decode_discount": streams,
         "prefill_step_ms": streams * step_ms,
         "decode_ms": full_ms / batch,
         "context_ms": full_ms / context,

@@ -184,7 +184,7 @@ def _begin_steps(server: Any, requests: Table, nodes: Table, horizon: float, log
         return
     passes = max(1, server.passes)
     first_s = server.step_s * passes + server.decode_s * decodes + server.context_s * server.context
-    first_s += server.prefill_s * max(0.0, tokens + decodes - server.free_tokens)
+    first_s += server.prefill_s * max(0.0, tokens + decodes * server.decode_tokens - server.free_tokens)
     if tokens:
         first_s += server.prefill_step_s + server.attention_s * pairs
     stretch = _beyond_trust(server, tokens, pairs) if server.distrust else 1.0

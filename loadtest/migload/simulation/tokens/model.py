@@ -23,7 +23,7 @@ from migload.simulation.luck import SLOW_END, Doubt, Luck
 from migload.simulation.seam import Answers, Column, Requests, ServerModel, Setting, Tangle
 from migload.simulation.tokens.command import SEQUENCES, STEP_TOKENS, limit_in
 from migload.simulation.tokens.engine import EngineLimits, StepTimes
-from migload.simulation.tokens.fit import slowness
+from migload.simulation.tokens.fit import error_at, slowness
 from migload.simulation.tokens.playing import Replica, TokenRequests, Trust, play, play_replicas
 from migload.simulation.tokens.traffic import chained, columns_of, recorded, token_requests
 
@@ -144,6 +144,12 @@ class TokenServer(ServerModel):
         """The most tokens in one request, with its answer."""
         return max(int((a.history + a.new_tokens + a.outputs).max()) for a in self.traffic.values())
 
+    @cached_property
+    def _mean_lengths(self) -> list[tuple[float, float]]:
+        """Of each workload's prompts and answers."""
+        asks = self.traffic.values()
+        return [(np.mean(a.history + a.new_tokens) / a.workload.batch, np.mean(a.outputs)) for a in asks]
+
     def asks(self, workload: Workload, numbers: NDArray[Any], seed: int) -> Mapping[str, Column]:
         """Another seed than the live run's plays the same sessions in another order, but not a trace's."""
         asks = self.traffic[place := self._place(workload)]
@@ -254,10 +260,11 @@ class TokenServer(ServerModel):
     def _setting(self, row: ProfileRow, max_batch: int, *, margin: bool) -> TokenSetting:
         limits = EngineLimits.of(row)._replace(max_batch=max_batch)
         refusals = dict(self._refusals(limits))
+        error = max(error_at(row, *lengths) for lengths in self._mean_lengths)
         return TokenSetting(
             model=self,
             rows=[row],
-            doubt=Doubt.of([row], assume=margin).widened(row.fit_error or 0),
+            doubt=Doubt.of([row], assume=margin).widened(error),
             keys={"max_batch": max_batch} if self._adjustable else {},
             warnings=[*self._warnings(row, limits), *(why for _, why in refusals.values())],
             most_load=_MOST_LOAD,

@@ -180,6 +180,7 @@ def _tables(
         kv_tokens = limits.kv_tokens + block // 2
         values = {name[:-2] + "s": ms / 1000 for name, ms in times._asdict().items() if name[-2:] == "ms"} | {
             "free_tokens": times.free_tokens,
+            "decode_tokens": 1 - times.decode_discount,
             "weight": replica.weight,
             **replica.trust._asdict(),
             "timeout": timeout_s,

@@ -67,6 +67,7 @@ _TIMES = [
     ("transit_s", "f8"),
     ("transit_token_s", "f8"),
     ("free_tokens", "f8"),
+    ("decode_tokens", "f8"),
     ("trusted_batch", "f8"),
     ("trusted_context", "f8"),
     ("trusted_step", "f8"),
