@@ -147,8 +147,10 @@ class TokenServer(ServerModel):
     @cached_property
     def _mean_lengths(self) -> list[tuple[float, float]]:
         """Of each workload's prompts and answers."""
-        asks = self.traffic.values()
-        return [(np.mean(a.history + a.new_tokens) / a.workload.batch, np.mean(a.outputs)) for a in asks]
+        return [
+            (float(np.mean(a.history + a.new_tokens)) / a.workload.batch, float(np.mean(a.outputs)))
+            for a in self.traffic.values()
+        ]
 
     def asks(self, workload: Workload, numbers: NDArray[Any], seed: int) -> Mapping[str, Column]:
         """Another seed than the live run's plays the same sessions in another order, but not a trace's."""
