@@ -1,13 +1,17 @@
 """The scaling rule over a trace. A 1g slice holds about 70 requests a second within the SLO."""
 
+import re
+
 import numpy as np
 import pytest
+import yaml
 
 from migload import BadInput, plan, simulate
 from migload.planning.outlook import autoscaling
 from migload.profiles.curves import Profile
 from migload.scenario.files import build_scenario
 from support.brute_force import row
+from support.commands import migload
 from support.traffic import days, series
 
 pytestmark = pytest.mark.usefixtures("short_samples")
@@ -41,6 +45,31 @@ def test_a_sudden_rise_misses_until_the_replicas_serve_and_so_does_its_chain(tmp
     assert first.missed == pytest.approx(1000 * first.short_s / (1100 * 3600))
     assert first.worst_hour_missed == pytest.approx(first.short_s / 3600)
     assert (first.verdict, last.verdict, last.missed) == ("missed", "missed", pytest.approx(first.missed))
+
+
+@pytest.mark.parametrize(
+    "flags", [{"survive_gpu_loss": True}, {"gpus_per_node": 2, "survive_node_loss": True}]
+)
+def test_the_ladders_that_are_played_are_those_that_keda_gets(tmp_path, monkeypatch, flags):
+    played, wanted_rps = [], autoscaling._wanted_rps
+    monkeypatch.setattr(autoscaling, "_wanted_rps", lambda *own: played.append(own[2]) or wanted_rps(*own))
+    workload, other = (
+        {"arrivals": series(tmp_path, m=np.repeat([100.0, 900.0], 30))},
+        {"model": "n", "rate": 300},
+    )
+    planned(workload, other, headroom="10%", start_time="3m", out=tmp_path / "plan", **flags)
+    source = tmp_path / "plan/scenario.yaml"
+    migload("deploy", source, "--target", "kubernetes", "--autoscale", "--out", tmp_path / "k")
+    specs = [own["spec"] for own in yaml.safe_load_all((tmp_path / "k/autoscale.yaml").read_text())]
+    rungs = [
+        own for ladder in played for own in zip(ladder.rungs, ladder.fewest, ladder.queries("@"), strict=True)
+    ]
+    assert len(rungs) >= 2
+    for spec, (rung, fewest, query) in zip(specs, rungs, strict=True):
+        trigger = spec["triggers"][0]["metadata"]
+        assert (spec["minReplicaCount"], spec["maxReplicaCount"]) == (fewest, rung.slices)
+        assert float(trigger["threshold"]) == pytest.approx(rung.capacity_rps, rel=1e-5)
+        assert re.fullmatch(re.escape(query).replace("@", ".+"), trigger["query"])
 
 
 def test_replicas_rise_at_once_ignore_a_small_change_and_fall_after_the_cool_down():

@@ -6,6 +6,7 @@ import pytest
 from migload import plan
 from migload.common.errors import BadInput
 from migload.planning.packing.change_milp import ChangeMilp
+from migload.planning.packing.changes import FleetChanger
 from migload.planning.plan import read_plan
 from migload.planning.report import changes
 from migload.profiles.curves import Profile
@@ -13,6 +14,7 @@ from migload.scenario.files import build_scenario, load_scenario, scenario_conte
 from migload.studies.confirm.opening import open_plan
 from migload.studies.confirm.refit import replan
 from support.brute_force import row
+from support.commands import migload
 from support.fleets import (
     after_each_loss,
     by_share,
@@ -147,6 +149,39 @@ def test_a_written_layout_counts_with_its_own_settings_and_whole_gpus_are_cut():
     assert whole[0].gpus[0].slices[0].slice == "gpu"
 
 
+def test_shared_slices_are_each_given_a_model_and_the_steps_promise_nothing(tmp_path):
+    new = by_rule(written("7x1g", a=400, b=300), start_from="now", out=tmp_path / "plan")
+    assert (counts(new), new.changes.moved_slices) == ((1, 0, 0, 0), 7)
+    assert (new.changes.safe_at, new.changes.unknown, new.changes.unserved) == (0, ["a", "b"], [])
+    assert "not known to keep" in changes.safety(new) and "spare" not in changes.safety(new)
+    deployed = migload(
+        "deploy", tmp_path / "plan/scenario.yaml", "--target", "kubernetes", "--out", tmp_path / "k"
+    )
+    assert "not known to keep" in " ".join((deployed.stdout + deployed.stderr).split())
+    (tmp_path / "plan/report.html").unlink()
+    assert migload("report", tmp_path / "plan").returncode == 0
+    assert "not known to keep" in (tmp_path / "plan/report.html").read_text()
+
+
+def test_old_slices_that_miss_the_slo_hold_none_of_the_traffic():
+    rows = [row("a", latency_ms=200), row("a", "3g")]
+    new = plan(written("7x1g", a=10), Profile(rows), start_from="now")
+    assert (counts(new), new.changes.safe_at) == ((0, 1, 0, 0), 0)
+
+
+@pytest.mark.parametrize("rate", [1500, 2900])
+def test_a_fleet_that_survives_ends_no_larger_than_one_from_nothing_and_does_not_shrink(monkeypatch, rate):
+    def wasteful(changer):
+        yield changer._finished(changer._overlaid(9))
+
+    old = by_rule(steady(a=2800), gpus_per_node=2, headroom="50%")
+    monkeypatch.setattr(FleetChanger, "_tries", wasteful)
+    monkeypatch.setattr(FleetChanger, "_unchanged", lambda _: None)
+    new = by_rule(more := steady(a=rate * 0.9), start_from=old, **NODES)
+    assert (counts(new), new.changes.fresh_gpu_count) == ((6, 0, 0, 0), 4 if rate == 1500 else 6)
+    assert all(least_share(more, up, capacities(new)) >= 1 for up in after_each_loss(new))
+
+
 @pytest.mark.slow
 def test_a_chain_and_pools_keep_their_slices_and_each_step_is_checked():
     def scenario(rate):
@@ -204,7 +239,6 @@ def test_a_stored_plan_is_made_again_from_the_same_fleet_and_rules(tmp_path):
     [
         ({"type": "h100-80gb", "slices": "7x1g"}, {"gpu_type": "a100-80gb"}, "The fleet has h100-80gb"),
         ({"type": "h100-80gb", "slices": "7x1g"}, {}, "no rows for h100-80gb"),
-        ("7x1g", {}, "one model"),
         ([{"slice": "2g", "models": [model]} for model in "ab"], {}, "2g.20gb"),
         ({"slice": "1g", "servers": 2}, {}, "one server"),
         ({"slices": "1g", "count": 3, "node": 0}, {"gpus_per_node": 2}, "node 0 has 3 GPUs"),

@@ -21,6 +21,7 @@ from migload.simulation.tokens.engine import StepTimes
 from migload.studies.confirm.length import long_enough
 from support.brute_force import row as triton_row
 from support.commands import migload
+from support.traffic import series
 
 SERVER = {"image": "vllm:1", "command": ["vllm", "{port}", "--max-num-seqs", "{max_batch}"], "max_batch": 32}
 CHAT = {"model": "chat", "rate": 20, "prompt_tokens": 200, "output_tokens": 21}
@@ -257,3 +258,18 @@ def test_a_live_run_repeats_a_peak_with_too_few_requests(tmp_path):
     longer = long_enough(given.scaled(0.02))
     assert (longer.duration, mean_rate(longer.workloads[0], 240)) == pytest.approx((240, 0.2), rel=0.01)
     assert long_enough(given.scaled(0.001)).duration == 600
+
+
+def test_a_log_that_is_scaled_up_has_lengths_in_a_peak_minute_with_no_row(tmp_path):
+    sparse = azure(tmp_path, (3, 50, 5), *[(0, 0, 0)] * 8, (3, 70, 5)) | {"name": "sparse"}
+    sparse["arrivals"]["trace"] |= {"factor": 50, "delay": "0s"}
+    busy = CHAT | {
+        "rate": None,
+        "arrivals": series(tmp_path, chat=np.array([1, 1, 1, 1, 9, 1, 1, 1, 1, 1.0])),
+    }
+    busy["arrivals"]["trace"]["delay"] = "0s"
+    given = scenario(sparse, busy, folder=tmp_path)
+    cut = busiest_stretches(given, given.workloads)[0].workloads[0]
+    assert set(Asks(cut, 1).prompts) == {70}
+    assert plan(given, Profile([row()]), out=tmp_path / "plan").fits
+    assert simulate(load_scenario(tmp_path / "plan/scenario.yaml"), Profile([row()])).summary()

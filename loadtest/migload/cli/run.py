@@ -58,11 +58,12 @@ run.__signature__ = _with_run_flags(signature(run))  # type: ignore[attr-defined
 
 @app.command()
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run or a study.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run, a study or a plan.")],
     require_conclusive: Annotated[bool, run_flag("require_conclusive")] = False,
     json: options.Json = False,
 ) -> None:
     """Rebuild a run's summary and reports from its records, also after a crash."""
+    from migload.planning.plan import PLAN_FILE, read_plan
     from migload.report.run import write_run_report
     from migload.results.folder import rebuild_run
     from migload.studies.kinds import report_study
@@ -70,6 +71,13 @@ def report(
     if (status := report_study(folder, as_json=json)) is not None:
         warn_unused({"--require-conclusive": require_conclusive}, "it is for a run, and this is a study")
         raise typer.Exit(status)
+    if (folder / PLAN_FILE).is_file():
+        from migload.planning.report.page import print_plan, write_plan_report
+
+        warn_unused({"--require-conclusive": require_conclusive}, "it is for a run, and this is a plan")
+        write_plan_report(plan := read_plan(folder), folder)
+        print_json(plan) if json else print_plan(plan, folder)
+        raise typer.Exit(plan.exit_status())
     rebuilt = rebuild_run(folder)
     write_run_report(rebuilt)
     close_run(rebuilt, json, require_conclusive)

@@ -11,6 +11,7 @@ from migload.profiles.rows import CPU
 from migload.scenario.files import scenario_content
 from migload.scenario.schema import Scenario
 
+BEFORE = "before"
 _LEAST_WEIGHT = 1e-6
 
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from migload.planning.plan import LAYOUT, PLAN_FILE, read_plan
-from migload.planning.stored import BEFORE
+from migload.planning.folder import BEFORE
+from migload.planning.plan import LAYOUT, PLAN_FILE, Plan, read_plan
 from migload.scenario.files import load_scenario
 from migload.serving.deploy.scaling import START_S
 from migload.serving.deploy.settings import PlanFacts, PlannedStep, PoolFacts
@@ -14,7 +14,10 @@ from migload.serving.deploy.topology import Topology, build_topology
 def plan_facts(scenario_file: Path, layout: str) -> PlanFacts | None:
     if layout != LAYOUT or not (file := scenario_file.with_name(PLAN_FILE)).is_file():
         return None
-    plan = read_plan(file)
+    return facts_of(read_plan(file))
+
+
+def facts_of(plan: Plan) -> PlanFacts:
     pools = {
         name: PoolFacts(size.slices, size.capacity_rps, size.rate * plan.holds)
         for name, prediction in plan.predicted.items()

@@ -123,6 +123,8 @@ class Changes(Record):
     """That share by the keys of `Plan.sizes`, where it is under 1."""
     unserved: list[str] = Field(default_factory=list)
     """Those that the old fleet has no slices for. They do not count for `safe_at`."""
+    unknown: list[str] = Field(default_factory=list)
+    """Those of `short` that may hold more, on old slices that they share, which count for nothing."""
     old_capacities_rps: list[list[float]] = Field(default_factory=list)
     """Of each slice of each GPU in `Rules.existing`, for this traffic."""
     steps: list[ChangeStep]

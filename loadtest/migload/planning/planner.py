@@ -71,7 +71,7 @@ def make_plan(scenario: Scenario, profile: Profile, gpu_types: Sequence[str], ru
     plan.models_measured = {model: _basis(scenario, profile, model) for model in scenario.model_names}
     plan.spikes = spikes_of(candidates, plan)
     plan.uncovered = uncovered_time(candidates, fleet)
-    plan.autoscaling = autoscaled(plan, candidates, fleet)
+    plan.autoscaling = autoscaled(plan, candidates)
     add_growth(plan, candidates, fleet)
     return planned
 

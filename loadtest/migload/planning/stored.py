@@ -17,7 +17,7 @@ from migload.common.files import (
 from migload.common.progress import step
 from migload.common.yaml_files import dump_yaml
 from migload.load.inputs.asks import asks_in
-from migload.planning.folder import earlier_layout, planned_content
+from migload.planning.folder import BEFORE, earlier_layout, planned_content
 from migload.planning.plan import PLAN_FILE, Plan
 from migload.planning.planner import make_plan
 from migload.planning.problem import Problem
@@ -30,7 +30,6 @@ from migload.scenario.chains import steps_to
 from migload.scenario.files import build_scenario, scenario_content
 
 INPUTS = "inputs"
-BEFORE = "before"
 ORDER_FILE = "order.json"
 
 Content = dict[str, Any]

@@ -251,7 +251,23 @@ def _cut(workload: Workload, start_s: float, length_s: float) -> Workload | None
         return None
     keys = {"start": first_s, "length": min(played_s, replay.end_s - first_s)}
     cut = workload.with_trace(**keys, speed=replay.speed, factor=replay.volume, scale="volume")
-    return _begun(cut, round(first_s - from_s, 3)).model_copy(update={"rate": None})
+    cut = _begun(cut, round(first_s - from_s, 3)).model_copy(update={"rate": None})
+    return _with_a_row(cut) if cut.api and replay.is_log else cut
+
+
+def _with_a_row(cut: Workload) -> Workload:
+    """A log that is scaled up sends requests where it has no rows, and those need a row's lengths.
+
+    As long a time is then played around the next row, or the last, with at least that rate.
+    """
+    replay = Replay(cut)
+    recording, length_s = replay.recording, replay.end_s - replay.trace.start
+    if len(recording.requests(replay.trace.start, replay.end_s, [0])):
+        return cut
+    times_s = recording.requests(0, recording.length_s, [0])
+    row_s = times_s[min(int(np.searchsorted(times_s, replay.trace.start)), len(times_s) - 1)]
+    moved = cut.with_trace(start=round(float(max(0, row_s - length_s / 2)), 3))
+    return moved.with_trace(factor=replay.volume * max(1, replay.mean_rps / Replay(moved).mean_rps))
 
 
 def _begun(workload: Workload, delay_s: float) -> Workload:

@@ -4,9 +4,8 @@ Requests are a fluid here. Those that come while a pool has too few replicas, or
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,19 +17,26 @@ from migload.common.wording import duration
 from migload.gpu.notation import slice_size
 from migload.load.schedules.replay import Replay
 from migload.load.schedules.schedule import on_its_own, rate_curve
-from migload.planning.checking.fleet import CheckedFleet, real_share
 from migload.planning.demand.minutes import minute_edges_s
 from migload.planning.demand.peaks import HOUR_S, MINUTE_S, loads_of
 from migload.planning.demand.pool import Pool
-from migload.planning.plan import Autoscaling, Plan, ScaledWorkload
+from migload.planning.folder import planned_content
+from migload.planning.handover import facts_of
+from migload.planning.plan import LAYOUT, Autoscaling, Plan, ScaledWorkload
 from migload.planning.problem import Problem
 from migload.planning.sizing.candidates import Candidates
 from migload.planning.sizing.trial import with_margin
 from migload.readers.traffic.recording import RateCurve
 from migload.scenario.chains import steps_to
+from migload.scenario.files import build_scenario
 from migload.scenario.schema import Scenario
 from migload.scenario.workload import Workload
-from migload.serving.deploy.scaling import COOL_DOWN_S, POLL_S, TOLERANCE, WINDOW_S, Ladder, Rung
+from migload.serving.deploy.autoscale import ladders
+from migload.serving.deploy.replicas import gather
+from migload.serving.deploy.router import plan_routes
+from migload.serving.deploy.scaling import COOL_DOWN_S, POLL_S, TOLERANCE, WINDOW_S, Ladder
+from migload.serving.deploy.settings import Settings
+from migload.serving.deploy.topology import Topology, build_topology
 from migload.simulation.compiled import compiled
 
 LAG_S = 15
@@ -39,15 +45,7 @@ LAG_S = 15
 _SHORTEST_S, _LONGEST_S = HOUR_S, 366 * 24 * HOUR_S
 # The requests' mean size is taken over this long, so that chance hardly shows in it.
 _SIZE_WINDOW_S = 300
-_GPUS_ON_A_HOST = 8
 _STEPS_AN_HOUR = round(HOUR_S / POLL_S)
-
-
-class _Deployment(NamedTuple):
-    node: int
-    rung: Rung
-    gpus_each: float
-    """A slice's part of its GPU, by size among the slices that the plan uses."""
 
 
 def check_autoscaling(problem: Problem) -> None:
@@ -62,32 +60,35 @@ def check_autoscaling(problem: Problem) -> None:
         raise BadInput(f"--autoscale plays traces of an hour to a year, and {found}. Give one, or remove it.")
 
 
-def autoscaled(plan: Plan, candidates: Candidates, fleet: CheckedFleet) -> Autoscaling | None:
+def autoscaled(plan: Plan, candidates: Candidates) -> Autoscaling | None:
     scenario, _, _, rules = candidates.problem
     if rules.start_s is None:
         return None
     times_s = POLL_S * np.arange(math.ceil(minute_edges_s(scenario)[-1] / POLL_S - 1e-3) + 1.0)
-    nodes = [_node(plan, at) for at in range(plan.gpu_count)]
+    topology = _topology(scenario, plan)
+    settings = Settings(plan=facts_of(plan), start_s=rules.start_s)
+    routes, (nodes, places) = plan_routes(topology, settings, []), _places(plan, topology)
     in_use, needed = np.zeros(len(times_s) - 1), {node: np.zeros(len(times_s) - 1, bool) for node in nodes}
     short, fixed = dict[str, Floats](), []
-    for pool in candidates.pools:
-        real = real_share(candidates, fleet, pool)
-        deployments, spare_rps = _deployments(plan, pool.name, real), real * _worst_loss_rps(plan, pool.name)
-        ladder = Ladder([own.rung for own in deployments], spare_rps, rules.headroom, rules.start_s)
-        if unrouted := any(workload.turns or workload.stream for workload in pool.workloads):
-            fixed.append(pool.name)
+    pools = {workload.name: pool for pool in candidates.pools for workload in pool.workloads}
+    for route, deployments, ladder in ladders(routes, gather(topology, routes, settings), topology, settings):
+        pool = pools[route.workloads[0].name]
+        fixed += [pool.name] * (not route.routable)
         wanted_rps = (
-            np.full(len(in_use), np.inf) if unrouted else _wanted_rps(scenario, pool, ladder, times_s)
+            _wanted_rps(scenario, pool, ladder, times_s) if route.routed else np.full(len(in_use), np.inf)
         )
         serving_rps, whole = np.zeros(len(in_use)), np.ones(len(in_use), bool)
-        for own, offset, fewest in zip(deployments, ladder.offsets, ladder.fewest, strict=True):
-            asks = np.minimum((wanted_rps + offset) / own.rung.capacity_rps, 2.0 * own.rung.slices)
-            replicas = _replicas(asks, fewest, own.rung.slices, COOL_DOWN_S // POLL_S, TOLERANCE)
+        for own, rung, offset, fewest in zip(
+            deployments, ladder.rungs, ladder.offsets, ladder.fewest, strict=True
+        ):
+            asks = np.minimum((wanted_rps + offset) / rung.capacity_rps, 2.0 * rung.slices)
+            replicas = _replicas(asks, fewest, rung.slices, COOL_DOWN_S // POLL_S, TOLERANCE)
             ready = _lowest_of_last(replicas, 1 + math.ceil(rules.start_s / POLL_S))
-            serving_rps += ready * own.rung.capacity_rps
-            whole &= ready == own.rung.slices
-            in_use += replicas * own.gpus_each
-            needed[own.node] |= replicas > 0
+            serving_rps += ready * rung.capacity_rps
+            whole &= ready == rung.slices
+            for at, (node, gpus) in enumerate(places[service.number] for service in own.services):
+                in_use += gpus * (replicas > at)
+                needed[node] |= replicas > at
         load_rps = _load_rps(scenario, pool, times_s)
         # All of its slices hold every minute that they were sized for, as the plan has checked.
         checked = whole & ~_skipped(pool, times_s) & plan.fits
@@ -106,32 +107,24 @@ def autoscaled(plan: Plan, candidates: Candidates, fleet: CheckedFleet) -> Autos
     )
 
 
-def _node(plan: Plan, at: int) -> int:
-    """As a deployment fills them."""
-    if (node := plan.gpus[at].node) is not None:
-        return node
-    return at if plan.rules.cores else at // _GPUS_ON_A_HOST
+def _topology(scenario: Scenario, plan: Plan) -> Topology:
+    """The one that `deploy` builds. Of the devices, only their number matters here."""
+    planned = build_scenario(planned_content(scenario, plan))
+    devices = tuple(range(len(planned.devices)))
+    return build_topology(planned.model_copy(update={"devices": devices}), LAYOUT, None)
 
 
-def _deployments(plan: Plan, pool: str, real: float) -> list[_Deployment]:
-    alike = defaultdict[tuple[int, str, float], list[float]](list)
-    for at, gpu in enumerate(plan.gpus):
-        sizes = [slice_size(entry.slice) or 7 for entry in gpu.slices]
-        for entry, size in zip(gpu.slices, sizes, strict=True):
-            if entry.group == pool:
-                alike[_node(plan, at), entry.slice, entry.capacity_rps].append(size / sum(sizes))
-    return [
-        _Deployment(node, Rung(real * capacity_rps, len(parts)), sum(parts) / len(parts))
-        for (node, _, capacity_rps), parts in sorted(alike.items(), key=lambda pair: pair[0][0])
-    ]
-
-
-def _worst_loss_rps(plan: Plan, pool: str) -> float:
-    held = defaultdict[int, float](float)
-    for at, gpu in enumerate(plan.gpus if plan.rules.loss else ()):
-        unit = _node(plan, at) if plan.rules.loss == "node" else at
-        held[unit] += sum(entry.capacity_rps for entry in gpu.slices if entry.group == pool)
-    return max(held.values(), default=0.0)
+def _places(plan: Plan, topology: Topology) -> tuple[list[int], list[tuple[int, float]]]:
+    """Each GPU's node. And each server's, with its part of its GPU by size among the slices in use."""
+    hosts = {gpu.number: host.node for host in topology.hosts for gpu in host.gpus}
+    nodes = [hosts.get(at, at) for at in range(plan.gpu_count)]
+    owners = [at for at, gpu in enumerate(plan.gpus) for _ in gpu.slices]
+    places = []
+    for service in topology.services:
+        at = service.gpu.number if service.gpu else owners[service.number]
+        whole = sum(slice_size(entry.slice) or 7 for entry in plan.gpus[at].slices)
+        places.append((nodes[at], (slice_size(service.slice.name) or 7) / whole))
+    return nodes, places
 
 
 def _wanted_rps(scenario: Scenario, pool: Pool, ladder: Ladder, times_s: Floats) -> Floats:

@@ -41,7 +41,10 @@ class FleetChanger:
 
     def pack(self) -> Packing:
         gpus = self._unchanged() or min(self._tries(), key=self._badness, default=None)
-        gpus = gpus or self._finished(self._overlaid())
+        # Survival rests on guesses, which may end well above the fresh fleet.
+        too_large = gpus and len(self._machines) == 1 and self._size_of(gpus) > max(self._size, self._near)
+        if not gpus or too_large:
+            gpus = self._finished(self._overlaid(len(self._units) if too_large else 0))
         return replace(self._fresh, gpus=gpus, holds=self._packer.holds(gpus))
 
     def _unchanged(self) -> list[PlacedGpu] | None:
@@ -139,20 +142,19 @@ class FleetChanger:
         units = units or milp.solve(goal | {"size": 2, "removed": 4 * rules.node_gpus}, budget, seconds)
         return _gpus(units) if units else None
 
-    def _overlaid(self) -> list[PlacedGpu]:
-        """The last resort: the fresh fleet, on as many of the old GPUs as it can use."""
-        size, gpus = self._rules.node_gpus, []
-        old = {hardware: self._units_of(self._units, hardware)[::-1] for hardware in self._machines}
-        for at in range(0, len(self._fresh.gpus), size):
-            unit = self._fresh.gpus[at : at + size]
-            own = old[unit[0].machine.hardware]
-            places = list(own.pop()) if own else []
-            node = places[0].node if places else -1 - at
-            for gpu in unit:
-                like = (place for place in places if moves_between(place, gpu) is not None)
-                if place := next(like, places[-1] if places else None):
-                    places.remove(place)
-                gpus.append(PlacedGpu(gpu.machine, list(gpu.slices), node, place.was if place else None))
+    def _overlaid(self, least_units: int) -> list[PlacedGpu]:
+        """The last resort: the fresh fleet, on the old GPUs that are most like its own.
+
+        Some of its units come twice if it has too few, so that more traffic never gives fewer GPUs.
+        """
+        size, gpus = self._rules.node_gpus, list[PlacedGpu]()
+        fresh: list[Unit] = [self._fresh.gpus[at : at + size] for at in range(0, len(self._fresh.gpus), size)]
+        fresh = list(itertools.islice(itertools.cycle(fresh), max(least_units, len(fresh))))
+        for at, (unit, old) in enumerate(zip(fresh, _partners(fresh, self._units), strict=True)):
+            node = old[0].node if old else -1 - at
+            places = _partners([[gpu] for gpu in unit], [[gpu] for gpu in old])
+            for gpu, place in zip(unit, places, strict=True):
+                gpus.append(PlacedGpu(gpu.machine, list(gpu.slices), node, place[0].was if place else None))
         return gpus
 
     def _finished(self, gpus: list[PlacedGpu]) -> list[PlacedGpu]:
@@ -185,6 +187,27 @@ class FleetChanger:
 
 def _gpus(units: Sequence[Unit]) -> list[PlacedGpu]:
     return [gpu for unit in units for gpu in unit]
+
+
+def _partners(new: Sequence[Unit], old: Sequence[Unit]) -> list[Unit]:
+    """For each new unit an old one of its hardware, or none: first with its slices, then with its cuts."""
+    partners: list[Unit] = [()] * len(new)
+
+    def key(unit: Unit, fields: Sequence[str]) -> Hashable:
+        each = (
+            sorted(str([getattr(c, name) for name in fields]) for c in gpu.slices if fields) for gpu in unit
+        )
+        return unit[0].machine.hardware, frozenset(map(tuple, each))
+
+    for fields in (("slice", "model", "tuning"), ("slice",), ()):
+        free = defaultdict[Hashable, list[Unit]](list)
+        for unit in reversed(old):
+            free[key(unit, fields)].append(unit)
+        for at, unit in enumerate(new):
+            if not partners[at] and (alike := free[key(unit, fields)]):
+                partners[at] = alike.pop()
+        old = [unit for own in free.values() for unit in reversed(own)]
+    return partners
 
 
 def moves_between(old: PlacedGpu, new: PlacedGpu) -> dict[int, SliceOption] | None:

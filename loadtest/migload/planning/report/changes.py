@@ -23,7 +23,7 @@ _ACTIONS = {
 
 
 def planned_changes(candidates: Candidates, migration: Migration, after: Sequence[PlacedGpu]) -> Changes:
-    before, edits, safe_at, fresh_gpus = migration
+    before, edits, safe_at, fresh_gpus, unknown = migration
     rules, places = candidates.problem.rules, {gpu: at for at, gpu in enumerate(after)}
     assert rules.existing
     old = rules.existing.gpus
@@ -52,7 +52,7 @@ def planned_changes(candidates: Candidates, migration: Migration, after: Sequenc
             start=None if edit.place is None or was is None else old[was].slices[edit.place].start,
             stops=list(map(entry, edit.stops)),
             starts=list(map(entry, edit.starts)),
-            holds=min(held.values(), default=None),
+            holds=None if unknown else min(held.values(), default=None),
         )
 
     counts = Counter(edit.action for edit in edits)
@@ -67,6 +67,7 @@ def planned_changes(candidates: Candidates, migration: Migration, after: Sequenc
         safe_at=min(safe_at.values(), default=1),
         short={name: share for name, share in safe_at.items() if share < 1},
         unserved=[pool.name for pool in candidates.pools if pool.name not in safe_at],
+        unknown=unknown,
         old_capacities_rps=[[entry(choice).capacity_rps for choice in gpu.slices] for gpu in before],
         steps=list(map(step, edits, in_service(before, edits))),
     )
@@ -92,15 +93,21 @@ def safety(plan: Plan) -> str | None:
         return None
     spares = f"spare {plan.unit}"
     spares = plural(changes.spare_gpus, spares) if changes.spare_gpus else f"no {spares}"
-    text = f"It takes {plural(len(changes.steps), 'step')} and {spares}. "
-    if changes.short:
-        parts = listing([f"{percent(share, 1)} for '{name}'" for name, share in changes.short.items()])
+    text = f"It takes {plural(len(changes.steps), 'step')}{f' and {spares}' * (not changes.unknown)}."
+    if changes.unknown:
         text += (
-            f"The fleet is too small for the new traffic on the way, so the steps keep the SLOs only up to "
+            f" The old fleet serves {listing([repr(name) for name in changes.unknown])} on shared slices, "
+            "which a plan cannot count, so the steps are not known to keep their SLOs. Make them at a quiet "
+            "time. If each slice really serves one model, say which with 'models'."
+        )
+    if short := {name: share for name, share in changes.short.items() if name not in changes.unknown}:
+        parts = listing([f"{percent(share, 1)} for '{name}'" for name, share in short.items()])
+        text += (
+            f" The fleet is too small for the new traffic on the way, so the steps keep the SLOs only up to "
             f"this much of it: {parts}. Make them before the traffic comes, or at a quiet time."
         )
-    else:
-        text += "In this order, the SLOs hold all the while at the full traffic."
+    if not changes.short:
+        text += " In this order, the SLOs hold all the while at the full traffic."
     if changes.unserved:
         text += (
             f" Send no traffic to {listing([repr(name) for name in changes.unserved])} until they are done."

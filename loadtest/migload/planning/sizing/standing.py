@@ -20,7 +20,7 @@ from migload.simulation.kinds import server_model
 
 
 def standing_gpus(candidates: Candidates) -> list[PlacedGpu]:
-    """A slice that serves nothing of this scenario within its SLO has a share of 0."""
+    """A slice has a share of 0 if it serves nothing of this scenario within its SLO, or several pools."""
     existing, known = candidates.problem.rules.existing, dict[tuple[Hardware, str], SliceOption]()
     machines = {machine.hardware: machine for machine in candidates.packer().machines}
     gpus = []
@@ -42,8 +42,9 @@ def standing_gpus(candidates: Candidates) -> list[PlacedGpu]:
 
 def _option(candidates: Candidates, hardware: Hardware, entry: ExistingSlice) -> SliceOption:
     scenario, profile, _, rules = candidates.problem
-    if not (pool := _pool_of(candidates, entry)):
+    if len(pools := _pools_on(candidates, entry)) != 1:
         return SliceOption(listing(entry.models), hardware, entry.slice, 0, tuning="unused")
+    (pool,) = pools
     site = profile.site(pool.model, hardware, entry.slice)
     best = candidates.offers.get((pool.name, hardware, site.slice))
     key = (pool.name, hardware, entry.slice, json.dumps(entry.keys))
@@ -70,13 +71,15 @@ def _option(candidates: Candidates, hardware: Hardware, entry: ExistingSlice) ->
     return candidates.option(candidates.tuned[key])._replace(slice=entry.slice, tuning=key[3])
 
 
-def _pool_of(candidates: Candidates, entry: ExistingSlice) -> Pool | None:
-    taken = [w for w in candidates.problem.scenario.workloads if takes(w, entry.models, entry.workloads)]
-    pool = next((pool for pool in candidates.pools if list(pool.workloads) == taken), None)
-    if taken and not pool:
-        raise BadInput(
-            f"A {entry.slice} slice takes {listing([repr(w.name) for w in taken])}. A plan gives each slice "
-            "one model, and workloads share all of their slices or none. Write the layout so, with 'models' "
-            "or 'workloads' on each slice, or plan without --from."
-        )
-    return pool
+def sharing_pools(candidates: Candidates) -> set[str]:
+    """Those that share a slice of the fleet with another. No plan can say what they get of it."""
+    existing = candidates.problem.rules.existing
+    each = (
+        _pools_on(candidates, entry) for gpu in (existing.gpus if existing else ()) for entry in gpu.slices
+    )
+    return {pool.name for pools in each if pools[1:] for pool in pools}
+
+
+def _pools_on(candidates: Candidates, entry: ExistingSlice) -> list[Pool]:
+    """A pool's workloads have the same slices, so its first stands for all."""
+    return [pool for pool in candidates.pools if takes(pool.workloads[0], entry.models, entry.workloads)]

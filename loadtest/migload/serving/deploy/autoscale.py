@@ -1,6 +1,6 @@
 """KEDA's objects for the rule in scaling.py."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from migload.common.errors import BadInput
 from migload.common.wording import duration, listing
@@ -17,13 +17,10 @@ from migload.serving.deploy.topology import Topology
 AUTOSCALE_FILE = "autoscale.yaml"
 
 
-def add_autoscaling(
-    bundle: Bundle,
-    routes: Sequence[ModelRoute],
-    fleet: Sequence[Replicas],
-    topology: Topology,
-    settings: Settings,
-) -> None:
+def ladders(
+    routes: Sequence[ModelRoute], fleet: Sequence[Replicas], topology: Topology, settings: Settings
+) -> Iterator[tuple[ModelRoute, list[Replicas], Ladder]]:
+    """Each route with its Deployments, which are the rungs of its ladder."""
     pools = {route.name: _pool(route, settings) for route in routes}
     # A chain may hold less than its steps' capacities say. The plan's tightest pool shows how much.
     chained = {name for w in topology.scenario.workloads if w.after for name in (w.name, *w.after)}
@@ -31,8 +28,7 @@ def add_autoscaling(
         route.name: pools[route.name].capacity_rps * (1 - planned_loss(route, topology)) for route in routes
     }
     real = min(1, max((pools[name].held_rps / rps for name, rps in left.items() if rps > 0), default=1))
-    objects = []
-    for route in (route for route in routes if route.routed):
+    for route in routes:
         rungs, capacity = fleet_of(route, fleet), pools[route.name].capacity_rps
         if any(workload.name in chained for workload in route.workloads):
             capacity *= real
@@ -43,6 +39,20 @@ def add_autoscaling(
             settings.plan.headroom if settings.plan else 0,
             settings.start_s,
         )
+        yield route, rungs, ladder
+
+
+def add_autoscaling(
+    bundle: Bundle,
+    routes: Sequence[ModelRoute],
+    fleet: Sequence[Replicas],
+    topology: Topology,
+    settings: Settings,
+) -> None:
+    objects = []
+    for route, rungs, ladder in ladders(routes, fleet, topology, settings):
+        if not route.routed:
+            continue
         queries = ladder.queries(request_counter(route, settings))
         objects += [
             _scaled(replicas.name, rung, fewest, query, settings)

@@ -78,6 +78,8 @@ class Changeover:
             bundle.warnings.append(
                 f"The steps keep the SLOs only up to {percent(plan.safe_at, 0)} of the plan's traffic. "
                 "Make them before it comes, or at a quiet time."
+                if plan.safe_at
+                else "The steps are not known to keep the SLOs at any traffic. Make them at a quiet time."
             )
         if self._settings.managed:
             bundle.warnings.append(
