@@ -66,6 +66,16 @@ def test_independent_losses_match_the_binomial_closed_form(needed, gone, spot_pr
     assert (result.all_on_demand.cost_per_hour, result.all_on_demand.attainment) == (needed, 1)
 
 
+def test_the_gpus_of_a_node_are_rented_and_lost_together():
+    plan = plan_of(*[{"m": 100 / 8}] * 12)
+    plan.rules.gpus_per_node = 4
+    result = plan_spot_serving(plan, SpotMarket(1, 0.3, gone_for(0.1)), 0.99)
+    assert result.plan_on_spot.attainment == pytest.approx(bdtr(1, 3, 0.1))
+    assert (result.best.spot, result.best.attainment) == (16, pytest.approx(bdtr(2, 4, 0.1)))
+    assert result.best.cost_per_hour == pytest.approx(16 * 0.3 * 0.9)
+    assert set(result.best.spot_gpus) == set(range(12))
+
+
 def by_enumeration(gpus, on_demand, model, gone):
     total = 0
     for up in itertools.product((True, False), repeat=len(gpus) - on_demand):

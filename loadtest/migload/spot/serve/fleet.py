@@ -96,7 +96,7 @@ def log_choose(total: int | NDArray[np.intp], chosen: int | NDArray[np.intp]) ->
 
 @dataclass(frozen=True)
 class SpotFleet:
-    """Indexes into the plan's GPUs. A spare is a second copy of one of them."""
+    """Indexes into the plan's nodes, or its GPUs where it has none. A spare is a copy of one."""
 
     on_demand: tuple[int, ...]
     spot: tuple[int, ...]
@@ -106,7 +106,9 @@ class SpotFleet:
 class Capacities:
     models: list[str]
     shares: NDArray[np.int64]
-    """By GPU, then by model."""
+    """By node, then by model."""
+    node_gpus: int = 1
+    """They are rented and lost together. Where a plan has no nodes, each GPU is one."""
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
@@ -116,17 +118,24 @@ class Capacities:
         models = [model for model, rate in rates.items() if rate > 0]
         if not models:
             raise BadInput("The plan serves no traffic. Make one with `migload plan`.")
-        shares = np.zeros((len(plan.gpus), len(models)))
+        size = plan.rules.node_gpus
+        shares = np.zeros((-(-len(plan.gpus) // size), len(models)))
         for at, gpu in enumerate(plan.gpus):
             for part in (part for part in gpu.slices if part.group in models):
-                shares[at, models.index(part.group)] += part.capacity_rps / rates[part.group]
+                shares[at // size, models.index(part.group)] += part.capacity_rps / rates[part.group]
         whole = np.ceil(np.minimum(shares, 1) * _PARTS).astype(np.int64)
         if (short := whole.sum(axis=0) < _PARTS - _ROUNDING).any():
             raise BadInput(
                 f"The plan lacks the capacity for '{models[np.argmax(short)]}' even with every GPU up. "
                 "Plan again with more GPUs."
             )
-        return cls(models, whole)
+        return cls(models, whole, size)
+
+    def gpus(self, nodes: Sequence[int]) -> list[int]:
+        return [node * self.node_gpus + at for node in sorted(nodes) for at in range(self.node_gpus)]
+
+    def nodes(self, gpus: Sequence[int]) -> tuple[int, ...]:
+        return tuple(gpu // self.node_gpus for gpu in gpus[:: self.node_gpus])
 
     def attainments(self, fleet: SpotFleet, losses: Losses) -> Floats:
         """For each model, the share of the time in which the GPUs that are up can take all its traffic."""
@@ -149,7 +158,7 @@ class Capacities:
     def grow(self, on_demand: Sequence[int], losses: Losses) -> Iterator[tuple[SpotFleet, Floats]]:
         """The plan with its other GPUs as spot, then with one more spare at a time for its weakest model."""
         spot = sorted(set(range(len(self.shares))) - set(on_demand))
-        while len(spot) <= losses.pool:
+        while len(spot) * self.node_gpus <= losses.pool:
             fleet = SpotFleet(tuple(on_demand), tuple(spot))
             attainments = self.attainments(fleet, losses)
             yield fleet, attainments

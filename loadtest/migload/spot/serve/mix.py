@@ -98,13 +98,13 @@ def plan_spot_serving(plan: Plan, market: SpotMarket, target: float) -> SpotServ
         )
     if isinstance(market.losses, TraceLosses):
         result.backtest = _backtest(capacities, market, market.losses, target)
-        result.warnings += _trace_warnings(result, market.losses)
+        result.warnings += _trace_warnings(result, market.losses, capacities.node_gpus)
     return result
 
 
 def _search(capacities: Capacities, market: SpotMarket, target: float) -> list[ChosenMix]:
     order = capacities.by_need()
-    ceiling = len(order) * market.on_demand_price
+    ceiling = len(order) * capacities.node_gpus * market.on_demand_price
     mixes = []
     for count in range(len(order) + 1):
         before = None
@@ -125,15 +125,16 @@ def _search(capacities: Capacities, market: SpotMarket, target: float) -> list[C
 def _mix(
     capacities: Capacities, fleet: SpotFleet, attainments: Floats, market: SpotMarket, target: float
 ) -> ChosenMix:
-    billed = len(fleet.spot) * market.losses.paid_share
+    on_demand, spot = capacities.gpus(fleet.on_demand), capacities.gpus(fleet.spot)
+    billed = len(spot) * market.losses.paid_share
     return ChosenMix(
-        on_demand=len(fleet.on_demand),
-        spot=len(fleet.spot),
-        cost_per_hour=len(fleet.on_demand) * market.on_demand_price + billed * market.spot_price,
+        on_demand=len(on_demand),
+        spot=len(spot),
+        cost_per_hour=len(on_demand) * market.on_demand_price + billed * market.spot_price,
         attainment=float(attainments.min()),
         holds=bool(attainments.min() >= target - _TOLERANCE),
-        on_demand_gpus=sorted(fleet.on_demand),
-        spot_gpus=sorted(fleet.spot),
+        on_demand_gpus=on_demand,
+        spot_gpus=spot,
         models=dict(zip(capacities.models, attainments.tolist(), strict=True)),
     )
 
@@ -157,19 +158,19 @@ def _backtest(capacities: Capacities, market: SpotMarket, losses: TraceLosses, t
     past = replace(market, losses=replace(losses, trace=first, size=max(1, first.peak)))
     future = replace(market, losses=replace(losses, trace=second))
     choice = _cheapest(_search(capacities, past, target))
-    fleet = SpotFleet(tuple(choice.on_demand_gpus), tuple(choice.spot_gpus))
+    fleet = SpotFleet(capacities.nodes(choice.on_demand_gpus), capacities.nodes(choice.spot_gpus))
     scored = _mix(capacities, fleet, capacities.attainments(fleet, future.losses), future, target)
     return Backtest(first_half=choice, second_half=scored)
 
 
-def _trace_warnings(result: SpotServing, losses: TraceLosses) -> list[str]:
+def _trace_warnings(result: SpotServing, losses: TraceLosses, node_gpus: int) -> list[str]:
     warnings = []
     if result.backtest and not result.backtest.second_half.holds:
         warnings.append(
             "The choice made from the first half of the trace misses the target on its second half, so this "
             "market's past is a poor guide. Use a longer trace, or take a safer mix from the list."
         )
-    if result.plan_on_spot is None or result.best.spot == losses.pool:
+    if result.plan_on_spot is None or result.best.spot + node_gpus > losses.pool:
         warnings.append(
             f"The trace never has more than {losses.pool} GPUs up, so no mix with more spot GPUs was tried. "
             "Use a trace of a larger pool, or --preemption-rate."
