@@ -17,6 +17,7 @@ import psutil
 import pytest
 
 from migload.common.processes import free_port
+from migload.results.storage import logged_requests
 from support.commands import BIN, LOCUSTFILE, finish, locust, start, wait_until
 from support.queue_server import queue_server
 from support.scenarios import (
@@ -225,6 +226,7 @@ def start_cluster(tmp_path, scenario, out):
     return master, workers
 
 
+@pytest.mark.alone
 def test_a_master_and_two_workers_lose_no_record(tmp_path, out):
     with queue_server(1.0, workers=0) as slow:
         workload = {"model": "m", "rate": 200, "arrivals": "constant"}
@@ -245,8 +247,7 @@ def test_a_lost_worker_makes_the_run_invalid_and_keeps_what_it_sent(server, tmp_
     master, workers = start_cluster(
         tmp_path, write_scenario(tmp_path, workload, endpoints=[server.url], duration="60s"), out
     )
-    wait_for_load(out)
-    time.sleep(1)
+    wait_until(lambda: logged_requests(out) > 300)
     processes = family(workers[0]) + family(workers[1])
     workers[1].kill()
     assert finish(master).returncode == 3

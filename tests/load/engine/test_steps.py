@@ -67,6 +67,7 @@ def test_dropped_and_cancelled_steps_keep_their_chain(endpoints):
     assert (last.status == Status.CANCELLED).any() and (last.drop_cause >= DropCause.SERVER_STALLED).any()
 
 
+@pytest.mark.alone
 def test_a_stall_of_ours_in_the_first_step_makes_the_chain_invalid(endpoints):
     def stall(engine, channel):
         time.sleep(0.3)

@@ -66,6 +66,7 @@ def counters(server, model):
         return Counter(client.statistics()[model])
 
 
+@pytest.mark.alone
 def test_300_in_flight_pass_128_streams_and_retired_connections(fleet, through):
     def until_one_is_retired(_, channel):
         deadline = time.monotonic() + 60

@@ -47,10 +47,10 @@ def test_an_error_carries_its_message_and_spares_the_connection(caller):
 
 
 def test_a_cancelled_request_never_comes_back(caller):
-    cancelled = caller.send(message(np.full(200_000, 1.05)))
+    cancelled = caller.send(message(np.full(200_000, 1.5)))
     caller.poller.poll(0)
     caller.transport.cancel(cancelled)
-    assert caller.call(message([1.1]))[0] == Status.OK
+    assert caller.call(message([1.6]))[0] == Status.OK
     assert cancelled not in caller.ended
 
 
