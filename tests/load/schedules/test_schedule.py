@@ -136,6 +136,13 @@ def test_random_routing_follows_the_weights_on_average():
     assert route_sequence("random", [1, 3], 20_000, 1).mean() == pytest.approx(0.75, abs=0.01)
 
 
+@pytest.mark.parametrize("count", [3, 10_000])
+def test_random_routing_makes_the_draws_of_numpy(count):
+    weights = np.random.default_rng(0).lognormal(0, 3, count)
+    drawn = np.random.default_rng(1).choice(count, 20_000, p=weights / sum(weights))
+    assert (route_sequence("random", weights, 20_000, 1) == drawn).all()
+
+
 def test_least_outstanding_avoids_the_busy_server_and_shares_ties():
     pick = picker("least-outstanding", [0, 1, 2], [1, 1, 1], [5, 0, 0], [1])
     assert [pick() for _ in range(4)] == [1, 2, 1, 2]

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 Picker = Callable[[], int]
 
+_CELLS = 4096
+
 
 def route_sequence(
     routing: str, weights: Sequence[float], count: int, seed: int | Sequence[int]
@@ -37,8 +39,8 @@ def _batches(
 ) -> Iterator[NDArray[np.intp]]:
     shares = np.asarray(weights, float) / sum(weights)
     rng = np.random.default_rng(seed)
-    while routing == "random":
-        yield rng.choice(len(shares), size, p=shares)
+    if routing == "random":
+        yield from _random(shares, size, rng)
     # Server i takes its kth turn at (k + phase) / share, which spreads each one's turns evenly. The
     # phases differ by seed, so that workers do not all start on the same server.
     phases = (rng.permutation(len(shares)) + 0.5) / len(shares)
@@ -49,6 +51,18 @@ def _batches(
         turns = np.concatenate([np.arange(first, last) for first, last in zip(taken, due, strict=True)])
         yield servers[np.argsort((turns + phases[servers]) / shares[servers], kind="stable")]
         taken = due
+
+
+def _random(shares: NDArray[np.float64], size: int, rng: np.random.Generator) -> Iterator[NDArray[np.intp]]:
+    """The draws of `rng.choice`. A table settles most of them, which is faster than a search for each."""
+    ends = shares.cumsum() / shares.cumsum()[-1]
+    firsts = ends.searchsorted(np.arange(_CELLS) / _CELLS, "right")
+    while True:
+        draws = rng.random(size)
+        picks = firsts[(draws * _CELLS).astype(np.intp)]
+        later = draws >= ends[picks]
+        picks[later] = ends.searchsorted(draws[later], "right")
+        yield picks
 
 
 def _least_outstanding(servers: list[tuple[int, float]], outstanding: list[int]) -> Picker:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from migload.planning.checking.forecast import Forecast, Forecaster, Slices
@@ -16,6 +17,7 @@ from migload.planning.problem import Problem
 from migload.planning.sizing.candidates import Candidates
 from migload.planning.sizing.offers import Offer
 from migload.planning.sizing.standing import standing_gpus
+from migload.simulation.compiled import in_threads
 
 # A pool that misses in the whole fleet loses this much of its capacities, and the fleet is packed again.
 _DERATINGS = (0.99, 0.97, 0.93, 0.85, 0.7)
@@ -53,7 +55,7 @@ def checked_fleet(candidates: Candidates, chains: Sequence[PlannedChain]) -> Che
         migration = checked_migration(candidates, forecasters, before, packing.gpus, fresh_gpus)
     slices, surviving = (_slices(candidates, packing, loss) for loss in (None, rules.loss))
     requests = sum(pool.rate * pool.stretches[0].length_s for pool in candidates.pools)
-    usual = [forecaster.forecast(slices, run_requests=requests) for forecaster in forecasters]
+    usual = in_threads(partial(Forecaster.forecast, slices=slices, run_requests=requests), forecasters)
     fits = not packing.short and not (worst and any(forecast.missed for forecast in [*worst, *usual]))
     holds = packing.holds * (load := 1 + rules.headroom)
     if (chained := [forecaster for forecaster in forecasters if forecaster.chained]) and fits and worst:
@@ -97,7 +99,7 @@ def _packed_until_held(
     worst: list[Forecast] = []
     for factor in () if rules.latency_share else (*(_CHAIN_DERATINGS if chained else _DERATINGS), None):
         surviving = _slices(candidates, packing, rules.loss)
-        worst = [forecaster.forecast(surviving, load) for forecaster in forecasters]
+        worst = in_threads(partial(Forecaster.forecast, slices=surviving, load=load), forecasters)
         blamed = {name for forecast in worst for name in forecast.blamed}
         if not blamed or packing.short or factor is None:
             break

@@ -1,7 +1,7 @@
 """Pools simulated on their slices, with their traffic split at random. Chained ones play together."""
 
-from collections.abc import Mapping, Sequence
-from functools import reduce
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +19,12 @@ from migload.results.manifest import PredictedRange
 from migload.results.records import Records
 from migload.results.summary import Percentiles
 from migload.scenario.schema import Scenario
-from migload.scenario.slo import METRICS, REQUEST_METRICS
+from migload.scenario.slo import LATENCY, METRICS, REQUEST_METRICS
 from migload.scenario.workload import Workload
+from migload.simulation.chains import Schedule
 from migload.simulation.cohort import SimulatedFlow
 from migload.simulation.luck import SLOW_END, Luck
-from migload.simulation.play import Played, SimulatedFleet
+from migload.simulation.play import SimulatedFleet
 from migload.simulation.ranges import Runs, any_doubt
 from migload.simulation.seam import Setting, SimulatedServer
 
@@ -37,6 +38,7 @@ _SEEDS_A_REPEAT = 10_007
 Slices = Mapping[str, Sequence[Offer]]
 """By pool."""
 _Servers = Sequence[SimulatedServer]
+_Busy = dict[str, list[float]]
 
 
 class _Staff(NamedTuple):
@@ -51,7 +53,7 @@ class _Staff(NamedTuple):
 class Forecast(NamedTuple):
     predictions: dict[str, Prediction]
     """By workload."""
-    busy: dict[str, list[float]]
+    busy: _Busy
     """By pool: the share of the time that each of its slices is at work."""
     blamed: frozenset[str]
     """The pools that need more. A chain may miss at its last step because of an earlier one."""
@@ -77,7 +79,7 @@ class Forecaster:
             self.stretches = tuple(busiest_stretches(scenario, self.workloads, skipped))
         self._seed = scenario.seed + _FRESH_SEEDS
         self._effort = effort(self.workloads) * mean_turns(self.workloads, scenario.seed)
-        self._known: dict[tuple[Stretch, float, _Staff], Forecast] = {}
+        self._known: dict[tuple[Stretch, _Staff], Forecast] = {}
         self.chained = any(workload.after for workload in self.workloads)
 
     def forecast(self, slices: Slices, load: float = 1, run_requests: float | None = None) -> Forecast:
@@ -94,7 +96,7 @@ class Forecaster:
         """
         staff = _Staff(tuple(servers), routed)
         parts = [stretch.scaled(load) for stretch in self.stretches]
-        slow = {part: self._at_speed(part, SLOW_END, staff) for part in parts}
+        slow = {part: self._at_slow_end(part, staff) for part in parts}
         worst = {
             name: max(parts, key=lambda part: _badness(slow[part].predictions[name]))
             for name in self._pool_of
@@ -106,13 +108,12 @@ class Forecaster:
         if run_requests is None or not any_doubt(setting.doubt for setting in staff.settings):
             return result
         ranges = {part: self._ranges(part, staff, run_requests) for part in set(worst.values())}
+        usual = {part: self._as_usual(part, staff) for part in {parts[0], *ranges}}
         for name, part in worst.items():
-            usual = self._at_speed(part, 0, staff).predictions[name]
-            times: dict[str, object] = {key: value for key, value in usual if isinstance(value, Percentiles)}
-            ends = {key: value for key, value in ranges[part][name] if isinstance(value, dict)}
-            times |= {key.replace("_ms", "_range_ms"): value for key, value in ends.items()}
+            ends = ((key, value) for key, value in ranges[part][name] if isinstance(value, dict))
+            times = usual[part][0][name] | {key.replace("_ms", "_range_ms"): value for key, value in ends}
             predictions[name] = predictions[name].model_copy(update=times)
-        return result._replace(busy=self._at_speed(parts[0], 0, staff).busy)
+        return result._replace(busy=usual[parts[0]][1])
 
     def flows(self, servers: _Servers, *, routed: bool) -> list[SimulatedFlow]:
         """Traffic is split at random, unless it is `routed` as the scenario says."""
@@ -132,33 +133,30 @@ class Forecaster:
         servers = [server._replace(setting=settings[server.setting]) for server in staff.servers]
         return SimulatedFleet(self.flows(servers, routed=staff.routed), servers, self._timeout_s)
 
-    def _play(
-        self, fleet: SimulatedFleet, stretch: Stretch, count: float, luck: Luck
-    ) -> tuple[Played, float]:
-        seed = self._seed + _SEEDS_A_REPEAT * luck.repeat
+    def _schedules(self, stretch: Stretch, count: float, seed: int) -> tuple[dict[str, Schedule], float]:
         schedules, length_s = stretch.whole(count, seed)
-        by_name = {workload.name: own for workload, own in zip(self.workloads, schedules, strict=True)}
-        return fleet.play(by_name, seed, luck), length_s
+        return {w.name: own for w, own in zip(self.workloads, schedules, strict=True)}, length_s
 
     def _ranges(self, stretch: Stretch, staff: _Staff, requests: float) -> dict[str, PredictedRange]:
-        """Of runs as long as a live run of the plan, each with arrivals of its own."""
+        """Of runs as long as a live run of the plan, each repeat with arrivals of its own."""
         fleet, start_s = self._fleet(stretch, staff), _filling_s(stretch, staff)
-        end_s = start_s + _run_s(stretch, self._effort)
+        end_s, schedules = start_s + _run_s(stretch, self._effort), lru_cache(maxsize=1)(self._schedules)
 
         def run(luck: Luck) -> Records:
-            return self._play(fleet, stretch, stretch.rate * end_s, luck)[0].records()
+            seed = self._seed + _SEEDS_A_REPEAT * luck.repeat
+            return fleet.play(schedules(stretch, stretch.rate * end_s, seed)[0], seed, luck).records()
 
         doubts = [server.setting.doubt for server in staff.servers]
         return Runs(run, self.workloads, (start_s, end_s), doubts, requests * self._effort).ranges()
 
-    def _at_speed(self, stretch: Stretch, slowness: float, staff: _Staff) -> Forecast:
-        if known := self._known.get((stretch, slowness, staff)):
-            return known
+    def _sample(self, stretch: Stretch, staff: _Staff, luck: Luck) -> tuple[Records, _Busy, float]:
+        """The requests after the servers have filled, how busy those are, and for how long."""
         start_s, size = _filling_s(stretch, staff), len(staff.servers)
         count = min(_MOST_REQUESTS, _REQUESTS_A_SLICE * (size + 1))
         count = max(count, min(10 * _MOST_REQUESTS, self._least_each * size))
         sample = max(count / self._effort, 2 * start_s * stretch.rate)
-        played, end_s = self._play(self._fleet(stretch, staff), stretch, sample, Luck(slowness))
+        schedules, end_s = self._schedules(stretch, sample, self._seed)
+        played = self._fleet(stretch, staff).play(schedules, self._seed, luck)
         every, length_s = played.records(), end_s - start_s
         records = every.between(start_s, end_s) if start_s else every
         busy, counted = {pool.name: list[float]() for pool in self.pools}, len(records) / max(1, len(every))
@@ -166,17 +164,27 @@ class Forecaster:
             busy[self._pool_of[server.setting.model.workloads[0].name].name].append(
                 busy_s * counted / length_s
             )
+        return records, busy, length_s
+
+    def _each(self, records: Records) -> Iterator[tuple[Workload, WorkloadRecords]]:
+        return ((w, WorkloadRecords.of(records, self.workloads, at)) for at, w in enumerate(self.workloads))
+
+    def _as_usual(self, stretch: Stretch, staff: _Staff) -> tuple[dict[str, dict[str, Percentiles]], _Busy]:
+        records, busy, _ = self._sample(stretch, staff, Luck())
+        return {w.name: _times(w, own) for w, own in self._each(records)}, busy
+
+    def _at_slow_end(self, stretch: Stretch, staff: _Staff) -> Forecast:
+        if known := self._known.get((stretch, staff)):
+            return known
+        records, busy, length_s = self._sample(stretch, staff, Luck(SLOW_END))
         predictions = {
-            w.name: _predict(
-                w, self._pool_of[w.name], WorkloadRecords.of(records, self.workloads, at), length_s
-            )
-            for at, w in enumerate(self.workloads)
+            w.name: _predict(w, self._pool_of[w.name], own, length_s) for w, own in self._each(records)
         }
         result = Forecast(predictions, busy, frozenset())
         if missed := [name for name, own in predictions.items() if own.verdict == "missed"]:
             steps = blamed_steps(records, self.workloads, self._chains) or missed
             result = result._replace(blamed=frozenset(self._pool_of[name].name for name in steps))
-        return self._known.setdefault((stretch, slowness, staff), result)
+        return self._known.setdefault((stretch, staff), result)
 
 
 def _filling_s(stretch: Stretch, staff: _Staff) -> float:
@@ -184,7 +192,7 @@ def _filling_s(stretch: Stretch, staff: _Staff) -> float:
 
 
 def _run_s(stretch: Stretch, cost: float) -> float:
-    """Steady traffic is cut short at high rates, which can only widen a range."""
+    """Steady traffic is cut short at high rates, though no shorter than the sample that checks it."""
     return stretch.length_s if stretch.shaped else min(stretch.length_s, _MOST_REQUESTS / cost / stretch.rate)
 
 
@@ -197,9 +205,6 @@ def _predict(workload: Workload, pool: Pool, played: WorkloadRecords, length_s: 
     """Answers that time out make a live run invalid, and a plan miss."""
     slo, own = workload.slo, played.own
     verdict = played.judge(slo, length_s).verdict
-    streamed = (m for m in REQUEST_METRICS if workload.streams_tokens and METRICS[m].tokens is not False)
-    seen = {metric: own.observed_ns(metric) for metric in streamed}
-    tokens = {f"{metric}_ms": percentiles(ns) for metric, ns in seen.items() if ns is not None}
     return Prediction(
         model=pool.model,
         pool=pool.name if pool.apart else None,
@@ -207,5 +212,14 @@ def _predict(workload: Workload, pool: Pool, played: WorkloadRecords, length_s: 
         requests=len(own),
         attainment=float(played.within(slo.headline).mean()) if slo and slo.headline and len(own) else None,
         verdict="missed" if verdict == "invalid" and len(own) else verdict,
-        latency_ms=percentiles(own.values_ns()[own.ok]),
-    ).model_copy(update=played.end_to_end(workload) | tokens)
+        latency_ms=(times := _times(workload, played))["latency_ms"],
+    ).model_copy(update=times)
+
+
+def _times(workload: Workload, played: WorkloadRecords) -> dict[str, Percentiles]:
+    """By their fields in a prediction."""
+    streamed = (m for m in REQUEST_METRICS if workload.streams_tokens and METRICS[m].tokens is not False)
+    own = played.own
+    seen = {metric: own.observed_ns(metric) for metric in streamed} | {LATENCY: own.values_ns()[own.ok]}
+    times = {f"{metric}_ms": percentiles(ns) for metric, ns in seen.items() if ns is not None}
+    return played.end_to_end(workload) | times

@@ -1,11 +1,7 @@
 """What a plan can choose from: each pool's capacity on each slice, and GPU types with their layouts."""
 
-import os
 from collections.abc import Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-
-import numpy as np
 
 from migload.common.errors import BadInput
 from migload.common.units import format_seconds
@@ -25,11 +21,9 @@ from migload.planning.sizing.offers import (
     why_none,
 )
 from migload.profiles.curves import Hardware, Site
+from migload.simulation.compiled import in_threads
 from migload.simulation.luck import SLOW_END
 
-# The simulator runs outside the interpreter lock. Each thread holds a few samples in memory.
-_THREADS = 4
-_KEPT_BYTES = 30_000_000
 _MOST_EXACT_OFFERS = 60
 _FEW_DEGREES = 10
 
@@ -56,13 +50,8 @@ class Candidates:
         self.tuned: dict[tuple[str, Hardware, str, str], Offer] = {}
         """Those of slices that exist with another setting than the best, by their `SliceOption.tuning`."""
         sites = [_sites(problem, pool.model) for pool in pools]
-        # Once it has freed a block this large, glibc keeps the samples' memory, which halves a search's time.
-        np.empty(_KEPT_BYTES, np.uint8)
-        with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as threads:
-            found = threads.map(
-                self._best, (pool.scaled(1 + problem.rules.headroom) for pool in pools), sites
-            )
-            self.offers = {(o.pool.name, o.site.hardware, o.site.slice): o for own in found for o in own}
+        found = in_threads(self._best, [pool.scaled(1 + problem.rules.headroom) for pool in pools], sites)
+        self.offers = {(o.pool.name, o.site.hardware, o.site.slice): o for own in found for o in own}
         """Their pools have the headroom in their traffic."""
         self.metered = all(offer.setting.power for offer in self.offers.values())
 

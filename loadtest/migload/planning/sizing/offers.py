@@ -9,7 +9,7 @@ from migload.common.wording import percent
 from migload.planning.demand.pool import Pool
 from migload.planning.demand.tokens import effort
 from migload.planning.problem import Problem
-from migload.planning.sizing.trial import StretchTrial, with_margin
+from migload.planning.sizing.trial import StretchTrial, ceiling_of, with_margin
 from migload.profiles.curves import Site
 from migload.readers.traffic.recording import clock
 from migload.scenario.slo import LATENCY, Bound, Slo
@@ -110,8 +110,8 @@ def offers_on(problem: Problem, pool: Pool, site: Site) -> Iterator[Offer]:
 
 
 def offer_of(pool: Pool, setting: Setting) -> Offer:
-    slow, busiest = setting.under(Luck(SLOW_END)), pool.stretches[0]
-    return Offer(pool, setting, slow, busiest.served_by(slow).ceiling_rps(busiest.rates))
+    slow = setting.under(Luck(SLOW_END))
+    return Offer(pool, setting, slow, ceiling_of(slow, pool.stretches[0]))
 
 
 def by_latency_share(offers: Sequence[Offer], within_s: float) -> Offer | None:

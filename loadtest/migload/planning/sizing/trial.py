@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from migload.planning.demand.stretch import Stretch
@@ -33,13 +33,9 @@ class Attained(NamedTuple):
 class StretchTrial:
     def __init__(self, setting: Setting, stretch: Stretch, limits: Sequence[Sequence[Bound]]) -> None:
         """`limits` are the bounds of each of its model's workloads."""
-        self.stretch, self._limits = stretch, limits
+        self.stretch, self._limits, self.ceiling_rps = stretch, limits, ceiling_of(setting, stretch)
         self._setting = stretch.served_by(setting)
         self._workloads = self._setting.model.workloads
-
-    @cached_property
-    def ceiling_rps(self) -> float:
-        return self._setting.ceiling_rps(self.stretch.rates)
 
     def highest_rate(self, count: int, guess: float, low: float, high: float) -> float:
         """0 if it holds none between those. A queue's tail is exponential, so a few secants find it."""
@@ -106,6 +102,12 @@ class StretchTrial:
             self._setting.model.scenario.timeout,
         )
         return SimulatedFleet(flows, [SimulatedServer(self._setting)], timeout_s, cancels=False)
+
+
+@lru_cache(maxsize=64)
+def ceiling_of(setting: Setting, stretch: Stretch) -> float:
+    """A token server's takes longer to find than a short sample takes to play."""
+    return stretch.served_by(setting).ceiling_rps(stretch.rates)
 
 
 def with_margin(bound: Bound) -> Bound:
