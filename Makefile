@@ -39,7 +39,7 @@ demo: setup
 # Most slow tests wait about as long as they work, so two cores serve more than two workers.
 test: setup
 	$(BIN)/pytest -m "alone and not gpu"
-	$(BIN)/pytest -m "not alone and not gpu" --numprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -m "not alone and not gpu" --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test-quick: setup
 	$(BIN)/pytest -m "not slow and not gpu" --numprocesses 2 --dist loadfile

@@ -169,6 +169,7 @@ def test_a_log_is_merged_into_a_finished_run(tmp_path):
     assert json.loads(merged.stdout)["power"]["j_per_good_request"] == pytest.approx(15)
 
 
+@pytest.mark.alone
 def test_training_gets_the_least_energy_within_its_slowdown(host, tmp_path):
     before, host.gpu.base_w = host.gpu.settings(), 5
     model = {
