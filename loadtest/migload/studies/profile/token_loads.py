@@ -15,8 +15,9 @@ from migload.load.protocols.server_limits import ServerLimits
 from migload.profiles.rows import MAX_TOKENS
 from migload.scenario.workload import TokenLength, Workload
 
-# On a CPU, llama.cpp computes a prompt of under 32 tokens in another way, which is slower.
-_SHORT_PROMPT = 64
+# On a CPU, llama.cpp is twice as slow over each token of a very short prompt, which a fit would take for a
+# fixed delay. The chat template's part of a prompt is cached, and does not count.
+_SHORT_PROMPT = 96
 # Below this, a context costs too little to be told from noise.
 _LONG_PROMPT = 256
 _ANSWER = 24
@@ -71,7 +72,7 @@ def designed_loads(traffic: TokenTraffic, limits: ServerLimits, context: int) ->
     room, streams = int(_ROOM * context), bool(traffic.outputs.any())
     answer = min(_ANSWER, room // 4) * streams
     long = min(max(traffic.longest - answer, _LONG_PROMPT), room - answer)
-    short = max(1, min(_SHORT_PROMPT, long // 4))
+    short = max(1, min(_SHORT_PROMPT, long // 3))
     # One very long prompt is enough to show its cost.
     middle = min(max(int(np.quantile(traffic.prompts, 0.75)), _LONG_PROMPT), long) if streams else long // 2
     # Answers of unlike lengths end one by one, so that the batch takes each smaller size on the way.
