@@ -177,18 +177,8 @@ def test_training_gets_the_least_energy_within_its_slowdown(host, tmp_path):
         "inputs": {"x": "float32:batch,16"},
     }
     flags = ["--train", "net", "--batch", "4", "--clocks", "1200MHz,600MHz", "--max-slowdown", "100%"]
-    flags += [
-        "--settle",
-        "0.2s",
-        "-t",
-        "0.8s",
-        "--repeats",
-        "1",
-        "--yes",
-        "--json",
-        "--out",
-        tmp_path / "out",
-    ]
+    # The stand-in's first reading of a run is its mean since the run before, which a short run would show.
+    flags += ["--settle", "1s", "-t", "2s", "--repeats", "1", "--yes", "--json", "--out", tmp_path / "out"]
     done = migload("power", "tune", scenario(tmp_path, models={"net": model}), *flags)
     assert done.returncode == 0, done.stderr
     (job,) = json.loads(done.stdout)["jobs"]
