@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 from migload.common.files import check_unused, claim_folder
+from migload.common.progress import given_warnings, keeping_warnings
 from migload.planning.plan import Objective, Plan
 from migload.profiles.curves import Profile
 from migload.results.folder import Run, save_run
@@ -24,6 +25,7 @@ from migload.studies.peak.document import PeakStudy
 AnyPath = str | os.PathLike[str]
 
 
+@keeping_warnings()
 def run_scenario(
     scenario: Scenario | AnyPath,
     *,
@@ -58,6 +60,7 @@ def simulate(
 def simulate(scenario: Scenario | AnyPath, profile: AnyPath | None = None, **flags: Any) -> Run: ...
 
 
+@keeping_warnings()
 def simulate(  # type: ignore[misc]
     scenario: Scenario | AnyPath,
     profile: AnyPath | None = None,
@@ -86,11 +89,13 @@ def simulate(  # type: ignore[misc]
     check_unused(_path(out))
     check_simulable(loaded)
     simulation = play(loaded, Profile.of(loaded, profile), layout, gpu_type)
+    simulation.manifest.warn(given_warnings())
     run = save_run(claim_folder(_path(out), "simulate"), simulation.manifest, simulation.records)
     write_run_report(run)
     return run
 
 
+@keeping_warnings()
 def capacity(
     scenario: Scenario | AnyPath,
     *,
@@ -122,6 +127,7 @@ def capacity(
     return CapacitySearch(as_scenario(scenario), layout, _path(out), options).run()
 
 
+@keeping_warnings()
 def compare(
     scenario: Scenario | AnyPath,
     *,
@@ -178,6 +184,7 @@ def compare(
     return LayoutComparison(candidates, _path(out), options).run()
 
 
+@keeping_warnings()
 def plan(
     scenario: Scenario | AnyPath,
     profile: AnyPath | Profile | None = None,
@@ -259,6 +266,7 @@ def plan(
     return study.latest.plan
 
 
+@keeping_warnings()
 def confirm(
     plan: AnyPath,
     *,

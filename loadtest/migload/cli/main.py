@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 from migload.common.errors import Exit
-from migload.common.progress import report_failure, warn
+from migload.common.progress import keeping_warnings, report_failure, warn
 from migload.common.signals import interruptible
 from migload.common.stdout import harden_output
 from migload.common.text import printable
@@ -74,7 +74,7 @@ def main() -> None:
     atexit.register(gc.freeze)
     harden_output()
     try:
-        with interruptible():
+        with interruptible(), keeping_warnings():
             app()
     except KeyboardInterrupt:
         sys.exit(Exit.INTERRUPTED)

@@ -52,9 +52,9 @@ def simulate(
         raise typer.Exit(run_study(check, as_json=json))
     if json:
         announce_traces(scenario)
-    run = api.simulate(scenario, profile, layout=layout, gpu_type=gpu_type, out=out)
-    options.warn_own_type(gpu_type, [scenario.layouts[run.manifest.layout or ""]])
-    close_run(run, json)
+    if name := scenario.layout_name(layout):
+        options.warn_own_type(gpu_type, [scenario.layouts[name]])
+    close_run(api.simulate(scenario, profile, layout=layout, gpu_type=gpu_type, out=out), json)
 
 
 @app.command()

@@ -28,7 +28,7 @@ def main() -> None:
     run, done = None, Done(Exit.OK)
     with on_stop_signal(lambda: None):
         try:
-            with interruptible():
+            with interruptible(), progress.keeping_warnings():
                 # An import can swallow the exception of a signal, and Locust sends only one.
                 with shielded():
                     channel.send(Hello())

@@ -13,6 +13,8 @@ from migload.common.text import printable
 from migload.common.wording import listing
 
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+_given: list[list[str]] = []
+"""A list for each open `keeping_warnings`, of which the outermost is filled."""
 
 
 def note(message: str) -> None:
@@ -20,7 +22,25 @@ def note(message: str) -> None:
 
 
 def warn(message: str) -> None:
+    """Show a warning now. The command's result stores it too, from `given_warnings`."""
     _console.print(printable(f"Warning: {message}"), style="yellow")
+    if _given:
+        _given[0].append(message)
+
+
+@contextmanager
+def keeping_warnings() -> Iterator[None]:
+    """Around a command, or a call of the API."""
+    _given.append([])
+    try:
+        yield
+    finally:
+        _given.pop()
+
+
+def given_warnings() -> list[str]:
+    """Those that this command has shown so far, each once."""
+    return list(dict.fromkeys(_given[0])) if _given else []
 
 
 def warn_unused(given: Mapping[str, object], reason: str) -> None:

@@ -46,7 +46,8 @@ class Warned(Record):
 
     def warn(self, warnings: Iterable[str]) -> None:
         for warning in warnings:
-            self.warnings.append(str(warning))
+            if warning not in self.warnings:
+                self.warnings.append(str(warning))
             if isinstance(warning, CodedWarning) and warning.code not in self.warning_codes:
                 self.warning_codes.append(warning.code.value)
 

@@ -14,7 +14,7 @@ from migload.common.files import (
     write_atomically,
     write_document,
 )
-from migload.common.progress import step
+from migload.common.progress import given_warnings, step
 from migload.common.yaml_files import dump_yaml
 from migload.load.inputs.asks import asks_in
 from migload.planning.folder import BEFORE, earlier_layout, planned_content
@@ -47,6 +47,7 @@ class Order(Problem):
 
     def fill(self, corrected: Profile | None = None) -> "WholePlan":
         plan, rows = make_plan(self.scenario, corrected or self.profile, self.gpu_types, self.rules)
+        plan.warnings = list(dict.fromkeys([*given_warnings(), *plan.warnings]))
         return WholePlan(plan, rows, planned_content(self.scenario, plan), self)
 
     def fill_folder(self, out: Path | None) -> tuple[Plan, Path]:

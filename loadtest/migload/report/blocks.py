@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 from urllib.parse import quote
 
@@ -55,12 +55,24 @@ class Grid:
 
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
+    deciding: Sequence[str] = ()
+    """The headings of the columns that a narrow screen shows right after the first, with no scrolling."""
 
     @classmethod
     def of(cls, rows: Iterable[Mapping[str, Cell]]) -> "Grid":
         """From rows that map the same headings to their cells."""
         rows = list(rows)
         return cls(list(rows[0]) if rows else [], [list(row.values()) for row in rows])
+
+    def decided_by(self, *headings: str) -> "Grid":
+        """A phone has room for about three. Headings that the table lacks are passed over."""
+        return replace(self, deciding=headings)
+
+    @property
+    def in_view(self) -> list[int]:
+        """The columns that a narrow screen shows first, in that order."""
+        named = (self.header.index(heading) for heading in self.deciding if heading in self.header)
+        return list(dict.fromkeys([0, *(named if self.deciding else range(len(self.header))[:3])]))
 
     @property
     def numeric(self) -> list[bool]:
@@ -75,7 +87,8 @@ class Grid:
         kept = [
             at for at in range(len(self.header)) if any(str(row[at]) not in ("", "-") for row in self.rows)
         ]
-        return Grid([self.header[at] for at in kept], [[row[at] for at in kept] for row in self.rows])
+        rows = [[row[at] for at in kept] for row in self.rows]
+        return replace(self, header=[self.header[at] for at in kept], rows=rows)
 
 
 @dataclass(frozen=True)

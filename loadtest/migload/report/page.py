@@ -15,6 +15,8 @@ from migload.common.text import printable
 from migload.common.yaml_files import dump_yaml
 from migload.report.blocks import Cell, Code, Facts, GpuBar, Grid, Linked, Notices, Tone
 from migload.report.charts import Chart, colour
+from migload.report.conditions import servers_sentence, workloads_grid
+from migload.scenario.files import stored_scenario
 
 if TYPE_CHECKING:
     import jinja2
@@ -42,6 +44,24 @@ class Page:
         if kept := [block for block in blocks if block is not None and not _is_empty(block)]:
             self.sections.append((title, kept))
         return self
+
+    def conditions(
+        self,
+        command: Sequence[str],
+        scenario: Mapping[str, Any],
+        *notes: str | None,
+        layouts: Sequence[str] | None = None,
+        setup: Grid | None = None,
+    ) -> Self:
+        """State the load, the SLOs and the layouts under the first section, and the command at the end.
+
+        `notes` say what was made of that load. `layouts` are those that ran, by default all the scenario's.
+        """
+        if scenario:
+            stored = stored_scenario(scenario)
+            self.section("Load and SLOs", workloads_grid(stored), *notes, servers_sentence(stored, layouts))
+            self.sections.insert(sum(not title for title, _ in self.sections[:1]), self.sections.pop())
+        return self.how_to_repeat(command, scenario, setup)
 
     def how_to_repeat(
         self, command: Sequence[str], scenario: Mapping[str, Any] | None = None, setup: Grid | None = None

@@ -121,7 +121,8 @@ def run_page(run: Run) -> Page:
     )
     if (triton := tables.triton(summary)).rows:
         page.section("Where the time went", charts.time_split(run), triton, _ON_TIME)
-    return page.how_to_repeat(run.manifest.command, run.manifest.scenario, _setup(run))
+    layouts = [summary.layout] if summary.layout else None
+    return page.conditions(run.manifest.command, run.manifest.scenario, layouts=layouts, setup=_setup(run))
 
 
 _ON_BOUNDS = (

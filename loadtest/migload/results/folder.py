@@ -44,6 +44,11 @@ class Run:
         records, names = self.records().between(*self.summary.window_s), list(self.summary.workloads)
         return records.take(records.workload == names.index(workload)) if workload else records
 
+    def add_warning(self, warning: str) -> None:
+        for name, document in ((MANIFEST_NAME, self.manifest), ("summary.json", self.summary)):
+            document.warn([warning])
+            write_document(self.folder / name, document)
+
     def prediction(self) -> Summary | None:
         """What the simulator expected of this run, if its scenario names a profile."""
         path = self.folder / PREDICTION_FILE

@@ -1,5 +1,6 @@
 """`summary.json`: the figures of a run's measured window. What was not measured is None."""
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from pydantic import Field
@@ -7,10 +8,10 @@ from pydantic import Field
 from migload.common.errors import Exit
 from migload.common.files import Document, Record
 from migload.common.warning_codes import Warned
-from migload.common.wording import percent
+from migload.common.wording import number, percent
 from migload.results.manifest import EndpointInfo, Origin
 from migload.scenario.chains import once_for_each_chain
-from migload.scenario.slo import END_TO_END, END_TO_END_TTFT
+from migload.scenario.slo import END_TO_END, END_TO_END_TTFT, figure_name
 
 Verdict = Literal["met", "missed", "invalid", "none"]
 Interval = tuple[float, float]
@@ -58,9 +59,30 @@ class BoundResult(Record):
     conclusive: bool
     mlperf: MlperfRule | None = None
 
+    @property
+    def name(self) -> str:
+        return figure_name(self.metric, self.percentile)
+
+    @property
+    def reading(self) -> str:
+        """Such as `first token P95 247 ms`."""
+        return f"{self.name} {number(self.observed_ms, 'ms')}"
+
+    @property
+    def tightness(self) -> tuple[bool, float, float]:
+        """Missed bounds rank by how many times the allowed misses they had, and others by the time used."""
+        missed = not self.met and self.attainment is not None
+        excess = (1 - (self.attainment or 0)) / (1 - self.percentile / 100) if missed else 0.0
+        return missed, excess, (self.observed_ms or 0) / self.limit_ms
+
     def shown(self, share: float | None) -> str:
         """An attainment in per cent, with one decimal more than the target has, and at least two."""
         return percent(share, max(2, len(f"{self.percentile:.10g}".partition(".")[2]) + 1))
+
+
+def deciding_bound(bounds: Iterable[BoundResult]) -> BoundResult | None:
+    """The one that was missed by the most, or else came closest to its limit."""
+    return max(bounds, key=lambda bound: bound.tightness, default=None)
 
 
 class ModelStats(Record):

@@ -8,7 +8,7 @@ from time import monotonic_ns
 
 from migload.common.errors import CannotMeasure
 from migload.common.files import write_document
-from migload.common.progress import note
+from migload.common.progress import given_warnings, note
 from migload.common.signals import shielded
 from migload.common.units import NS_PER_S
 from migload.load.messages import Finished, RecordBatch
@@ -31,9 +31,9 @@ class ActiveRun:
     result: Run
     """Set once the block of `recording` has ended."""
 
-    def __init__(self, folder: Path, placeholder: Manifest) -> None:
-        """`placeholder` is stored if Ctrl-C comes before `begin`."""
-        self.folder = folder
+    def __init__(self, folder: Path, placeholder: Manifest, *, of_study: bool = False) -> None:
+        """`placeholder` is stored if Ctrl-C comes before `begin`. A study keeps the command's warnings."""
+        self.folder, self._of_study = folder, of_study
         self.manifest = placeholder
         """Others only read it."""
         self._begun = self._loaded = self._disk_failed = False
@@ -111,6 +111,7 @@ class ActiveRun:
             self._save()
 
     def _save(self) -> None:
+        self.manifest.warn(() if self._of_study else given_warnings())
         write_document(self.folder / MANIFEST_NAME, self.manifest)
 
     def _store(self, write: Callable[[], None]) -> None:

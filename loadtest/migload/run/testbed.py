@@ -197,7 +197,7 @@ def new_run(folder: Path, scenario: Scenario, layout: str | None, options: RunOp
         origin=Origin(kind=options.origin),
         power_absent="The run was interrupted before it began.",
     )
-    return ActiveRun(folder, placeholder)
+    return ActiveRun(folder, placeholder, of_study=options.quiet)
 
 
 def preview_testbed(scenario: Scenario, layout_name: str | None, options: RunOptions) -> list[str]:

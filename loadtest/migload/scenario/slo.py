@@ -15,6 +15,8 @@ from migload.scenario.fields import Section, Share
 class Metric(NamedTuple):
     """A time that an SLO can bound. `summary.json` gives its percentiles as `NAME_ms`."""
 
+    short: str
+    """Before a percentile, where there is little room."""
     column: str
     """The attribute of `Records` that it is read from."""
     from_schedule: bool
@@ -38,10 +40,15 @@ LATENCY, FIRST_RESPONSE, TPOT, END_TO_END = "latency", "first_response", "tpot",
 TTFT, END_TO_END_TTFT = "ttft", "end_to_end_ttft"
 
 METRICS = {
-    LATENCY: Metric("done_ns", True, "latency", "within", bare=True),
-    FIRST_RESPONSE: Metric("first_ns", True, "first response", "with a first response within", tokens=False),
-    TTFT: Metric("first_ns", True, "time to first token", "with a first token within", tokens=True),
+    LATENCY: Metric("", "done_ns", True, "latency", "within", bare=True),
+    FIRST_RESPONSE: Metric(
+        "first response", "first_ns", True, "first response", "with a first response within", tokens=False
+    ),
+    TTFT: Metric(
+        "first token", "first_ns", True, "time to first token", "with a first token within", tokens=True
+    ),
     TPOT: Metric(
+        "per token",
         "tpot_ns",
         False,
         "time per output token",
@@ -50,9 +57,10 @@ METRICS = {
         tokens=True,
         per_token=True,
     ),
-    "gap": Metric("gap_ns", False, "longest gap", "with no gap over", needs="two responses"),
-    END_TO_END: Metric("done_ns", True, "end to end", "end to end within", of_chain=True),
+    "gap": Metric("gap", "gap_ns", False, "longest gap", "with no gap over", needs="two responses"),
+    END_TO_END: Metric("end to end", "done_ns", True, "end to end", "end to end within", of_chain=True),
     END_TO_END_TTFT: Metric(
+        "end to end, first token",
         "first_ns",
         True,
         "end to end, first token",
@@ -173,6 +181,11 @@ class Slo(Section):
         whole: dict[str, Any] = group() | {"type": ["object", "string"]}
         whole["properties"]["max_errors"] = {"type": ["string", "number"]}
         return whole
+
+
+def figure_name(metric: str, percentile: float) -> str:
+    """What a bound limits, as every table and sentence calls it: `P99`, or `first token P95`."""
+    return f"{METRICS[metric].short} P{percentile:.10g}".lstrip()
 
 
 def precedence(metric: str, percentile: float) -> tuple[float, bool, bool]:

@@ -2,14 +2,13 @@
 
 from migload.common.errors import BadInput
 from migload.common.files import write_document
-from migload.common.progress import warn
 from migload.profiles.curves import Profile
 from migload.results.folder import PREDICTION_FILE, Run
 from migload.simulation.simulate import simulate
 
 
 def save_prediction(run: Run) -> None:
-    """Simulate the schedule that the run had, if its scenario names a profile. A failure only warns."""
+    """Simulate the schedule that the run had, if its scenario names a profile. A failure is a warning."""
     scenario, manifest = run.scenario, run.manifest
     if not scenario.profile or not run.summary.duration_s or manifest.origin.kind == "simulated":
         return
@@ -23,6 +22,6 @@ def save_prediction(run: Run) -> None:
         profile = Profile.load(scenario.profile)
         result = simulate(as_run, profile, manifest.layout, gpu_type, emulated=emulated, live=manifest)
     except BadInput as error:
-        warn(f"The simulator cannot predict this run. {error}")
+        run.add_warning(f"The simulator cannot predict this run. {error}")
         return
     write_document(run.folder / PREDICTION_FILE, result.summary())

@@ -26,6 +26,8 @@ class StudyDocument(Document):
     """The error that ended it early."""
     started_at: str | None = None
     warnings: list[str] = Field(default_factory=list)
+    given_warnings: list[str] = Field(default_factory=list)
+    """Those of `warnings` that were shown while it ran, which a resumed study may not come upon again."""
     command: list[str] = Field(default_factory=list)
     settings: dict[str, Any] = Field(default_factory=dict)
     """What must stay the same when the study is resumed, apart from the scenario."""

@@ -13,7 +13,7 @@ from typing import Any, Generic
 from migload.common.errors import BadInput, MigloadError
 from migload.common.files import check_unused, claim_folder, locked, write_document
 from migload.common.processes import own_command
-from migload.common.progress import note, warn
+from migload.common.progress import given_warnings, note, warn
 from migload.common.signals import shielded
 from migload.gpu.lease import restoring_at_end
 from migload.studies.inputs import Inputs
@@ -35,6 +35,7 @@ class Study(Generic[D]):
         document.started_at = datetime.now().astimezone().isoformat(timespec="seconds")
         document.command = own_command()
         self.document, self._out, self._resume = document, out, resume
+        self._warned_before: list[str] = []
         self.resources = ExitStack()
         """Released when `run` ends."""
 
@@ -95,7 +96,16 @@ class Study(Generic[D]):
 
     def save(self) -> None:
         self.update()
+        self._add_given_warnings()
         write_document(self.folder / self.document.FILE, self.document)
+
+    def _add_given_warnings(self) -> None:
+        """`update` may set the warnings afresh. Those of an earlier start may no longer hold, and say so."""
+        document, given = self.document, given_warnings()
+        dated = {text: f"Before the study was resumed: {text}" for text in self._warned_before}
+        now = dict.fromkeys(text for text in (*given, *document.warnings) if text not in dated.values())
+        document.warnings = [*now, *(dated[text] for text in dated if text not in now)]
+        document.given_warnings = list(dict.fromkeys([*dated, *given]))
 
     def warn(self, *warnings: str) -> None:
         """Show and store each warning once."""
@@ -118,6 +128,7 @@ class Study(Generic[D]):
                 f"{out} already holds a study. Add --resume to continue it, or choose another --out."
             )
         self.carry_over(before, out)
+        self._warned_before = before.given_warnings if self._resume else []
         self.document.started_at = before.started_at or self.document.started_at
         return out
 

@@ -9,7 +9,7 @@ from pydantic import Field
 from migload.common.files import Document, Record
 from migload.common.wording import ABSENT, duration, number, percent
 from migload.results.manifest import EndpointInfo, Origin
-from migload.results.summary import Interval, Percentiles, TimeSplit, Verdict
+from migload.results.summary import BoundResult, Interval, Percentiles, TimeSplit, Verdict
 from migload.scenario.chains import once_for_each_chain
 
 Purpose = Literal["reference", "search", "alone", "tuning", "pilot", "sweep"]
@@ -105,6 +105,8 @@ class WorkloadPoint(Record):
     """With `turns`. The other rates count each turn."""
     overloaded: bool = False
     """Its queue kept growing."""
+    bounds: list[BoundResult] = Field(default_factory=list)
+    """As its run's page shows them."""
 
 
 class Observation(Record):
@@ -194,6 +196,12 @@ class Trial(Observation):
         """The good share of `rps`. By chance, a short trial sends somewhat more or less than that rate."""
         offered_rps = sum(point.offered_rps for point in self.workloads.values() if not point.first_step)
         return self.rps * min(1, self.goodput_rps / offered_rps) if offered_rps else 0.0
+
+    @property
+    def deciding(self) -> tuple[str, BoundResult] | None:
+        """The workload and the bound that were missed by the most, or else came closest to the limit."""
+        bounds = ((name, bound) for name, point in self.workloads.items() for bound in point.bounds)
+        return max(bounds, key=lambda pair: pair[1].tightness, default=None)
 
     def tightest_bound(self) -> str:
         """The bound that was closest to being missed, or missed by the most."""
