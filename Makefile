@@ -18,18 +18,18 @@ unexport PYTHONDONTWRITEBYTECODE
 
 setup: $(STAMP)
 
-$(STAMP): pyproject.toml constraints.txt
+$(STAMP): pyproject.toml hatch_build.py constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info[:2] <= (3, 13) else \
 		"migload needs Python 3.11 to 3.13. Name one: make PYTHON=python3.12")'
 	@test -n "$(RUNTIME)"
 	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	@echo "Installing migload with the extras export and $(RUNTIME). The first time, this takes a few minutes."
+	@echo "Installing migload with the extras plan, export and $(RUNTIME). The first time, this takes a few minutes."
 	@# The builds for another runtime would share their files with these.
 	@if test ! -f $@ && ls $(VENV)/.installed-* >/dev/null 2>&1; then \
 		$(BIN)/pip list --format freeze | grep -oE '^(onnxruntime[^=]*|nvidia-.*-cu1[23])' \
 		| xargs $(BIN)/pip uninstall --quiet --yes && rm $(VENV)/.installed-*; fi
 	@grep -vE '^($(or $(OWN_PINS_$(RUNTIME)),none))==' constraints.txt >$(VENV)/constraints.txt
-	$(BIN)/pip install --quiet --constraint $(VENV)/constraints.txt --editable ".[export,$(RUNTIME),dev]"
+	$(BIN)/pip install --quiet --constraint $(VENV)/constraints.txt --editable ".[plan,export,$(RUNTIME),dev]"
 	@$(BIN)/python -m compileall -q loadtest
 	@touch $@
 
@@ -78,4 +78,4 @@ schema: setup
 # Resolves the default builds for every supported Python and system. It needs uv.
 pins:
 	uv pip compile --quiet --universal --python-version 3.11 --no-annotate --no-header \
-		--extra export --extra cpu --extra gpu --extra dev pyproject.toml --output-file constraints.txt
+		--extra plan --extra export --extra cpu --extra gpu --extra dev pyproject.toml --output-file constraints.txt

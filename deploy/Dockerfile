@@ -4,7 +4,7 @@ ARG PYTHON_IMAGE=python:3.12-slim
 
 FROM ${PYTHON_IMAGE} AS build
 WORKDIR /src
-COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY pyproject.toml hatch_build.py constraints.txt README.md LICENSE ./
 COPY loadtest loadtest
 RUN python -m venv /opt/migload \
     && /opt/migload/bin/pip install --no-cache-dir --constraint constraints.txt .

@@ -15,7 +15,10 @@ def test_the_wheel_holds_every_file_of_the_package(tmp_path):
     files = (
         path for path in (source / "migload").rglob("*") if path.is_file() and "__pycache__" not in path.parts
     )
-    assert {path.relative_to(source).as_posix() for path in files} <= set(zipfile.ZipFile(wheel).namelist())
+    held = zipfile.ZipFile(wheel)
+    assert {path.relative_to(source).as_posix() for path in files} <= set(held.namelist())
+    assert b"plotly.js v" in held.read("migload/report/assets/plotly.min.js")
+    assert b"MIT License" in held.read("migload/report/assets/plotly.LICENSE.txt")
 
 
 def test_the_installed_locustfile_is_the_checkouts():

@@ -104,7 +104,7 @@ def asset(name: str) -> str:
 
 
 def plotly_script() -> str:
-    return resources.files("plotly").joinpath("package_data", "plotly.min.js").read_text("utf-8")
+    return asset("plotly.min.js")
 
 
 @cache
