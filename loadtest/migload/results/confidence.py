@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import betainc, betaincinv
 
+from migload.common.distributions import beta_cdf, beta_quantile
 from migload.results.records import Mask
 from migload.results.summary import Interval, MlperfRule
 
@@ -67,20 +67,16 @@ def assess(
     if met and backlog is not None:
         effect = max(effect, design_effect(near_misses(hits, target, backlog, limit_ns or 0), sessions))
 
-    def interval(length: float) -> Interval:
-        low, high = _share_interval(misses * length, total * length, effect, RISK / looks)
-        return 1 - high, 1 - low
+    interval = _share_interval(total - misses, total, effect, RISK / looks)
+    count, share = (total - misses, target) if met else (misses, 1 - target)
 
     def decides(length: float) -> bool:
-        low, high = interval(length)
-        return low >= target or high < target
+        return _exceeds(count * length, total * length, effect, RISK / looks, share)
 
     if decides(1):
-        return Assessment(attainment, interval(1), met, conclusive=True, more_factor=None)
+        return Assessment(attainment, interval, met, conclusive=True, more_factor=None)
     enough = bisect_left(_EXTRAS, True, key=lambda extra: decides(1 + extra))
-    return Assessment(
-        attainment, interval(1), met, conclusive=False, more_factor=[*_EXTRAS, math.inf][enough]
-    )
+    return Assessment(attainment, interval, met, conclusive=False, more_factor=[*_EXTRAS, math.inf][enough])
 
 
 def percentile_intervals(
@@ -101,7 +97,7 @@ def mlperf_rule(misses: int, total: int, target: float) -> MlperfRule:
     """Pass once so few misses would have a chance of at most 1% were `target` only just met."""
 
     def enough(count: int) -> bool:
-        return count > misses and bool(betainc(count - misses, misses + 1, target) <= _MLPERF_RISK)
+        return count > misses and beta_cdf(count - misses, misses + 1, target) <= _MLPERF_RISK
 
     ample = math.ceil(10 * (misses + 1) / max(1 - target, 1e-12))
     needed = bisect_left(range(ample), True, key=enough)
@@ -133,11 +129,21 @@ def design_effect(flags: Mask, sessions: NDArray[Any] | None = None) -> float:
 
 
 def _share_interval(count: float, total: float, effect: float, risk: float) -> Interval:
+    def lowest(count: float) -> float:
+        return min((beta_quantile(*shape, risk) for shape in _shapes(count, total, effect)), default=0.0)
+
+    return lowest(count), 1 - lowest(total - count)
+
+
+def _exceeds(count: float, total: float, effect: float, risk: float, share: float) -> bool:
+    """Whether `_share_interval` lies above `share`, which is quicker to tell than the interval."""
+    return count > 0 and all(beta_cdf(*shape, share) < risk for shape in _shapes(count, total, effect))
+
+
+def _shapes(count: float, total: float, effect: float) -> list[tuple[float, float]]:
+    """Of the two beta distributions that bound a share from below."""
     rest = total - count
-    shrunk = (count / effect + _PRIOR, rest / effect + _PRIOR)
-    low = min(betaincinv(*shrunk, risk), betaincinv(count, rest + 1, risk)) if count else 0
-    high = max(betaincinv(*shrunk, 1 - risk), betaincinv(count + 1, rest, 1 - risk)) if rest else 1
-    return float(low), float(high)
+    return [(count / effect + _PRIOR, rest / effect + _PRIOR), (count, rest + 1)] if count else []
 
 
 def _percentile_interval(
@@ -146,6 +152,6 @@ def _percentile_interval(
     total = len(values)
     effect = design_effect(values > ordered[int(share * (total - 1))], sessions)
     counts = range(total + 1)
-    first = bisect_left(counts, True, key=lambda n: _share_interval(n, total, effect, RISK)[1] >= share)
-    past = bisect_left(counts, True, key=lambda n: _share_interval(n, total, effect, RISK)[0] > share)
+    first = bisect_left(counts, True, key=lambda n: not _exceeds(total - n, total, effect, RISK, 1 - share))
+    past = bisect_left(counts, True, key=lambda n: _exceeds(n, total, effect, RISK, share))
     return (float(ordered[first - 1]) if first else None, float(ordered[past - 1]) if past <= total else None)

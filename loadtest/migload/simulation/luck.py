@@ -7,9 +7,9 @@ from statistics import NormalDist, fmean
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import stdtrit
 
 from migload.common.arrays import Floats
+from migload.common.distributions import t_quantile
 from migload.profiles.rows import CPU, ProfileRow
 
 SLOW_END = 1.96
@@ -80,7 +80,7 @@ class Doubt:
         """What multiplies the times in a run that is as rare as this many standard deviations."""
         if not slowness or math.isinf(self.freedom):
             return math.exp(self.scale * slowness)
-        widening = float(stdtrit(self.freedom, NormalDist().cdf(slowness))) / slowness
+        widening = t_quantile(self.freedom, NormalDist().cdf(slowness)) / slowness
         return math.exp(slowness * min(self.scale * widening, max(self.scale, _MOST_UNSEEN_DRIFT)))
 
     def stalls(self, length_s: float, rng: np.random.Generator) -> "Stalls":

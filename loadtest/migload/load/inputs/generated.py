@@ -1,6 +1,7 @@
 """Made-up tensors for the inputs that the user gave no data for."""
 
 import re
+from statistics import NormalDist
 
 import numpy as np
 
@@ -79,9 +80,8 @@ def _shares(count: int, rng: np.random.Generator) -> Floats:
 
 def _quantiles(given: Length | Think, shares: Floats) -> Floats:
     if spread := given.lognormal:
-        from scipy.special import ndtri
-
-        drawn: Floats = np.minimum(spread.median * np.exp(spread.sigma * ndtri(shares)), spread.max)
+        deviations = np.vectorize(NormalDist().inv_cdf, otypes=[float])(shares)
+        drawn: Floats = np.minimum(spread.median * np.exp(spread.sigma * deviations), spread.max)
         return drawn
     chosen: Floats = np.array(given.choice, float)[(shares * len(given.choice)).astype(int)]
     return chosen

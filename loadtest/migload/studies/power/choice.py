@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
 import numpy as np
-from scipy.special import stdtrit
 
+from migload.common.distributions import t_quantile
 from migload.studies.power.document import GpuSetting, Outcome, RelativeChange, SettingResult, Year
 from migload.studies.power.table import PowerTrial
 
@@ -157,7 +157,7 @@ def _change(
     interval = None
     variance, degrees = _noise(figure, trials)
     if degrees and chosen != default:
-        spread = math.exp(float(stdtrit(degrees, 0.975)) * math.sqrt(2 * variance / len(pairs)))
+        spread = math.exp(t_quantile(degrees, 0.975) * math.sqrt(2 * variance / len(pairs)))
         interval = (after / before / spread - 1, after / before * spread - 1)
     return RelativeChange(default=before, chosen=after, change=after / before - 1, interval=interval)
 
