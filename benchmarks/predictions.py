@@ -57,6 +57,24 @@ def measure(folder):
                 yield
 
 
+def range_totals(table, held):
+    """The table that follows `table`. `held` says, by percentile, whether each live run was in its range."""
+    print()
+    totals = Table("Over all runs", "Target", "Measured")
+    totals.missed = table.missed
+    for level, inside in held.items():
+        share = f"{np.mean(inside):.0%}, {sum(inside)} of {len(inside)}"
+        totals.row(
+            f"The {level.upper()} is in its range", "95%", share, met=round(np.mean(inside), 2) >= 0.95
+        )
+    return totals
+
+
+def close_totals(totals, floors):
+    print(f"\nThe live runs' own median would have had a median error of {np.median(np.abs(floors)):.1%}.")
+    totals.close()
+
+
 def judge(folder):
     profile = Profile.load(folder / "profile" / "profile.csv")
     table = Table(
@@ -82,22 +100,12 @@ def judge(folder):
                 f"{(high - low) / np.ptp(seen):.2f}",
                 met=high - low <= 2 * np.ptp(seen),
             )
-    print()
-    totals = Table("Over all runs", "Target", "Measured")
-    for level, inside in held.items():
-        totals.row(
-            f"The {level.upper()} is in its range",
-            "95%",
-            f"{np.mean(inside):.0%}, {sum(inside)} of {len(inside)}",
-            met=round(np.mean(inside), 2) >= 0.95,
-        )
+    totals = range_totals(table, held)
     error = np.median(np.abs(errors))
     totals.row(
         "Median error at P50", "10%", f"{error:.1%}, or {np.median(errors):+.1%} with signs", met=error <= 0.1
     )
-    print(f"\nThe live runs' own median would have had a median error of {np.median(np.abs(floors)):.1%}.")
-    totals.missed |= table.missed
-    totals.close()
+    close_totals(totals, floors)
 
 
 def main():

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from measuring import Table
+from predictions import close_totals, range_totals
 
 from migload.profiles.curves import Profile
 from migload.results.folder import open_run
@@ -92,16 +93,7 @@ def judge(folder, profile):
                     f"{inside.sum()} of {len(seen)}",
                     met=abs(error) <= target,
                 )
-    print()
-    totals = Table("Over all runs", "Target", "Measured")
-    for level, inside in held.items():
-        share = f"{np.mean(inside):.0%}, {sum(inside)} of {len(inside)}"
-        totals.row(
-            f"The {level.upper()} is in its range", "95%", share, met=round(np.mean(inside), 2) >= 0.95
-        )
-    print(f"\nThe live runs' own median would have had a median error of {np.median(np.abs(floors)):.1%}.")
-    totals.missed |= table.missed
-    totals.close()
+    close_totals(range_totals(table, held), floors)
 
 
 def main():

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from migload.common.wording import percent
+from migload.gpu.losses import worst_loss
 from migload.serving.deploy import manifests
 from migload.serving.deploy.replicas import POOL_LABEL, Replicas, ties_to_gpus
 from migload.serving.deploy.router import ModelRoute
@@ -23,11 +24,8 @@ def _share(weight: float, route: ModelRoute) -> float:
 
 def planned_loss(route: ModelRoute, topology: Topology) -> float:
     """The largest share of the route's capacity that the plan does without."""
-    weights: dict[Hashable, float] = {}
-    for service in route.services:
-        unit = _lost_with(service, topology)
-        weights[unit] = weights.get(unit, 0) + service.slice.server_weight
-    return _share(max(weights.values()), route) if topology.survive else 0.0
+    _, weight = worst_loss((_lost_with(own, topology), own.slice.server_weight) for own in route.services)
+    return _share(weight, route) if topology.survive else 0.0
 
 
 def possible_loss(

@@ -3,9 +3,10 @@
 import numpy as np
 
 from migload.common.errors import BadInput, CannotMeasure
+from migload.common.units import NS_PER_S
 from migload.load.outcomes import NEVER
 from migload.load.protocols.server_limits import ServerLimits
-from migload.profiles.requests import SeenRequests
+from migload.profiles.requests import SeenRequests, open_at
 from migload.profiles.rows import MAX_TOKENS, ProfileRow
 from migload.results.folder import Run, open_run
 from migload.results.records import Records
@@ -147,5 +148,5 @@ def _most_streams(records: Records) -> int:
     if records.quarter_ns is None or records.three_quarters_ns is None:
         return 0
     long_enough = (records.quarter_ns != NEVER) & (records.three_quarters_ns > records.quarter_ns)
-    starts, ends = (np.sort(ns[long_enough]) for ns in (records.quarter_ns, records.three_quarters_ns))
-    return int(np.max(np.arange(1, len(starts) + 1) - np.searchsorted(ends, starts, "right"), initial=0))
+    starts, ends = (ns[long_enough] / NS_PER_S for ns in (records.quarter_ns, records.three_quarters_ns))
+    return int(open_at(starts, starts, ends).max(initial=0))
