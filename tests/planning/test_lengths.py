@@ -8,7 +8,8 @@ from typer.testing import CliRunner
 
 from migload import plan
 from migload.cli.main import app
-from migload.planning.plan import Plan, Rules
+from migload.planning.format.rules import Rules
+from migload.planning.plan import Plan
 from migload.planning.problem import Problem
 from migload.planning.report.padding import best_padding
 from migload.planning.sizing.pooling import cheapest_pools

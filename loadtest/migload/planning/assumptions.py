@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from migload.common.errors import BadInput, did_you_mean
 from migload.gpu.catalogue import GPU_TYPES, type_name
 from migload.gpu.notation import WHOLE_GPU
-from migload.planning.plan import Assumption
+from migload.planning.format.rules import Assumption
 from migload.profiles.curves import Profile
 from migload.profiles.rows import CPU, ProfileRow
 from migload.simulation.tokens.engine import StepTimes

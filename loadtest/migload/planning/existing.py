@@ -9,7 +9,9 @@ from migload.common.errors import BadInput, prefixed
 from migload.common.wording import listing, plural
 from migload.gpu.catalogue import type_name
 from migload.gpu.notation import cpu_cores
-from migload.planning.plan import ExistingFleet, ExistingGpu, ExistingSlice, Plan, Rules, read_plan
+from migload.planning.format.existing import ExistingFleet, ExistingGpu, ExistingSlice
+from migload.planning.format.rules import Rules
+from migload.planning.plan import Plan, read_plan
 from migload.profiles.curves import Profile
 from migload.profiles.rows import CPU
 from migload.scenario.files import load_scenario

@@ -6,7 +6,9 @@ from itertools import groupby
 from typing import Any
 
 from migload.planning.demand.peaks import peak_scenario
-from migload.planning.plan import LAYOUT, Changes, ExistingFleet, ExistingGpu, ExistingSlice, Plan, PlannedGpu
+from migload.planning.format.existing import Changes, ExistingFleet, ExistingGpu, ExistingSlice
+from migload.planning.format.fleet import PlannedGpu
+from migload.planning.plan import LAYOUT, Plan
 from migload.profiles.rows import CPU
 from migload.scenario.files import scenario_content
 from migload.scenario.schema import Scenario

@@ -13,10 +13,11 @@ from migload.models.fingerprint import model_hashes
 from migload.planning.assumptions import parse_assumption, with_assumed_types
 from migload.planning.checking.fleet import checked_fleet
 from migload.planning.demand.minutes import check_windows
+from migload.planning.format.rules import MOST_HEADROOM, Rules
 from migload.planning.outlook.autoscaling import autoscaled, check_autoscaling
 from migload.planning.outlook.coverage import spikes_of, uncovered_time
 from migload.planning.outlook.growth import add_growth, check_growth
-from migload.planning.plan import MOST_HEADROOM, ModelBasis, Planned, Rules
+from migload.planning.plan import ModelBasis, Planned
 from migload.planning.problem import Problem
 from migload.planning.report.document import written_up
 from migload.planning.sizing.budgets import cheapest_budgets

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from migload.planning.plan import Rules
+from migload.planning.format.rules import Rules
 from migload.profiles.curves import Profile
 from migload.scenario.schema import Scenario
 

@@ -9,7 +9,8 @@ from scipy.special import bdtr
 
 from migload.common.errors import BadInput
 from migload.common.files import write_document
-from migload.planning.plan import Plan, PlannedGpu, PlannedSlice
+from migload.planning.format.fleet import PlannedGpu, PlannedSlice
+from migload.planning.plan import Plan
 from migload.readers.availability import Availability, read_availability
 from migload.spot.serve import fleet as spot_fleet
 from migload.spot.serve.fleet import Capacities, RateLosses, SpotFleet, TraceLosses

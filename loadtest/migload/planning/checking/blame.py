@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from migload.planning.plan import PlannedChain
+from migload.planning.format.fleet import PlannedChain
 from migload.results.chains import WorkloadRecords
 from migload.results.records import Records
 from migload.results.verdict import attains

@@ -1,18 +1,19 @@
 """A packed fleet is simulated whole, and packed again with lower capacities while it misses."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from migload.gpu.losses import worst_loss
 from migload.planning.checking.forecast import Forecast, Forecaster, Slices
 from migload.planning.checking.migration import Migration, checked_migration
 from migload.planning.demand.peaks import linked_workloads
 from migload.planning.demand.pool import Pool
+from migload.planning.format.existing import Loss
+from migload.planning.format.fleet import PlannedChain
 from migload.planning.packing.changes import FleetChanger
 from migload.planning.packing.packer import Packer, Packing
-from migload.planning.packing.placement import holdings
-from migload.planning.plan import Loss, PlannedChain
 from migload.planning.problem import Problem
 from migload.planning.sizing.candidates import Candidates
 from migload.planning.sizing.offers import Offer
@@ -119,11 +120,14 @@ def _linked(problem: Problem, pools: Sequence[Pool]) -> list[list[Pool]]:
 
 def _slices(candidates: Candidates, packing: Packing, loss: Loss | None) -> Slices:
     """After a loss, each pool does without the GPU or node that serves most of it."""
-    lost = {name: max(own, key=own.__getitem__) for name, own in holdings(packing.gpus, loss).items() if loss}
-    slices: dict[str, list[Offer]] = {pool.name: [] for pool in candidates.pools}
+    placed: dict[str, list[tuple[Hashable, Offer]]] = {pool.name: [] for pool in candidates.pools}
     for gpu in packing.gpus:
-        for choice in (choice for choice in gpu.slices if lost.get(choice.model) != gpu.lost_with(loss)):
-            slices[choice.model].append(candidates.offer(choice))
+        for choice in gpu.slices:
+            placed[choice.model].append((gpu.lost_with(loss), candidates.offer(choice)))
+    slices = {}
+    for name, own in placed.items():
+        lost, _ = worst_loss((unit, offer.capacity_rps) for unit, offer in own)
+        slices[name] = [offer for unit, offer in own if not loss or unit != lost]
     return slices
 
 

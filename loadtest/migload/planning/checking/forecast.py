@@ -11,7 +11,8 @@ from migload.planning.demand.peaks import busiest_stretches
 from migload.planning.demand.pool import Pool
 from migload.planning.demand.stretch import Stretch
 from migload.planning.demand.tokens import effort, filling_s, mean_turns
-from migload.planning.plan import PlannedChain, Prediction
+from migload.planning.format.fleet import PlannedChain
+from migload.planning.format.latencies import Prediction
 from migload.planning.sizing.offers import Offer
 from migload.results.chains import WorkloadRecords
 from migload.results.figures import percentiles

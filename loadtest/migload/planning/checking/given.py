@@ -6,10 +6,12 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import cache, partial
 
 from migload.common.files import Record
+from migload.gpu.losses import worst_loss
 from migload.planning.checking.forecast import Forecaster
 from migload.planning.demand.peaks import linked_workloads, stretch_record
 from migload.planning.demand.pool import Pool
-from migload.planning.plan import PlannedStretch, Prediction
+from migload.planning.format.fleet import PlannedStretch
+from migload.planning.format.latencies import Prediction
 from migload.planning.problem import Problem
 from migload.scenario.layout import Layout
 from migload.scenario.workload import Workload
@@ -203,9 +205,7 @@ def _after_loss(pools: Sequence[Pool], servers: _Servers, losses: Sequence[int |
     """Each pool does without the GPU or node that serves most of it."""
     kept = []
     for pool in pools:
-        own, held = _serving(servers, pool.workloads), defaultdict[int | None, float](float)
-        for server in own:
-            held[losses[server.slice]] += server.weight
-        lost = max(held, key=held.__getitem__)
+        own = _serving(servers, pool.workloads)
+        lost, _ = worst_loss((losses[server.slice], server.weight) for server in own)
         kept += [server for server in own if losses[server.slice] != lost]
     return sorted(kept, key=lambda server: (server.slice, server.endpoint))

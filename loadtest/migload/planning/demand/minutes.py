@@ -14,7 +14,7 @@ from migload.common.wording import duration
 from migload.load.schedules.replay import Replay
 from migload.load.schedules.schedule import on_its_own
 from migload.planning.demand.peaks import MINUTE_S, loads_of
-from migload.planning.plan import Rules
+from migload.planning.format.rules import Rules
 from migload.readers.traffic.recording import RateCurve, clock
 from migload.results.records import Mask
 from migload.scenario.schema import Scenario

@@ -14,7 +14,8 @@ from migload.load.schedules.replay import Replay
 from migload.load.schedules.schedule import on_its_own, rate_curve, run_length_s
 from migload.planning.demand.stretch import Stretch, at_rate
 from migload.planning.demand.tokens import by_row, token_curves
-from migload.planning.plan import Plan, PlannedStretch
+from migload.planning.format.fleet import PlannedStretch
+from migload.planning.plan import Plan
 from migload.readers.traffic.recording import RateCurve
 from migload.results.records import Mask
 from migload.scenario.schema import Scenario

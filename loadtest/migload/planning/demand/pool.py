@@ -7,7 +7,7 @@ from typing import Self
 from migload.planning.demand.minutes import skipped_minutes
 from migload.planning.demand.peaks import busiest_stretches
 from migload.planning.demand.stretch import Stretch
-from migload.planning.plan import PlannedChain
+from migload.planning.format.fleet import PlannedChain
 from migload.planning.problem import Problem
 from migload.results.records import Mask
 from migload.scenario.slo import Bound

@@ -21,8 +21,9 @@ from migload.planning.demand.minutes import minute_edges_s
 from migload.planning.demand.peaks import HOUR_S, MINUTE_S, loads_of
 from migload.planning.demand.pool import Pool
 from migload.planning.folder import planned_content
+from migload.planning.format.outlook import Autoscaling, ScaledWorkload
 from migload.planning.handover import facts_of
-from migload.planning.plan import LAYOUT, Autoscaling, Plan, ScaledWorkload
+from migload.planning.plan import LAYOUT, Plan
 from migload.planning.problem import Problem
 from migload.planning.sizing.candidates import Candidates
 from migload.planning.sizing.trial import with_margin

@@ -10,8 +10,9 @@ from migload.planning.checking.fleet import CheckedFleet, pool_holds
 from migload.planning.demand.minutes import by_minute, minute_edges_s, replays_of, window_text
 from migload.planning.demand.peaks import MINUTE_S, WINDOWS, loads_of
 from migload.planning.demand.pool import Pool
+from migload.planning.format.outlook import Spike, Spikes, Uncovered
 from migload.planning.outlook.resizing import resized
-from migload.planning.plan import NoPlan, Plan, Spike, Spikes, Uncovered
+from migload.planning.plan import NoPlan, Plan
 from migload.planning.sizing.candidates import Candidates
 from migload.results.records import Mask
 from migload.scenario.schema import Scenario

@@ -7,8 +7,10 @@ from migload.common.errors import BadInput
 from migload.common.progress import step
 from migload.common.wording import listing, plural
 from migload.planning.checking.fleet import CheckedFleet, pool_holds
+from migload.planning.format.outlook import GrowthMonth, RunsOut
+from migload.planning.format.rules import Rules
 from migload.planning.outlook.resizing import resized
-from migload.planning.plan import GrowthMonth, NoPlan, Plan, Rules, RunsOut
+from migload.planning.plan import NoPlan, Plan
 from migload.planning.problem import Problem
 from migload.planning.sizing.candidates import Candidates
 from migload.scenario.chains import steps_to

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from migload.planning.format.rules import Rules
 from migload.planning.packing.milp import IntegerProgram, Machine, Row, SliceOption, Terms, equal
 from migload.planning.packing.placement import PlacedGpu, holdings, spread
-from migload.planning.plan import Rules
 
 # In cuts. To give all of a GPU's slices to other models is still less than to cut it.
 MOVE_EFFORT = 1 / 8

@@ -14,7 +14,7 @@ import numpy as np
 from scipy import optimize, sparse
 
 from migload.common.arrays import Floats
-from migload.planning.plan import Rules
+from migload.planning.format.rules import Rules
 from migload.profiles.curves import Hardware
 
 Measure = Literal["gpus", "cost", "watts", "compute", "scale"]

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from migload.common.errors import BadInput
+from migload.planning.format.rules import Rules
 from migload.planning.packing.layouts import of_one_size
 from migload.planning.packing.milp import MAX_GPUS, GpuPool, Machine, Measure, Milp, SliceOption, Solution
 from migload.planning.packing.placement import (
@@ -20,7 +21,7 @@ from migload.planning.packing.placement import (
     shares,
     whole_nodes,
 )
-from migload.planning.plan import NoPlan, Rules
+from migload.planning.plan import NoPlan
 
 # Room that is paid for anyway goes to the models, until each holds this multiple of its traffic.
 TARGET_MARGIN = 1.15

@@ -7,8 +7,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from migload.planning.format.existing import Loss
+from migload.planning.format.rules import Rules
 from migload.planning.packing.milp import GpuPool, Machine, SliceOption
-from migload.planning.plan import Loss, Rules
 
 # The solver's own tolerance.
 SLACK = 1e-6

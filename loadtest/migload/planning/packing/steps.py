@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from migload.common.arrays import Floats
+from migload.planning.format.existing import Action
 from migload.planning.packing.changes import moves_between
 from migload.planning.packing.milp import SliceOption
 from migload.planning.packing.placement import SLACK, PlacedGpu, shares
-from migload.planning.plan import Action
 
 
 class Edit(NamedTuple):

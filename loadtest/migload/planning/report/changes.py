@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from migload.common.wording import listing, percent, plural
 from migload.planning.checking.migration import Migration
+from migload.planning.format.existing import Changes, ChangeStep, StepSlice
 from migload.planning.packing.milp import SliceOption
 from migload.planning.packing.placement import PlacedGpu
 from migload.planning.packing.steps import Edit, in_service
-from migload.planning.plan import Changes, ChangeStep, Plan, StepSlice
+from migload.planning.plan import Plan
 from migload.planning.sizing.candidates import Candidates
 from migload.report.blocks import Grid
 

@@ -5,7 +5,8 @@ from itertools import accumulate
 
 from migload.gpu.catalogue import GPU_TYPES
 from migload.gpu.notation import slice_size
-from migload.planning.plan import Plan, PlannedGpu
+from migload.planning.format.fleet import PlannedGpu
+from migload.planning.plan import Plan
 from migload.planning.report import sentences, tables
 from migload.report.blocks import BarSlice, GpuBar
 from migload.report.charts import Chart, colour

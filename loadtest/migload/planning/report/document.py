@@ -17,20 +17,18 @@ from migload.planning.checking.migration import Migration
 from migload.planning.demand.peaks import stretch_record
 from migload.planning.demand.pool import Pool
 from migload.planning.existing import dropped_rules
-from migload.planning.packing.changes import moves_between
-from migload.planning.packing.placement import PlacedGpu
-from migload.planning.plan import (
+from migload.planning.format.fleet import (
     LeftOut,
-    Plan,
-    Planned,
     PlannedChain,
     PlannedGpu,
     PlannedModel,
     PlannedSlice,
-    Rules,
-    SpeedMargin,
     WorkloadPool,
 )
+from migload.planning.format.rules import Rules
+from migload.planning.packing.changes import moves_between
+from migload.planning.packing.placement import PlacedGpu
+from migload.planning.plan import Plan, Planned, SpeedMargin
 from migload.planning.problem import Problem
 from migload.planning.report.changes import planned_changes, renumbering
 from migload.planning.report.padding import best_padding

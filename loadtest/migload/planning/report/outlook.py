@@ -5,7 +5,8 @@ from pathlib import Path
 
 from migload.common.csv_output import write_named_rows
 from migload.common.wording import count, duration, listing, money, number, percent, plural
-from migload.planning.plan import GrowthMonth, Plan
+from migload.planning.format.outlook import GrowthMonth
+from migload.planning.plan import Plan
 from migload.planning.report.charts import by_hour
 from migload.planning.report.sentences import marked, unit_heading
 from migload.report.blocks import Cell, Grid, verdict_cell

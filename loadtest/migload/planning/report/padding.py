@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from migload.common.errors import BadInput
 from migload.load.inputs.lengths import lengths_of
-from migload.planning.plan import NoPlan, Padding, Plan
+from migload.planning.format.outlook import Padding
+from migload.planning.plan import NoPlan, Plan
 from migload.planning.problem import Problem
 from migload.planning.sizing.candidates import Candidates
 from migload.planning.sizing.pooling import cheapest_pools

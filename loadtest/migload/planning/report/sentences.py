@@ -5,7 +5,8 @@ from collections import Counter
 
 from migload.common.wording import duration, listing, money, number, percent, plural
 from migload.gpu.notation import slice_size
-from migload.planning.plan import Plan, PlannedGpu
+from migload.planning.format.fleet import PlannedGpu
+from migload.planning.plan import Plan
 from migload.profiles.curves import Hardware
 from migload.profiles.rows import CPU
 from migload.readers.traffic.recording import clock

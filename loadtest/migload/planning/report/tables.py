@@ -6,7 +6,9 @@ from operator import attrgetter
 from typing import Any
 
 from migload.common.wording import duration, listing, money, number, percent
-from migload.planning.plan import Plan, PlannedChain, PlannedGpu, Prediction
+from migload.planning.format.fleet import PlannedChain, PlannedGpu
+from migload.planning.format.latencies import Prediction
+from migload.planning.plan import Plan
 from migload.planning.report import sentences
 from migload.profiles.rows import CPU
 from migload.report.blocks import Cell, Facts, Grid, verdict_cell

@@ -14,7 +14,7 @@ from migload.planning.demand.peaks import MINUTE_S
 from migload.planning.demand.pool import Pool
 from migload.planning.demand.stretch import Stretch
 from migload.planning.demand.tokens import token_curves
-from migload.planning.plan import PlannedTokens
+from migload.planning.format.fleet import PlannedTokens
 from migload.planning.sizing.candidates import Candidates
 from migload.planning.sizing.offers import Offer
 from migload.planning.sizing.trial import StretchTrial

@@ -9,9 +9,10 @@ from migload.common.errors import BadInput
 from migload.load.schedules.schedule import rate_curve
 from migload.planning.assumptions import sped_up
 from migload.planning.demand.peaks import HOUR_S, hourly_shares
+from migload.planning.format.outlook import FreeCutting, Hourly, WhatIf
 from migload.planning.packing.milp import fewest_kept
 from migload.planning.packing.packer import Packing
-from migload.planning.plan import FreeCutting, Hourly, NoPlan, Plan, WhatIf
+from migload.planning.plan import NoPlan, Plan
 from migload.planning.sizing.candidates import Candidates
 from migload.profiles.curves import Profile
 

@@ -11,7 +11,8 @@ import numpy as np
 from migload.common.units import NS_PER_MS
 from migload.common.wording import listing, number
 from migload.planning.demand.pool import Pool, step_bounds
-from migload.planning.plan import NoPlan, PlannedChain
+from migload.planning.format.fleet import PlannedChain
+from migload.planning.plan import NoPlan
 from migload.planning.problem import Problem
 from migload.planning.sizing.candidates import Candidates
 from migload.planning.sizing.offers import Offer

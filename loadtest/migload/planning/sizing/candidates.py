@@ -7,10 +7,11 @@ from migload.common.errors import BadInput
 from migload.common.units import format_seconds
 from migload.gpu.notation import cpu_cores, slice_size
 from migload.planning.demand.pool import Pool
+from migload.planning.format.rules import Rules
 from migload.planning.packing.layouts import layouts_of
 from migload.planning.packing.milp import Machine, SliceOption
 from migload.planning.packing.packer import Packer
-from migload.planning.plan import NoPlan, Rules
+from migload.planning.plan import NoPlan
 from migload.planning.problem import Problem
 from migload.planning.sizing.offers import (
     Offer,

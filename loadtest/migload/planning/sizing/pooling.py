@@ -12,7 +12,8 @@ from functools import cache
 from migload.common.errors import BadInput
 from migload.load.inputs.lengths import lengths_of
 from migload.planning.demand.pool import Pool, step_bounds
-from migload.planning.plan import NoPlan, PlannedChain
+from migload.planning.format.fleet import PlannedChain
+from migload.planning.plan import NoPlan
 from migload.planning.problem import Problem
 from migload.planning.sizing.candidates import Candidates
 from migload.scenario.schema import Scenario

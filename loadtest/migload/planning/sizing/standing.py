@@ -7,9 +7,9 @@ from migload.common.errors import BadInput, prefixed
 from migload.common.wording import listing
 from migload.gpu.notation import slice_size
 from migload.planning.demand.pool import Pool
+from migload.planning.format.existing import ExistingSlice
 from migload.planning.packing.milp import SliceOption
 from migload.planning.packing.placement import PlacedGpu
-from migload.planning.plan import ExistingSlice
 from migload.planning.sizing.candidates import Candidates
 from migload.planning.sizing.offers import by_latency_share, by_simulation, limits_of, offer_of
 from migload.profiles.curves import Hardware

@@ -6,7 +6,7 @@ import numpy as np
 
 from migload.common.units import NS_PER_MS
 from migload.common.wording import listing, number
-from migload.planning.plan import PlannedChain
+from migload.planning.format.fleet import PlannedChain
 from migload.results.folder import Run
 from migload.scenario.chains import longest_way, steps_to
 from migload.scenario.workload import Workload

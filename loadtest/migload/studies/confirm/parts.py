@@ -11,7 +11,9 @@ from migload.common.wording import listing
 from migload.gpu.given import GivenSlice, given_slices
 from migload.load.schedules.schedule import on_its_own
 from migload.planning.demand.pool import step_bounds
-from migload.planning.plan import LAYOUT, Plan, PlannedChain, Scope
+from migload.planning.format.fleet import PlannedChain
+from migload.planning.format.latencies import Scope
+from migload.planning.plan import LAYOUT, Plan
 from migload.results.folder import Run
 from migload.run.options import RunOptions
 from migload.run.testbed import preview_testbed

@@ -9,7 +9,8 @@ from migload.common.files import PROFILE_FILE, check_unused, short_hash
 from migload.common.progress import note, step
 from migload.common.wording import listing, plural
 from migload.gpu.choice import WrongType
-from migload.planning.plan import LAYOUT, LiveResult, LiveRun, NoPlan, Scope
+from migload.planning.format.latencies import LiveResult, LiveRun, Scope
+from migload.planning.plan import LAYOUT, NoPlan
 from migload.planning.stored import Order
 from migload.profiles.curves import check_measured
 from migload.profiles.rows import write_profile

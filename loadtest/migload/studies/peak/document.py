@@ -7,7 +7,7 @@ from pydantic import Field
 from migload.common.errors import Exit
 from migload.common.files import Record
 from migload.planning.checking.given import ModelAtPeak
-from migload.planning.plan import Prediction
+from migload.planning.format.latencies import Prediction
 from migload.results.manifest import Origin
 from migload.studies.kinds import StudyDocument
 
