@@ -37,7 +37,18 @@ class Linked:
         return self.text
 
 
-Cell = str | Toned | Linked
+@dataclass(frozen=True)
+class Links:
+    """Text that several links follow, as in `mean of 1, 2`."""
+
+    text: str
+    links: Sequence[Linked]
+
+    def __str__(self) -> str:
+        return f"{self.text} {', '.join(map(str, self.links))}"
+
+
+Cell = str | Toned | Linked | Links
 
 
 def verdict_tone(verdict: str) -> Tone:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from migload.common.files import write_atomically
 from migload.common.text import printable
 from migload.common.yaml_files import dump_yaml
-from migload.report.blocks import Cell, Code, Facts, GpuBar, Grid, Linked, Notices, Tone
+from migload.report.blocks import Cell, Code, Facts, GpuBar, Grid, Linked, Links, Notices, Tone
 from migload.report.charts import Chart, colour
 from migload.report.conditions import servers_sentence, workloads_grid
 from migload.scenario.files import stored_scenario
@@ -157,6 +157,8 @@ def _markdown(block: Block) -> Iterator[str]:
 
 
 def _cell(cell: Cell) -> str:
+    if isinstance(cell, Links):
+        return f"{_text(cell.text)} {', '.join(map(_cell, cell.links))}"
     return f"[{_text(cell.text)}]({cell.href})" if isinstance(cell, Linked) else _text(str(cell))
 
 

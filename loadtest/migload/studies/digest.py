@@ -6,8 +6,7 @@ from migload.results.sessions import seen_session_s
 from migload.results.summary import Summary, WorkloadResult
 from migload.scenario.schema import Scenario
 from migload.scenario.workload import Workload
-from migload.studies.backlog import overload
-from migload.studies.observe import generator_gave_out, observe
+from migload.studies.observe import generator_gave_out, observe, served_alone
 from migload.studies.trial import Purpose, Trial, WorkloadPoint
 
 
@@ -62,9 +61,11 @@ def digest(
             if summary.workloads[check.workload].verdict == "invalid":
                 check.requests = check.misses = 0
     points = {w.name: _point(w, summary.workloads[w.name], summary.duration_s) for w in scenario.workloads}
-    for index, point in enumerate(points.values() if seen.served_share else ()):
+    for index, (name, point) in enumerate(points.items() if seen.served_share else ()):
         own = measured.take(measured.workload == index)
-        point.overloaded = bool(overload(scenario.workloads, own, summary.duration_s, steady=True))
+        share = served_alone(scenario.workloads, own, summary.duration_s, steady=is_steady(scenario))
+        point.served_share = share or (seen.served_share if summary.workloads[name].unsustained else None)
+        point.overloaded = point.served_share is not None
     return Trial(
         **dict(seen),
         purpose=purpose,

@@ -68,6 +68,15 @@ def observe(
     )
 
 
+def served_alone(
+    workloads: Sequence[Workload], own: Records, duration_s: float, *, steady: bool
+) -> float | None:
+    """An observation's `served_share`, for the records of one workload."""
+    if steady and queue_growing(own):
+        return _served_share(own)
+    return overload(workloads, own, duration_s, steady=steady)
+
+
 def shortest_s(workloads: Sequence[Workload]) -> float:
     """The least that a trial may last: in five times the bound, 20% of overload shows as a miss."""
     return max(2.0, 5 * longest_bound_s(workloads))

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from pydantic import Field
 
 from migload.common.files import Document, Record
+from migload.common.units import format_seconds
 from migload.common.wording import ABSENT, duration, number, percent
 from migload.results.manifest import EndpointInfo, Origin
 from migload.results.summary import BoundResult, Interval, Percentiles, TimeSplit, Verdict
@@ -105,8 +106,13 @@ class WorkloadPoint(Record):
     """With `turns`. The other rates count each turn."""
     overloaded: bool = False
     """Its queue kept growing."""
+    served_share: float | None = None
+    """Then, the share of its offered rate that was answered."""
     bounds: list[BoundResult] = Field(default_factory=list)
     """As its run's page shows them."""
+
+    def bound(self, label: str | None) -> BoundResult | None:
+        return next((bound for bound in self.bounds if bound.label == label), None)
 
 
 class Observation(Record):
@@ -192,10 +198,13 @@ class Trial(Observation):
         )
 
     @property
+    def offered_rps(self) -> float:
+        """By chance, a short trial sends somewhat more or less than `rps`."""
+        return sum(point.offered_rps for point in self.workloads.values() if not point.first_step)
+
+    @property
     def goodput_at_rate(self) -> float:
-        """The good share of `rps`. By chance, a short trial sends somewhat more or less than that rate."""
-        offered_rps = sum(point.offered_rps for point in self.workloads.values() if not point.first_step)
-        return self.rps * min(1, self.goodput_rps / offered_rps) if offered_rps else 0.0
+        return self.rps * min(1, self.goodput_rps / self.offered_rps) if self.offered_rps else 0.0
 
     @property
     def deciding(self) -> tuple[str, BoundResult] | None:
@@ -209,7 +218,10 @@ class Trial(Observation):
         if not checks:
             return ABSENT
         worst = max(checks, key=lambda c: (c.misses / c.requests / max(c.allowed, 1e-6), c.strain or 0))
-        return f"{worst.workload} {worst.label}: {percent(1 - worst.misses / worst.requests)} within"
+        within = f"{percent(1 - worst.misses / worst.requests)} within"
+        if bound := self.workloads[worst.workload].bound(worst.label):
+            return f"{worst.workload} {bound.reading}, {within} {format_seconds(bound.limit_ms / 1000)}"
+        return f"{worst.workload} {worst.label}: {within}"
 
     def __str__(self) -> str:
         length = duration(self.duration_s) + ", stopped early" * self.abandoned
