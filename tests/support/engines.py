@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from migload.common.channel import Channel
+from migload.common.plain import to_plain
 from migload.load import messages
 from migload.load.schedules.schedule import run_length_s
 from migload.results.collect import summarise
@@ -49,7 +50,7 @@ def _drive(scenario, targets, during):
     with subprocess.Popen(command, pass_fds=[theirs.fileno()]) as engine, ours:
         theirs.close()
         channel = Channel(ours)
-        channel.send(messages.Prepare(job.model_dump(), [], job.warmup_s))
+        channel.send(messages.Prepare(to_plain(job), [], job.warmup_s))
         assert channel.receive() == messages.EngineReady(0)
         origin_ns = time.monotonic_ns() + 30_000_000
         channel.send(messages.Start(origin_ns))

@@ -1,9 +1,8 @@
 """Where an endpoint is, and how to connect to it."""
 
+from dataclasses import dataclass
 from enum import StrEnum
 from urllib.parse import urlsplit
-
-from pydantic import BaseModel
 
 from migload.scenario.protocols import host_and_port
 
@@ -15,7 +14,8 @@ class Balancing(StrEnum):
     REQUESTS = "requests"
 
 
-class Address(BaseModel):
+@dataclass(kw_only=True)
+class Address:
     url: str
     authority: str | None = None
     connections: int = 1

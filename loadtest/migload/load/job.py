@@ -2,9 +2,8 @@
 
 import secrets
 from collections import Counter
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
-
-from pydantic import BaseModel, Field
 
 from migload.load.address import Address
 
@@ -19,7 +18,8 @@ _TO_AN_ADDRESS = 200
 _FROM_AN_ENGINE = 900
 
 
-class ArrivalPlan(BaseModel):
+@dataclass(kw_only=True)
+class ArrivalPlan:
     """A process of unit rate, and the curve that turns its count into time.
 
     `counts[i]` requests are expected by `times_s[i]` of the measured time. Past its last point the
@@ -32,8 +32,8 @@ class ArrivalPlan(BaseModel):
     `steps` sends each piece's requests at its start."""
     cv: float = 1.0
     warmup_rps: float
-    times_s: list[float] = [0.0]
-    counts: list[float] = [0.0]
+    times_s: list[float] = field(default_factory=lambda: [0.0])
+    counts: list[float] = field(default_factory=lambda: [0.0])
     cyclic: bool = False
     tail_rps: float = 0.0
     per_user: bool = False
@@ -49,7 +49,8 @@ class ArrivalPlan(BaseModel):
     """For recorded traffic, the Poisson process from which a change of scale adds requests."""
 
 
-class Access(BaseModel):
+@dataclass(kw_only=True)
+class Access:
     """TLS settings and headers. It holds the names of secrets and never their values."""
 
     tls: bool = False
@@ -57,11 +58,12 @@ class Access(BaseModel):
     cert: str | None = None
     key: str | None = None
     server_name: str | None = None
-    headers: dict[str, tuple[str, str | None]] = {}
+    headers: dict[str, tuple[str, str | None]] = field(default_factory=dict)
     """For each header, its text and the environment variable whose value follows that."""
 
 
-class SequencePlan(BaseModel):
+@dataclass(kw_only=True)
+class SequencePlan:
     lengths: list[int]
     """The payloads, in order, are sequences of these lengths. A single length applies to the whole pool."""
     live: int
@@ -71,14 +73,16 @@ class SequencePlan(BaseModel):
     """The server forgets a sequence that gets no step for this long."""
 
 
-class SessionPlan(BaseModel):
+@dataclass(kw_only=True)
+class SessionPlan:
     starts: list[int]
     """Session i has the payloads from `starts[i]` up to `starts[i + 1]` as its turns."""
     think_ns: list[int]
     """For each payload, the time from the end of the turn before."""
 
 
-class CheckPlan(BaseModel):
+@dataclass(kw_only=True)
+class CheckPlan:
     expected: list[ExpectedOutputs]
     """One for each payload."""
     every: int
@@ -86,7 +90,8 @@ class CheckPlan(BaseModel):
     atol: float
 
 
-class FlowPlan(BaseModel):
+@dataclass(kw_only=True)
+class FlowPlan:
     """One workload. `arrivals` is None in a closed loop, and for a later step of a chain."""
 
     name: str
@@ -95,10 +100,10 @@ class FlowPlan(BaseModel):
     endpoints: list[int]
     weights: list[float]
     routing: str = "round-robin"
-    routing_seed: list[int] = [0]
+    routing_seed: list[int] = field(default_factory=lambda: [0])
     arrivals: ArrivalPlan | None = None
     concurrency: int = 0
-    after: list[str] = []
+    after: list[str] = field(default_factory=list)
     share: float = 1.0
     first_chain_id: int = 0
     patience_s: float | None = None
@@ -107,7 +112,7 @@ class FlowPlan(BaseModel):
     decoupled: bool = False
     sequences: SequencePlan | None = None
     check: CheckPlan | None = None
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = field(default_factory=dict)
     """Whatever else its protocol needs in the engine."""
     by_row: bool = False
     """There is a payload for each request of the trace. Otherwise the payloads take turns."""
@@ -115,7 +120,8 @@ class FlowPlan(BaseModel):
     """With these, the same holds of sessions."""
 
 
-class Job(BaseModel):
+@dataclass(kw_only=True)
+class Job:
     addresses: list[Address]
     flows: list[FlowPlan]
     accesses: list[Access]
@@ -127,7 +133,7 @@ class Job(BaseModel):
     timeout_s: float = 10.0
     max_in_flight: int = 20_000
     max_response_bytes: int = 256 << 20
-    salt: int = Field(default_factory=lambda: secrets.randbits(62))
+    salt: int = field(default_factory=lambda: secrets.randbits(62))
     """For texts that all workers must make alike, and that no other run may repeat."""
 
     def shared_by(self, workers: int) -> Self:
@@ -138,8 +144,8 @@ class Job(BaseModel):
             if addresses[place].spread:
                 most = min(_POOL, _TO_AN_ADDRESS // (count * workers), _FROM_AN_ENGINE // pools.total())
                 connections = most - most % _EVEN if most > _EVEN else max(most, 1)
-                addresses[place] = addresses[place].model_copy(update={"connections": connections})
-        return self.model_copy(update={"addresses": addresses})
+                addresses[place] = replace(addresses[place], connections=connections)
+        return replace(self, addresses=addresses)
 
     @property
     def transport(self) -> str:

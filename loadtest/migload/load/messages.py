@@ -26,7 +26,7 @@ class Prepare(Message):
     """Give an engine its job, and connect it. The master numbers its workers."""
 
     job: dict[str, Any]
-    """A dumped `Job`. Only the engine reads it."""
+    """A `Job` as plain data. Only the engine reads it."""
     labels: list[tuple[str, str]]
     """Each workload's request type and name, for Locust's statistics."""
     warmup_s: float

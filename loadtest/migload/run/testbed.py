@@ -12,6 +12,7 @@ from migload.common import progress
 from migload.common.channel import Channel
 from migload.common.errors import BadInput, CannotMeasure
 from migload.common.files import locked
+from migload.common.plain import to_plain
 from migload.common.processes import own_command, usable_cpus
 from migload.load.inputs.understood import show_inputs
 from migload.load.messages import Prepare
@@ -120,7 +121,7 @@ class Testbed:
                 session = Session(channel, run, scenario, resources, watch, guard)
                 labels = [(load_protocol(flow.protocol).label, flow.name) for flow in job.flows]
                 try:
-                    session.prepare(Prepare(job.model_dump(), labels, job.warmup_s))
+                    session.prepare(Prepare(to_plain(job), labels, job.warmup_s))
                 except CannotMeasure:
                     self._check_servers(scenario)
                     raise

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -113,7 +114,7 @@ def test_a_step_forgets_a_chain_once_every_branch_has_told_of_it(endpoints):
     scenario = build_scenario({"endpoints": endpoints[:1], "workloads": workloads})
     with Targets(scenario, given_endpoints(scenario)) as targets:
         targets.probe(scenario)
-        job = targets.job(scenario, 1).model_copy(update={"max_in_flight": 5})
+        job = replace(targets.job(scenario, 1), max_in_flight=5)
     state = EngineState(job, 0, 1, poller := Poller(), Recorder([]), [0])
     last, near, _, first = flows = open_flows(state)
     first.start()

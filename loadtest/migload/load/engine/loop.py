@@ -8,6 +8,7 @@ from time import monotonic_ns
 
 from migload.common.channel import Channel, Closed, Message, encode
 from migload.common.errors import MigloadError
+from migload.common.plain import from_plain
 from migload.common.units import NS_PER_MS, NS_PER_S
 from migload.load import messages
 from migload.load.engine.flow import EngineState
@@ -168,7 +169,7 @@ def _play_next(channel: Channel) -> bool:
     while not isinstance(order := channel.receive(), messages.Prepare):
         pass
     try:
-        job = Job.model_validate(order.job).shared_by(order.workers)
+        job = from_plain(Job, order.job).shared_by(order.workers)
         engine = Engine(channel, job, order.worker, order.workers)
         ask_for_prompt_wakeups()
         engine.run()

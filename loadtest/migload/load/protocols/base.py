@@ -10,11 +10,11 @@ from migload.load.inputs.model_info import ModelInfo
 from migload.load.inputs.tensors import Tensor
 from migload.load.job import Access, FlowPlan, Job
 from migload.load.poller import Poller
-from migload.load.protocols.server_limits import ServerLimits, Startup
 from migload.load.protocols.transport import Sink, Transport
 
 if TYPE_CHECKING:
     from migload.load.inputs.payloads import PayloadPool
+    from migload.load.protocols.server_limits import ServerLimits, Startup
     from migload.scenario.workload import Workload
 
 
@@ -59,7 +59,7 @@ class Client(Protocol):
         """Those of `server_metrics.GAUGES` and `TOTALS` that the server gives."""
         return {}
 
-    def limits(self, startup: Startup) -> ServerLimits | None:
+    def limits(self, startup: "Startup") -> "ServerLimits | None":
         """For a token server."""
         return None
 

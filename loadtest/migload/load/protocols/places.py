@@ -5,6 +5,7 @@ import socket
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ class Places:
         """Where connections are dear, so many are opened at first, and the rest as the load needs them."""
         if address.spread:
             wanted, self.first_connections = self._evened(wanted), self._evened(min(wanted, _FIRST))
-        self.address = address.model_copy(update={"connections": wanted})
+        self.address = replace(address, connections=wanted)
         self._down_until: dict[Peer, float] = {}
 
     def take(self) -> Peer:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from migload.common.arrays import Floats
 from migload.common.errors import BadInput
 from migload.common.wording import duration
+from migload.load.job import ArrivalPlan
 from migload.readers.traffic.recording import RateCurve
 from migload.scenario.workload import Workload
 
@@ -53,7 +54,7 @@ class Replay:
         self.speed = trace.speed * (1.0 if by_volume else self.factor)
         self._total = self.volume * (expected if self.volume > 1 else count)
         sent = min(1, self.volume) * count + max(0, self.volume - 1) * expected
-        self.mean_rps = sent / self._period_s * self.speed
+        self.mean_rps = float(sent / self._period_s * self.speed)
         self.delay_s = delay_s(trace, recording)
         """At the file's own speed."""
         self.length_s = (self._part.length_s + self.delay_s * (not self.repeats)) / self.speed
@@ -109,7 +110,7 @@ class Replay:
         keys: dict[str, Any] = {"warmup_rps": self.mean_rps, "by_time": by_time}
         shape = {"times_s": smooth.times_s.tolist(), "counts": smooth.counts.tolist(), "cyclic": self.repeats}
         if self.is_log and self.volume <= 1:
-            keys |= {"tail_rps": self.mean_rps, "underlying": {"seed": seed} | keys | shape}
+            keys |= {"tail_rps": self.mean_rps, "underlying": ArrivalPlan(seed=seed, **keys, **shape)}
         else:
             keys |= shape
         if self.workload.arrivals.gamma:
@@ -121,7 +122,7 @@ class Replay:
         # The curve ends at its total, so a request right on that would never come.
         last = smooth.counts[-1] * (1 - 1e-12)
         positions = np.minimum(smooth.at(logged_s), last) if self.volume > 1 else logged_s * self.mean_rps
-        period = smooth.counts[-1] if self.repeats else None
+        period = float(smooth.counts[-1]) if self.repeats else None
         return keys | {
             "process": "trace",
             "trace": positions.tobytes(),

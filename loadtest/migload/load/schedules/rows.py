@@ -1,5 +1,6 @@
 """The rows of a trace that a workload plays, for requests that take more than their time from them."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -43,7 +44,7 @@ def with_distinct_rows(plan: ArrivalPlan) -> ArrivalPlan:
     positions = np.frombuffer(plan.trace)
     steps = np.arange(len(positions)) * ROW_GAP
     apart = np.minimum(np.maximum.accumulate(positions - steps), max(0, positions[-1] - steps[-1])) + steps
-    return plan.model_copy(update={"trace": apart.tobytes()})
+    return replace(plan, trace=apart.tobytes())
 
 
 def logged_arrivals(

@@ -47,8 +47,8 @@ def arrival_plan(workload: Workload, seed: int) -> ArrivalPlan:
     elif (bursts := arrivals.bursts) and bursts.off:
         period = arrivals.burst_cycle_s
         keys |= {
-            "times_s": [0, bursts.on, period],
-            "counts": [0, rate * period, rate * period],
+            "times_s": [0.0, bursts.on, period],
+            "counts": [0.0, rate * period, rate * period],
             "cyclic": True,
         }
     return ArrivalPlan(
@@ -186,8 +186,10 @@ def _stages(stages: tuple[Stage, ...]) -> dict[str, Any]:
 def _day(daily: Daily, rate: float) -> dict[str, Any]:
     swing = (1 - daily.trough) / (1 + daily.trough)
     rates = rate * (1 - swing * np.cos(2 * np.pi * (np.arange(_PIECES) + 0.5) / _PIECES))
-    return _pieces(np.full(_PIECES, daily.period / _PIECES), rates) | {"warmup_rps": rates[0], "cyclic": True}
+    spans_s = np.full(_PIECES, daily.period / _PIECES)
+    return _pieces(spans_s, rates) | {"warmup_rps": float(rates[0]), "cyclic": True}
 
 
 def _pieces(spans_s: NDArray[np.float64], rates: NDArray[np.float64]) -> dict[str, Any]:
-    return {"times_s": [0, *np.cumsum(spans_s)], "counts": [0, *np.cumsum(spans_s * rates)]}
+    times_s, counts = np.cumsum(spans_s).tolist(), np.cumsum(spans_s * rates).tolist()
+    return {"times_s": [0.0, *times_s], "counts": [0.0, *counts]}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -137,7 +138,7 @@ class TritonClient(KServeClient):
         read = getattr(service_pb2, f"{method}Response").FromString
         unknown: list[grpc.RpcError] = []
         for package in [self._address.package] if self._address.package else PACKAGES:
-            address = self._address.model_copy(update={"package": package})
+            address = replace(self._address, package=package)
             send = self._channel.unary_unary(path_of(method, address), response_deserializer=read)
             try:
                 response = send(request, timeout=timeout_s, metadata=self._metadata)

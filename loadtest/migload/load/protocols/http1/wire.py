@@ -1,6 +1,7 @@
 """What HTTP requests are made of, and what a failed response means."""
 
 import re
+from dataclasses import replace
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
@@ -30,8 +31,8 @@ class HttpSite:
         tls = parts.scheme == "https"
         host = parts.netloc if parts.port else f"{parts.netloc}:{443 if tls else 80}"
         self.url, self.path = address.url, parts.path
-        self.address = address.model_copy(update={"url": host})
-        self.access = access.model_copy(update={"tls": tls})
+        self.address = replace(address, url=host)
+        self.access = replace(access, tls=tls)
         self.headers = {
             "host": address.authority or parts.netloc,
             "user-agent": "migload",

@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 
 from migload.common.errors import BadInput
+from migload.common.plain import to_plain
 from migload.common.units import NS_PER_S
 from migload.common.wording import plural
 from migload.load.inputs.asks import Asks
@@ -117,7 +118,7 @@ def prompt_pool(asks: Asks, model: ModelInfo, dialect: Dialect, counted: TokenSc
         )
     think_ns = np.rint(asks.think_s * NS_PER_S).astype(np.int64).tolist() if workload.turns else []
     sessions = SessionPlan(starts=asks.starts.tolist(), think_ns=think_ns) if workload.turns else None
-    return PayloadPool(requests, [], [], understood, warnings, plan.model_dump(), asks.by_row, sessions)
+    return PayloadPool(requests, [], [], understood, warnings, to_plain(plan), asks.by_row, sessions)
 
 
 def _sessions(asks: Asks) -> SessionsUnderstood:

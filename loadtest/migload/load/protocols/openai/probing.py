@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
@@ -146,9 +147,7 @@ class Prober:
             usage: dict[str, Any] = {"stream_options": options | {"include_usage": True}}
             for extras in [*[usage | {"ignore_eos": True}] * workload.ignore_eos, usage, {}]:
                 for caps in limits:
-                    yield usual.model_copy(
-                        update={"fields": fields | {"stream": True} | extras, "caps": caps}
-                    )
+                    yield replace(usual, fields=fields | {"stream": True} | extras, caps=caps)
 
     def _calibrate(self, dialect: Dialect, tokens: int) -> TokenScale | None:
         """The server's own count of a few prompts gives the length of any. None if it gives no count."""
@@ -299,7 +298,7 @@ class Prober:
         ]
         tokens = min(int(asks.outputs.max()), _LONG_TOKENS)
         fields = {name: value for name, value in dialect.fields.items() if name != "ignore_eos"}
-        without = dialect.model_copy(update={"fields": fields})
+        without = replace(dialect, fields=fields)
         with suppress(Unanswered):
             if self._breaks(dialect, texts, tokens) and not self._breaks(without, texts, tokens):
                 return without

@@ -3,11 +3,11 @@
 import hashlib
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 import orjson
-from pydantic import BaseModel
 
 from migload.load.inputs.blocks import Blocks, TraceBlocks
 from migload.load.protocols.http1.wire import framed
@@ -29,7 +29,8 @@ _QUERY_CHARACTERS = 8 * WORD_CHARACTERS
 _BLOCK_WORDS = 5
 
 
-class Dialect(BaseModel):
+@dataclass(kw_only=True)
+class Dialect:
     """How one server wants the requests of one API."""
 
     path: str
@@ -84,7 +85,8 @@ def _messages(text: Text) -> list[Message]:
     return text if isinstance(text, list) else [{"role": "user", "content": text}]
 
 
-class TokenScale(BaseModel):
+@dataclass(kw_only=True)
+class TokenScale:
     """How the server counts a generated text. The defaults are for one that does not say."""
 
     overhead: float = 4.0
@@ -97,7 +99,8 @@ class TokenScale(BaseModel):
         return max(0, round((tokens - self.overhead) / self.per_character))
 
 
-class BlockPlan(BaseModel):
+@dataclass(kw_only=True)
+class BlockPlan:
     """`TraceBlocks`, with its arrays as bytes."""
 
     ids: bytes
@@ -106,17 +109,18 @@ class BlockPlan(BaseModel):
     common: int
 
 
-class PromptPlan(BaseModel):
+@dataclass(kw_only=True)
+class PromptPlan:
     """A workload's `FlowPlan.settings`. Each payload is the JSON of its two lengths and any real texts."""
 
     dialect: Dialect
-    scale: TokenScale = TokenScale()
+    scale: TokenScale = field(default_factory=TokenScale)
     batch: int = 1
-    prefixes: list[str] = []
+    prefixes: list[str] = field(default_factory=list)
     verbatim: bool = False
-    system_prompts: list[Any] = []
+    system_prompts: list[Any] = field(default_factory=list)
     """Those that many of the data's conversations share, as they do in real traffic."""
-    images: dict[str, str] = {}
+    images: dict[str, str] = field(default_factory=dict)
     """What is sent for each image that a payload only names."""
     blocks: BlockPlan | None = None
 

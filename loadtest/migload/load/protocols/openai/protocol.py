@@ -2,6 +2,7 @@
 
 import orjson
 
+from migload.common.plain import from_plain
 from migload.load.address import Address
 from migload.load.job import Access, FlowPlan, Job
 from migload.load.poller import Poller
@@ -17,7 +18,7 @@ from migload.load.protocols.transport import Request, SequenceStep, Sink, Transp
 
 class PromptTransport(HttpTransport):
     def __init__(self, job: Job, flow: FlowPlan, endpoint: int, poller: Poller, sink: Sink) -> None:
-        self._plan = plan = PromptPlan.model_validate(flow.settings)
+        self._plan = plan = from_plain(PromptPlan, flow.settings)
         site = HttpSite(job.addresses[endpoint], job.accesses[endpoint])
         super().__init__(site, plan.dialect.path, job.max_response_bytes, poller, sink)
         self._payloads = flow.payloads
