@@ -26,10 +26,11 @@ import numpy as np
 import psutil
 from measuring import BIN, Table, measure, tls_ingress, trivial_triton
 
-from migload.load.outcomes import NEVER, OPTIONAL, ROW
+from migload.load.outcomes import NEVER, OPTIONAL
 from migload.load.protocols.grpc.client import TritonClient
 from migload.results.folder import begin_run
 from migload.results.manifest import EndpointInfo, Manifest
+from migload.results.records import ROW
 from migload.results.storage import append_batch
 from migload.scenario.files import build_scenario, scenario_content
 

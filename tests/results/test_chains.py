@@ -6,13 +6,13 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from migload.load.outcomes import NEVER, ROW, Status
+from migload.load.outcomes import NEVER, Status
 from migload.load.schedules.shares import picks
 from migload.report.run import write_run_report
 from migload.report.run_sentences import lead
 from migload.results.folder import save_run
 from migload.results.manifest import EndpointInfo, Manifest
-from migload.results.records import Records
+from migload.results.records import ROW, Records
 from migload.scenario.files import build_scenario, scenario_content
 
 MS = 1_000_000

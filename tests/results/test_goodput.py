@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from migload.load.outcomes import NEVER, ROW, Status
+from migload.load.outcomes import NEVER, Status
 from migload.results.collect import Collector
 from migload.results.manifest import EndpointInfo, Manifest, ServerEvent
-from migload.results.records import Records
+from migload.results.records import ROW, Records
 from migload.scenario.files import build_scenario, scenario_content
 
 MS = 1_000_000

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from migload.load.inputs.understood import InputsUnderstood, PromptsUnderstood
-from migload.load.outcomes import NEVER, ROW, Status
+from migload.load.outcomes import NEVER, Status
 from migload.results.collect import summarise
 from migload.results.manifest import EndpointInfo, Manifest
 from migload.results.power import PowerResult
-from migload.results.records import Records
+from migload.results.records import ROW, Records
 from migload.results.summary import Power
 from migload.scenario.files import build_scenario, scenario_content
 

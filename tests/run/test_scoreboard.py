@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from migload.load.messages import RecordBatch
-from migload.load.outcomes import NEVER, OPTIONAL, ROW, Status
+from migload.load.outcomes import NEVER, OPTIONAL, Status
 from migload.results.collect import summarise
 from migload.results.manifest import Manifest
+from migload.results.records import ROW
 from migload.run import scoreboard
 from migload.run.live import Progress
 from migload.run.statuses import final_statuses, status_line

@@ -9,7 +9,8 @@ import numpy as np
 
 from migload.common.channel import Closed
 from migload.load.messages import RecordBatch
-from migload.load.outcomes import NEVER, OPTIONAL, ROW
+from migload.load.outcomes import NEVER, OPTIONAL
+from migload.results.records import ROW
 
 # Only for this import: a Locust that a test starts as a command must still patch itself.
 with mock.patch.dict(os.environ, LOCUST_SKIP_MONKEY_PATCH="1"):

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import gevent
 import locust.main
-import numpy as np
 import pytest
 from locust.runners import WorkerRunner
 from locust.stats import RequestStats, StatsCSVFileWriter
@@ -100,13 +99,13 @@ def test_locust_has_one_request_listener_of_its_own(env):
 
 
 def test_a_batch_is_logged_as_its_requests_would_be_one_by_one(monkeypatch):
-    latencies_ms, done_s = np.array([3.0, 3.0, 147.0, 2345.0]), np.array([100.2, 100.7, 101.5, 103.0])
+    latencies_ms, done_s = [3.0, 3.0, 147.0, 2345.0], [100.2, 100.7, 101.5, 103.0]
     at_once, singly, now_s = RequestStats(), RequestStats(), [100.0]
     monkeypatch.setattr(locust.stats, "time", SimpleNamespace(time=lambda: now_s[0]))
     at_once.reset_all(), singly.reset_all()
     patches.log_requests(at_once, "gRPC", "m", latencies_ms, done_s)
     singly.get("m", "gRPC")
-    for latency_ms, now_s[0] in zip(latencies_ms.tolist(), done_s.tolist(), strict=True):
+    for latency_ms, now_s[0] in zip(latencies_ms, done_s, strict=True):
         singly.log_request("gRPC", "m", latency_ms, 0)
     assert at_once.get("m", "gRPC").serialize() == singly.get("m", "gRPC").serialize()
     assert at_once.total.serialize() == singly.total.serialize()
@@ -117,7 +116,7 @@ def test_restarted_statistics_keep_their_charts_and_count_from_the_given_time():
     stats.log_request("gRPC", "m", 900, 0)
     stats.history.append("a point")
     patches.restart_statistics(stats, [("gRPC", "m")], start_s=100.0)
-    patches.log_requests(stats, "gRPC", "m", np.ones(4), np.array([100.5, 101.0, 101.5, 102.0]))
+    patches.log_requests(stats, "gRPC", "m", [1.0] * 4, [100.5, 101.0, 101.5, 102.0])
     assert (stats.history, stats.total.total_rps, stats.get("m", "gRPC").total_rps) == (["a point"], 2, 2)
 
 

@@ -1,13 +1,14 @@
-"""How a request can end, and the columns of its record."""
+"""How a request can end, and the columns of its record. Locust reads these too, without NumPy."""
 
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from enum import IntEnum
-from typing import Annotated, get_args
+from typing import TYPE_CHECKING, Annotated, get_args
 
-import numpy as np
-from numpy.typing import NDArray
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 class Status(IntEnum):
@@ -38,11 +39,11 @@ DROP_MESSAGES = {
 NEVER = -1
 
 # Each type of column carries its `struct` code.
-Indexes = Annotated[NDArray[np.uint16], "H"]
-Times = Annotated[NDArray[np.int64], "q"]
-OptionalTimes = Annotated[NDArray[np.int64] | None, "q", "on the records' clock"]
-OptionalAmounts = Annotated[NDArray[np.int64] | None, "q"]
-OptionalCounts = Annotated[NDArray[np.int32] | None, "i"]
+Indexes = Annotated["NDArray[np.uint16]", "H"]
+Times = Annotated["NDArray[np.int64]", "q"]
+OptionalTimes = Annotated["NDArray[np.int64] | None", "q", "on the records' clock"]
+OptionalAmounts = Annotated["NDArray[np.int64] | None", "q"]
+OptionalCounts = Annotated["NDArray[np.int32] | None", "i"]
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Columns:
 
     workload: Indexes
     endpoint: Indexes
-    status: Annotated[NDArray[np.uint8], "B"]
+    status: Annotated["NDArray[np.uint8]", "B"]
     error: Indexes
     scheduled_ns: Times
     sent_ns: Times
@@ -66,10 +67,10 @@ class Columns:
     """When a stream's first response came, or its first token."""
     gap_ns: OptionalAmounts = None
     """The longest wait between two responses."""
-    drop_cause: Annotated[NDArray[np.int8] | None, "b"] = None
+    drop_cause: Annotated["NDArray[np.int8] | None", "b"] = None
     held_ns: OptionalAmounts = None
     """The part of the send lag spent waiting for room on a connection, when no other could be opened."""
-    resends: Annotated[NDArray[np.int8] | None, "b"] = None
+    resends: Annotated["NDArray[np.int8] | None", "b"] = None
     """How often it was sent again, because the server closed an idle connection just as we used it."""
     tpot_ns: OptionalAmounts = None
     """The time from the first token to the last, over the tokens after the first."""
@@ -93,8 +94,8 @@ class Columns:
     chain_id: OptionalAmounts = None
     """The requests of one chain have the same, from its first step on."""
     session: OptionalCounts = None
-    turn: Annotated[NDArray[np.int16] | None, "h"] = None
-    turns: Annotated[NDArray[np.int16] | None, "h"] = None
+    turn: Annotated["NDArray[np.int16] | None", "h"] = None
+    turns: Annotated["NDArray[np.int16] | None", "h"] = None
     """These three say that it is, from 1, which of how many turns of which of its workload's sessions."""
     reusable_tokens: OptionalCounts = None
     """The most of its prompt that is meant to be in the cache, as a history or by a trace's `hash_ids`."""
@@ -104,14 +105,13 @@ class Columns:
 PRESENT_WITH = {"gap_ns": "first_ns"}
 QUARTERS = ("quarter_ns", "half_ns", "three_quarters_ns")
 
-_CODES = {column.name: get_args(column.type)[1] for column in fields(Columns)}
+CODES = {column.name: get_args(column.type)[1] for column in fields(Columns)}
 _ON_CLOCK = {column.name for column in fields(Columns) if column.type is OptionalTimes}
 OPTIONAL = tuple(column.name for column in fields(Columns) if column.default is None)
-ROW = np.dtype([(name, f"<{code}") for name, code in _CODES.items()])
 
 # A row is the bytes of `pack_required` followed by those of `pack_optional`.
-pack_required = struct.Struct("<" + "".join(_CODES[name] for name in _CODES if name not in OPTIONAL)).pack
-_pack_optional = struct.Struct("<" + "".join(_CODES[name] for name in OPTIONAL)).pack
+pack_required = struct.Struct("<" + "".join(CODES[name] for name in CODES if name not in OPTIONAL)).pack
+_pack_optional = struct.Struct("<" + "".join(CODES[name] for name in OPTIONAL)).pack
 _UNOBSERVED = dict.fromkeys(OPTIONAL, NEVER)
 
 
@@ -121,3 +121,9 @@ def pack_optional(observed: Mapping[str, int], origin_ns: int = 0) -> bytes:
     for name, value in observed.items():
         values[name] = value - origin_ns if name in _ON_CLOCK else value
     return _pack_optional(*values.values())
+
+
+def some_columns(*names: str) -> struct.Struct:
+    """Reads only these from a row, in the row's order."""
+    codes = (code if name in names else f"{struct.calcsize(code)}x" for name, code in CODES.items())
+    return struct.Struct("<" + "".join(codes))

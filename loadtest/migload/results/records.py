@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from migload.common.units import NS_PER_S
-from migload.load.outcomes import DROP_MESSAGES, NEVER, PRESENT_WITH, Columns, DropCause, Status
+from migload.load.outcomes import CODES, DROP_MESSAGES, NEVER, PRESENT_WITH, Columns, DropCause, Status
 from migload.scenario.slo import LATENCY, METRICS, Bound, Slo
 
 Times = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+
+ROW = np.dtype([(name, f"<{code}") for name, code in CODES.items()])
 
 # It stands for the messages that a full table of errors has no room for.
 OTHER_ERRORS = "other errors"

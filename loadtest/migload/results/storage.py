@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from migload.common.errors import BadInput
 from migload.common.files import FORMAT, check_format, replacing
 from migload.common.units import NS_PER_S
-from migload.load.outcomes import DROP_MESSAGES, NEVER, OPTIONAL, PRESENT_WITH, ROW, STATUS_NAMES, DropCause
+from migload.load.outcomes import DROP_MESSAGES, NEVER, OPTIONAL, PRESENT_WITH, STATUS_NAMES, DropCause
 from migload.results.manifest import Manifest
-from migload.results.records import OTHER_ERRORS, Records, start_times
+from migload.results.records import OTHER_ERRORS, ROW, Records, start_times
 
 LOG_NAME = "requests.log"
 PARQUET_NAME = "requests.parquet"

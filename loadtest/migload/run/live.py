@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from migload.common.units import NS_PER_S
 from migload.load.messages import RecordBatch
-from migload.load.outcomes import NEVER, ROW, Status
+from migload.load.outcomes import NEVER, Status
 from migload.results.filling import longer_warmup_s, longest_warmup_s
-from migload.results.records import Records
+from migload.results.records import ROW, Records
 from migload.results.storage import ErrorTable
 from migload.scenario.schema import Scenario
 

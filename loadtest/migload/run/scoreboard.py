@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from migload.common.arrays import Floats
 from migload.common.units import NS_PER_S
 from migload.load.messages import BoundStatus, RecordBatch, WorkloadStatus
-from migload.load.outcomes import NEVER, ROW, Status
+from migload.load.outcomes import NEVER, Status
 from migload.results.chains import WorkloadRecords, leading_to
 from migload.results.collect import summarise
 from migload.results.figures import percentiles
 from migload.results.manifest import Manifest
-from migload.results.records import Mask, Records, start_times
+from migload.results.records import ROW, Mask, Records, start_times
 from migload.results.summary import Percentiles
 from migload.run.live import Progress, Rows, open_rows
 from migload.run.statuses import bound_status, error_statuses, workload_status

@@ -3,17 +3,16 @@
 import json
 import logging
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import gevent
 import gevent.event
-import numpy as np
 from flask import Response, jsonify, request
 from locust import stats as locust_stats
 from locust.rpc.zmqrpc import BaseSocket
 from locust.runners import MASTER_HEARTBEAT_TIMEOUT
-from numpy.typing import NDArray
 from werkzeug.datastructures import ImmutableMultiDict
 
 Json = dict[str, Any]
@@ -130,26 +129,19 @@ def restart_statistics(stats: Any, labels: list[tuple[str, str]], start_s: float
         entry.start_time = start_s
 
 
-def log_requests(
-    stats: Any, method: str, name: str, latencies_ms: NDArray[np.float64], done_s: NDArray[np.float64]
-) -> None:
+def log_requests(stats: Any, method: str, name: str, latencies_ms: list[float], done_s: list[float]) -> None:
     """What `stats.log_request` would do for each of these requests, in one step."""
     entry: Any = locust_stats.StatsEntry(stats, name, method)
     entry.num_requests = len(latencies_ms)
-    entry.total_response_time = float(latencies_ms.sum())
-    entry.min_response_time = float(latencies_ms.min())
-    entry.max_response_time = float(latencies_ms.max())
-    entry.last_request_timestamp = float(done_s.max())
-    entry.num_reqs_per_sec = _counts(done_s.astype(np.int64))
-    for latency_ms, count in _counts(np.rint(latencies_ms)).items():
+    entry.total_response_time = sum(latencies_ms)
+    entry.min_response_time = min(latencies_ms)
+    entry.max_response_time = max(latencies_ms)
+    entry.last_request_timestamp = max(done_s)
+    entry.num_reqs_per_sec = Counter(map(int, done_s))
+    for latency_ms, count in Counter(map(round, latencies_ms)).items():
         entry.response_times[locust_stats.bucket_response_time(latency_ms)] += count
     stats.get(name, method).extend(entry)
     stats.total.extend(entry)
-
-
-def _counts(values: NDArray[Any]) -> dict[Any, int]:
-    distinct, counts = np.unique(values, return_counts=True)
-    return dict(zip(distinct.tolist(), counts.tolist(), strict=True))
 
 
 def extend_web_ui(web_ui: Any, script_url: str, extend_stats: Callable[[Json], Json]) -> None:

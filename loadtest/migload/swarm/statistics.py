@@ -1,17 +1,18 @@
 """Feeds records to Locust's own statistics, for its table, charts, CSV and HTML."""
 
 import time
+from collections import defaultdict
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from migload.common.text import no_formula, printable
 from migload.common.units import NS_PER_MS, NS_PER_S
 from migload.load.messages import Prepare, RecordBatch
-from migload.load.outcomes import ROW
-from migload.results.records import start_times
+from migload.load.outcomes import NEVER, some_columns
 from migload.swarm.patches import has_request_listeners, log_requests, restart_statistics
+
+# NumPy would add a third to the memory of each Locust process.
+_READ = some_columns("workload", "error", "scheduled_ns", "done_ns", "chain_ns")
+Rows = list[tuple[int, int, int, int, int]]
 
 
 class StatisticsFeed:
@@ -28,19 +29,23 @@ class StatisticsFeed:
         self._warmup_s, self._measuring = warmup_s, False
 
     def add(self, batch: RecordBatch) -> None:
-        rows = np.frombuffer(batch.rows, ROW)
-        measured = start_times(rows["scheduled_ns"], rows["chain_ns"]) >= round(self._warmup_s * NS_PER_S)
-        if not self._measuring and measured.any():
+        rows = list(_READ.iter_unpack(batch.rows))
+        # A step of a chain belongs to the window of its first.
+        from_ns = round(self._warmup_s * NS_PER_S)
+        measured = [row for row in rows if (row[2] if row[4] == NEVER else row[4]) >= from_ns]
+        if measured and not self._measuring:
             self._measuring = True
             restart_statistics(self._environment.stats, self._labels, self.origin_s + self._warmup_s)
-        rows = rows[measured] if self._measuring else rows
+        by_workload = defaultdict(list)
+        for row in measured if self._measuring else rows:
+            by_workload[row[0]].append(row)
         # One event a request costs more than sending it, so it is fired only if a plugin listens.
         add = self._fire_each if has_request_listeners(self._environment) else self._merge
-        for workload in np.flatnonzero(np.bincount(rows["workload"])).tolist():
-            add(*self._labels[workload], rows[rows["workload"] == workload], batch.errors)
+        for workload, own in by_workload.items():
+            add(*self._labels[workload], own, batch.errors)
 
-    def _fire_each(self, method: str, name: str, rows: NDArray[np.void], errors: list[str]) -> None:
-        for latency_ms, error in zip(_latencies_ms(rows).tolist(), rows["error"].tolist(), strict=True):
+    def _fire_each(self, method: str, name: str, rows: Rows, errors: list[str]) -> None:
+        for latency_ms, (_, error, *_) in zip(_latencies_ms(rows), rows, strict=True):
             self._environment.events.request.fire(
                 request_type=method,
                 name=name,
@@ -50,16 +55,16 @@ class StatisticsFeed:
                 context={},
             )
 
-    def _merge(self, method: str, name: str, rows: NDArray[np.void], errors: list[str]) -> None:
-        stats = self._environment.stats
-        log_requests(stats, method, name, _latencies_ms(rows), self.origin_s + rows["done_ns"] / NS_PER_S)
-        for error in rows["error"][rows["error"] > 0].tolist():
+    def _merge(self, method: str, name: str, rows: Rows, errors: list[str]) -> None:
+        stats, origin_s = self._environment.stats, self.origin_s
+        done_s = [origin_s + done_ns / NS_PER_S for _, _, _, done_ns, _ in rows]
+        log_requests(stats, method, name, _latencies_ms(rows), done_s)
+        for error in [error for _, error, _, _, _ in rows if error]:
             stats.log_error(method, name, _label(errors[error]))
 
 
-def _latencies_ms(rows: NDArray[np.void]) -> NDArray[np.float64]:
-    latencies_ms: NDArray[np.float64] = (rows["done_ns"] - rows["scheduled_ns"]) / NS_PER_MS
-    return latencies_ms
+def _latencies_ms(rows: Rows) -> list[float]:
+    return [(done_ns - scheduled_ns) / NS_PER_MS for _, _, scheduled_ns, done_ns, _ in rows]
 
 
 def _label(text: str) -> str:

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from migload.load.outcomes import NEVER, ROW, Status, pack_optional, pack_required
+from migload.load.outcomes import NEVER, Status, pack_optional, pack_required
 from migload.load.protocols.http1.wire import BadResponse
 from migload.load.protocols.openai.readers import TokenReader
 from migload.load.protocols.transport import Request
-from migload.results.records import Records
+from migload.results.records import ROW, Records
 from migload.results.verdict import judge
 from migload.scenario.slo import Slo
 
