@@ -10,21 +10,22 @@ from typing import Any, Literal, overload
 
 from migload.common.files import check_unused, claim_folder
 from migload.common.progress import given_warnings, keeping_warnings
+from migload.common.units import parse_seconds
+from migload.notebook.advice import in_python
+from migload.notebook.results import OpenCapacity, OpenComparison, OpenPeaks, OpenPlan, OpenRun
 from migload.planning.plan import Objective, Plan
 from migload.profiles.curves import Profile
-from migload.results.folder import Run, save_run
+from migload.results.folder import save_run
 from migload.run.options import RunOptions
 from migload.scenario.files import as_scenario
 from migload.scenario.overrides import override
 from migload.scenario.schema import Scenario
 from migload.simulation.refusals import check_simulable
-from migload.studies.capacity.document import CapacityStudy
-from migload.studies.compare.document import Comparison
-from migload.studies.peak.document import PeakStudy
 
 AnyPath = str | os.PathLike[str]
 
 
+@in_python
 @keeping_warnings()
 def run_scenario(
     scenario: Scenario | AnyPath,
@@ -33,33 +34,44 @@ def run_scenario(
     out: AnyPath | None = None,
     duration: str | None = None,
     rate_scale: float = 1.0,
+    host: str | None = None,
+    warmup: str | None = None,
+    seed: int | None = None,
+    until_conclusive: str | float | None = None,
+    emulate: AnyPath | None = None,
     processes: int = 1,
+    devices: str | None = None,
     yes: bool = False,
-) -> Run:
+) -> OpenRun:
     """Do what `migload run` does. A missed SLO is a verdict in `Run.summary`, and no exception.
 
     `yes` allows changes to GPU settings. Raises `BadInput` or `CannotMeasure`.
     """
     from migload.run import single
 
-    return single.run_scenario(
-        override(as_scenario(scenario), duration=duration, rate_scale=rate_scale),
+    flags: dict[str, Any] = {"host": host, "devices": devices, "warmup": warmup, "seed": seed}
+    limit_s = parse_seconds(until_conclusive, bare_is_seconds=True) if until_conclusive else None
+    run = single.run_scenario(
+        override(as_scenario(scenario), duration=duration, rate_scale=rate_scale, **flags),
         layout=layout,
         out=_path(out),
-        options=RunOptions(yes=yes, processes=processes),
+        options=RunOptions(yes=yes, processes=processes, emulate=_path(emulate)),
+        until_conclusive_s=limit_s,
     )
+    return OpenRun.of(run)
 
 
 @overload
 def simulate(
     scenario: Scenario | AnyPath, profile: AnyPath | None = None, *, peak: Literal[True], **flags: Any
-) -> PeakStudy: ...
+) -> OpenPeaks: ...
 
 
 @overload
-def simulate(scenario: Scenario | AnyPath, profile: AnyPath | None = None, **flags: Any) -> Run: ...
+def simulate(scenario: Scenario | AnyPath, profile: AnyPath | None = None, **flags: Any) -> OpenRun: ...
 
 
+@in_python
 @keeping_warnings()
 def simulate(  # type: ignore[misc]
     scenario: Scenario | AnyPath,
@@ -74,7 +86,7 @@ def simulate(  # type: ignore[misc]
     peak: bool = False,
     leave_out: str | Sequence[str] = (),
     percentile: float | str | None = None,
-) -> Run | PeakStudy:
+) -> OpenRun | OpenPeaks:
     """Do what `migload simulate` does. `profile` defaults to the scenario's own.
 
     With `peak`, it returns the content of its `peak.json`.
@@ -85,23 +97,27 @@ def simulate(  # type: ignore[misc]
 
     loaded = override(as_scenario(scenario), duration=duration, rate_scale=rate_scale, seed=seed)
     if (peaks := Peaks(peak, leave_out, percentile)).asked():
-        return PeakCheck(loaded, _path(profile), [layout], _path(out), peaks, gpu_type).run()
+        study = PeakCheck(loaded, _path(profile), [layout], _path(out), peaks, gpu_type)
+        return OpenPeaks.of(study.run(), study.folder)
     check_unused(_path(out))
     check_simulable(loaded)
     simulation = play(loaded, Profile.of(loaded, profile), layout, gpu_type)
     simulation.manifest.warn(given_warnings())
     run = save_run(claim_folder(_path(out), "simulate"), simulation.manifest, simulation.records)
     write_run_report(run)
-    return run
+    return OpenRun.of(run)
 
 
+@in_python
 @keeping_warnings()
 def capacity(
     scenario: Scenario | AnyPath,
     *,
     layout: str | None = None,
     out: AnyPath | None = None,
+    host: str | None = None,
     rates: str | None = None,
+    duration: str | None = None,
     max_time: str | float | None = None,
     max_rate: str | float | None = None,
     target_rate: str | float | None = None,
@@ -110,8 +126,9 @@ def capacity(
     resume: bool = False,
     emulate: AnyPath | None = None,
     processes: int = 1,
+    devices: str | None = None,
     yes: bool = False,
-) -> CapacityStudy:
+) -> OpenCapacity:
     """Do what `migload capacity` does, and return the content of its `capacity.json`.
 
     Servers that migload did not start are overloaded only with `yes`, or up to `max_rate` or `rates`.
@@ -124,9 +141,12 @@ def capacity(
     options = search_options(
         max_time, max_rate, target_rate, price, run=run, resume=resume, interference=interference, rates=swept
     )
-    return CapacitySearch(as_scenario(scenario), layout, _path(out), options).run()
+    loaded = override(as_scenario(scenario), host=host, duration=duration, devices=devices)
+    study = CapacitySearch(loaded, layout, _path(out), options)
+    return OpenCapacity.of(study.run(), study.folder)
 
 
+@in_python
 @keeping_warnings()
 def compare(
     scenario: Scenario | AnyPath,
@@ -149,8 +169,9 @@ def compare(
     resume: bool = False,
     emulate: AnyPath | None = None,
     processes: int = 1,
+    devices: str | None = None,
     yes: bool = False,
-) -> Comparison | PeakStudy:
+) -> OpenComparison | OpenPeaks:
     """Do what `migload compare` does, and return the content of its `compare.json`.
 
     With `profile`, the layouts are simulated. With `peak`, or a profile and traces too long to play, it
@@ -173,17 +194,19 @@ def compare(
         max_time, max_rate, target_rate, price, repeats=repeats or (1 if profile or peak else 2), **flags
     )
     candidates = with_candidates(
-        as_scenario(scenario),
+        override(as_scenario(scenario), devices=devices),
         names=[layouts] if isinstance(layouts, str) else layouts,
         every=all_layouts,
         type_name=gpu_type,
         profile=_path(profile or emulate),
     )
     if at_peaks := peak_comparison(candidates, _path(out), options, Peaks(peak, leave_out, percentile)):
-        return at_peaks.run()
-    return LayoutComparison(candidates, _path(out), options).run()
+        return OpenPeaks.of(at_peaks.run(), at_peaks.folder)
+    study = LayoutComparison(candidates, _path(out), options)
+    return OpenComparison.of(study.run(), study.folder)
 
 
+@in_python
 @keeping_warnings()
 def plan(
     scenario: Scenario | AnyPath,
@@ -217,8 +240,9 @@ def plan(
     resume: bool = False,
     emulate: AnyPath | None = None,
     processes: int = 1,
+    devices: str | None = None,
     yes: bool = False,
-) -> Plan:
+) -> OpenPlan:
     """Plan a fleet for a scenario's workloads. The arguments are the flags of `migload plan`.
 
     A share is "20%" or 0.2. `start_from` is --from, and may be a `Plan`. Files are written only with `out`
@@ -250,7 +274,7 @@ def plan(
         autoscale=autoscale,
         start_time=start_time,
     )
-    loaded = override(as_scenario(scenario), rate_scale=rate_scale)
+    loaded = override(as_scenario(scenario), rate_scale=rate_scale, devices=devices)
     check_simulable(loaded)
     times = profile if isinstance(profile, Profile) else Profile.of(loaded, profile)
     gpu_types = [gpu_type] if isinstance(gpu_type, str) else list(gpu_type or [])
@@ -258,14 +282,15 @@ def plan(
         rules = starting_from(start_from, rules, loaded, times, gpu_types)
     order = Order(loaded, times, gpu_types, rules)
     if not confirm:
-        return order.fill().plan if out is None else order.fill_folder(Path(out))[0]
+        return OpenPlan.of(*order.fill_folder(Path(out))) if out else OpenPlan.of(order.fill().plan, None)
     from migload.studies.confirm.study import PlanConfirmation
 
     run = RunOptions(yes=yes, processes=processes, emulate=_path(emulate))
     (study := PlanConfirmation(order, run, _path(out), resume=resume)).run()
-    return study.latest.plan
+    return OpenPlan.of(study.latest.plan, study.folder)
 
 
+@in_python
 @keeping_warnings()
 def confirm(
     plan: AnyPath,
@@ -277,7 +302,7 @@ def confirm(
     processes: int = 1,
     devices: str | None = None,
     yes: bool = False,
-) -> Plan:
+) -> OpenPlan:
     """Do what `migload confirm` does, and return the latest plan. A miss is in its `confirmed`."""
     from migload.studies.confirm.study import PlanConfirmation
 
@@ -286,7 +311,7 @@ def confirm(
         Path(plan), run, _path(out), resume=resume, devices=devices, inputs=_path(inputs)
     )
     study.run()
-    return study.latest.plan
+    return OpenPlan.of(study.latest.plan, study.folder)
 
 
 def _path(given: AnyPath | None) -> Path | None:

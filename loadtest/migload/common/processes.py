@@ -142,7 +142,9 @@ def is_listening(host: str, port: int) -> bool:
 
 
 def own_command() -> list[str]:
-    """This process's command line, as results record it."""
+    """This process's command line, as results record it. That of a notebook would repeat nothing."""
+    if hasattr(sys, "ps1"):
+        return []
     return [Path(sys.argv[0]).name, *sys.argv[1:]]
 
 

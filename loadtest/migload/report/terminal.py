@@ -1,6 +1,8 @@
 """Results on standard output. Nothing here reads markup, so names print as they are."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from rich import box
 from rich.console import Console
@@ -15,8 +17,36 @@ _STYLES: dict[Tone, str] = {"good": "green", "bad": "red", "warn": "yellow", "pl
 console = Console(markup=False, emoji=False, highlight=False)
 
 
+class Said(NamedTuple):
+    text: str
+    tone: Tone
+    bold: bool
+
+
+class SaidPath(NamedTuple):
+    label: str
+    path: object
+
+
+Transcript = list[Said | SaidPath | Grid]
+_transcripts: list[Transcript] = []
+
+
+@contextmanager
+def transcribed() -> Iterator[Transcript]:
+    """Keep what the block would print, for a notebook to show."""
+    _transcripts.append([])
+    try:
+        yield _transcripts[-1]
+    finally:
+        _transcripts.pop()
+
+
 def say(text: str = "", tone: Tone = "plain", *, bold: bool = False, label: str = "") -> None:
     """A paragraph, wrapped between words. Further lines are indented under a `label` such as `Warning: `."""
+    if _transcripts:
+        _transcripts[-1].append(Said(label + text, tone, bold))
+        return
     style = f"{'bold ' if bold else ''}{_STYLES[tone]}".strip()
     indent = "  " if label else ""
     for paragraph in printable(label + text).split("\n"):
@@ -32,11 +62,17 @@ def say_warnings(warnings: Iterable[str]) -> None:
 
 def say_path(label: str, path: object) -> None:
     """A path or a command on one line, so that it can be clicked or copied."""
+    if _transcripts:
+        _transcripts[-1].append(SaidPath(label, path))
+        return
     console.print(printable(f"{label}: {path}"), soft_wrap=True)
 
 
 def print_grid(grid: Grid) -> None:
     """A table that fits the terminal by folding its text. Figures are never cut."""
+    if _transcripts:
+        _transcripts[-1].append(grid)
+        return
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for heading, numeric in zip(grid.header, grid.numeric, strict=True):
         table.add_column(_text(heading), justify="right" if numeric else "left", overflow="fold")

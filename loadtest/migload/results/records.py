@@ -118,8 +118,12 @@ class Records(Columns):
         evidence = getattr(self, PRESENT_WITH.get(name, name))
         if evidence is None or (evidence == NEVER).all():
             return None
-        rows = self.ok if METRICS[metric].from_schedule else self.ok & (getattr(self, name) != NEVER)
-        return self.values_ns(metric)[rows]
+        return self.values_ns(metric)[self.observed(metric)]
+
+    def observed(self, metric: str) -> Mask:
+        """The `ok` requests that have a value of a recorded `metric`."""
+        facts = METRICS[metric]
+        return self.ok if facts.from_schedule else self.ok & (getattr(self, facts.column) != NEVER)
 
     def shows(self, metric: str) -> bool:
         """Whether these requests say anything about `metric`. Lone responses say nothing about gaps."""

@@ -2,7 +2,7 @@
 
 import pkgutil
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -79,11 +79,17 @@ class StudyKind(Generic[D]):
             say_path("To continue, repeat the command with", f"--resume --out {shlex.quote(str(folder))}")
 
 
+def study_kinds() -> Iterator[StudyKind[Any]]:
+    for feature in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        report = feature.ispkg and import_module(f"{__package__}.{feature.name}.report")
+        if kind := getattr(report, "KIND", None):
+            yield kind
+
+
 def report_study(folder: Path, *, as_json: bool = False) -> Exit | None:
     """Rebuild and print a study's report. Returns its exit status, or None if `folder` holds no study."""
-    for feature in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        kind = feature.ispkg and getattr(import_module(f"{__package__}.{feature.name}.report"), "KIND", None)
-        if kind and (folder / kind.document.FILE).is_file():
+    for kind in study_kinds():
+        if (folder / kind.document.FILE).is_file():
             document: StudyDocument = kind.document.read(folder)
             kind.write(document, folder)
             kind.show(document, folder, as_json=as_json)
