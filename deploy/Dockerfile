@@ -1,4 +1,4 @@
-# migload as a load generator, without torch or a server. From the root of the repository:
+# migload as a load generator, without torch, the planner or a server. From the root of the repository:
 #   docker build --file deploy/Dockerfile --tag migload:0.1.0 .
 ARG PYTHON_IMAGE=python:3.12-slim
 

@@ -145,7 +145,7 @@ def test_make_keeps_the_build_that_is_installed(tmp_path):
     make = ["make", "setup", "--dry-run", "--always-make", f"VENV={tmp_path}"]
     for flags, extra in (([], "gpu-cuda12"), (["RUNTIME=gpu"], "gpu")):
         said = subprocess.check_output(make + flags, cwd=ROOT, env={"PATH": os.defpath}, text=True)
-        assert f'".[export,{extra},dev]"' in said
+        assert f'".[plan,export,{extra},dev]"' in said
 
 
 def test_the_table_of_builds_is_that_of_the_pinned_wheels():
@@ -185,4 +185,4 @@ def test_make_setup_picks_a_build_or_stops_before_it_downloads(tmp_path, smi, ex
     ]
     done = subprocess.run(make, cwd=ROOT, env=env, capture_output=True, text=True)
     assert (done.returncode == 0, message in done.stderr) == (bool(extra), True), done.stderr
-    assert f'".[export,{extra},dev]"' in done.stdout if extra else not (tmp_path / "venv").exists()
+    assert f'".[plan,export,{extra},dev]"' in done.stdout if extra else not (tmp_path / "venv").exists()

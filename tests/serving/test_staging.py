@@ -2,9 +2,9 @@
 
 import pytest
 from google.protobuf import text_format
-from tritonclient.grpc import model_config_pb2 as pb
 
 from migload.common.errors import BadInput
+from migload.models.config import pb
 from migload.models.entries import Entry
 from migload.scenario.layout import SliceSpec
 from migload.serving.staging import tuned_entries

@@ -55,6 +55,7 @@ def serve(
     json: Json = False,
 ) -> None:
     """Find the cheapest mix of on-demand and spot GPUs that keeps a plan within its SLOs."""
+    from migload.common.extras import PLANNING, require
     from migload.common.files import check_unused
     from migload.planning.plan import read_plan
     from migload.readers.availability import read_availability
@@ -62,6 +63,7 @@ def serve(
     from migload.spot.serve.mix import SpotMarket, plan_spot_serving
     from migload.spot.serve.report import print_spot_serving, spot_serving_page
 
+    require("Planning for spot GPUs", *PLANNING)
     check_unused(out)
     prices = _positive("--on-demand-price", on_demand_price), _positive("--spot-price", spot_price)
     target = _positive("--attainment", attainment, parse_share)

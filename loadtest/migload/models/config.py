@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from google.protobuf import text_format
-from tritonclient.grpc import model_config_pb2
 
 from migload.common.errors import BadInput, did_you_mean
 from migload.common.text import read_text
+from migload.models.protobufs import model_config_pb2
 from migload.models.signature import Signature, Tensor
 
 CONFIG_FILE = "config.pbtxt"
@@ -19,8 +19,7 @@ ONNX_BACKEND = "onnxruntime"
 SHAPE_PARAMETER = "migload.shape."
 RANGE_PARAMETER = "migload.range."
 
-# tritonclient ships its generated classes without types.
-pb: Any = model_config_pb2
+pb = model_config_pb2
 ModelConfig: TypeAlias = Any
 
 _BACKEND_OF_SUFFIX = {

@@ -14,7 +14,6 @@ _PACKAGES = (
     "migload",
     "locust",
     "grpcio",
-    "tritonclient",
     "numpy",
     "nvidia-ml-py",
     "onnxruntime",

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from typing import Any, TypeVar, cast
 
-import numba
 import numpy as np
+
+from migload.common.extras import PLANNING, require
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -18,15 +20,24 @@ _KEPT_BYTES = 30_000_000
 
 def compiled(function: F) -> F:
     try:
-        return cast(F, numba.njit(cache=True, nogil=True)(function))
+        return _jit(function, cache=True)
     except RuntimeError:
         # In some jobs, neither the installation nor the home can be written.
-        return cast(F, numba.njit(nogil=True)(function))
+        return _jit(function)
 
 
 def compiled_in_place(function: F) -> F:
     """One that makes no array needs no counts of references, which take most of an event loop's time."""
-    return cast(F, numba.njit(cache=True, nogil=True, _nrt=False)(function))
+    return _jit(function, cache=True, _nrt=False)
+
+
+def _jit(function: F, **options: bool) -> F:
+    if find_spec("numba") is None:
+        # Its module still loads, so that a stored plan opens without the extra.
+        return cast(F, lambda *_, **__: require("Simulating", *PLANNING))
+    import numba
+
+    return cast(F, numba.njit(nogil=True, **options)(function))
 
 
 def in_threads(work: Callable[..., T], *arguments: Sequence[Any]) -> list[T]:

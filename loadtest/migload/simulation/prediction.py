@@ -1,6 +1,6 @@
 """What the simulator expects of a live run, kept in the run's folder."""
 
-from migload.common.errors import BadInput
+from migload.common.errors import BadInput, CannotMeasure
 from migload.common.files import write_document
 from migload.profiles.curves import Profile
 from migload.results.folder import PREDICTION_FILE, Run
@@ -21,7 +21,7 @@ def save_prediction(run: Run) -> None:
             raise BadInput("Each of its workers routed by its own open requests alone. Use one process.")
         profile = Profile.load(scenario.profile)
         result = simulate(as_run, profile, manifest.layout, gpu_type, emulated=emulated, live=manifest)
-    except BadInput as error:
+    except (BadInput, CannotMeasure) as error:
         run.add_warning(f"The simulator cannot predict this run. {error}")
         return
     write_document(run.folder / PREDICTION_FILE, result.summary())

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from migload.common.errors import BadInput
+from migload.common.extras import PLANNING, require
 from migload.profiles.rows import ProfileRow
 from migload.scenario.layout import SliceSpec
 from migload.scenario.schema import Scenario
@@ -16,6 +17,7 @@ _MEASURE = "measure it with `migload capacity`"
 
 
 def check_simulable(scenario: Scenario) -> None:
+    require("Simulating", *PLANNING)
     if scenario.preemption:
         raise BadInput(
             "'preemption' needs a live run, which may be emulated. Remove it here. For the loss of GPUs, "

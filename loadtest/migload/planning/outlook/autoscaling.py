@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.ndimage import minimum_filter1d
 
 from migload.common.arrays import Floats
 from migload.common.errors import BadInput
@@ -177,6 +176,8 @@ def _replicas(asks: Floats, fewest: int, most: int, kept_steps: int, tolerance: 
 
 
 def _lowest_of_last(values: Floats, count: int) -> Floats:
+    from scipy.ndimage import minimum_filter1d
+
     return np.asarray(minimum_filter1d(values, count, mode="nearest", origin=(count - 1) // 2))
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from scipy import optimize, sparse
 
 from migload.common.arrays import Floats
 from migload.planning.format.rules import Rules
@@ -82,6 +81,8 @@ class IntegerProgram:
     def _optimum(
         self, goal: Terms, rows: Sequence[Row], scale: tuple[float, float], seconds: float, gap: float
     ) -> Any:
+        from scipy import optimize, sparse
+
         cost = np.zeros(len(self._columns))
         cost[list(goal)] = list(goal.values())
         lower, upper = np.zeros(len(cost)), np.full(len(cost), np.inf)
@@ -236,6 +237,8 @@ def fewest_kept(
     `kinds` counts the GPUs by their share of each model's traffic. The columns are how many of each kind
     stay on, whether any does, and what each model loses with its fullest GPU.
     """
+    from scipy import optimize, sparse
+
     shares, counts = np.array(list(kinds)).T, np.array(list(kinds.values()))
     models, size = shares.shape
     model, kind = np.nonzero(shares * survive)

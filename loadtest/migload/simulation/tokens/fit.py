@@ -9,6 +9,7 @@ import numpy as np
 
 from migload.common.arrays import Floats
 from migload.common.errors import BadInput
+from migload.common.extras import PLANNING, require
 from migload.common.wording import percent, plural
 from migload.load.outcomes import NEVER
 from migload.profiles.requests import SeenRequests
@@ -45,6 +46,7 @@ def fit_row(
     Where the server did not count its cache hits, prompts share `shared_prefix` tokens. With None the fit
     finds how many. Unless the runs are `whole`, requests may have come after the last ones in them.
     """
+    require("Fitting a token server", *PLANNING)
     runs = [run for run in runs if run.timed.any()]
     if (count := sum(int(run.timed.sum()) for run in runs)) < _LEAST_REQUESTS:
         raise BadInput(

@@ -11,7 +11,6 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import lsq_linear, minimize_scalar
 
 from migload.common.arrays import Floats
 from migload.profiles.requests import open_at, token_times_s
@@ -125,6 +124,7 @@ class Search:
 
     def slowness(self, times: StepTimes) -> float:
         """The factor on all of these times that fits best."""
+        from scipy.optimize import minimize_scalar
 
         def loss(log_factor: float) -> float:
             return float(np.abs(self._errors_at(times.slowed(np.exp(log_factor)), self.prefix)).mean())
@@ -156,6 +156,8 @@ class Search:
             yield self._moved(curvature + damping * np.eye(len(slope)), slope, stride)
 
     def _moved(self, curvature: Floats, slope: Floats, stride: float = 1) -> Self:
+        from scipy.optimize import lsq_linear
+
         root, free, point = np.linalg.cholesky(curvature).T, self._free, self.point.copy()
         bounds = (-point[free], (_MOST - point)[free])
         point[free] += stride * lsq_linear(root, -np.linalg.solve(root.T, slope), bounds, "bvls").x

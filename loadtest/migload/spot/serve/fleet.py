@@ -8,7 +8,6 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import gammaln, xlog1py, xlogy
 
 from migload.common.arrays import Floats
 from migload.common.errors import BadInput
@@ -42,6 +41,8 @@ class RateLosses:
 
     def lost(self, gpus: int) -> Floats:
         """The share of the time in which 0, 1, ... `gpus` of them do not serve."""
+        from scipy.special import xlog1py, xlogy
+
         alone, jointly = self._gone(1 - self.together), self._gone(self.together)
         lost = np.arange(gpus + 1)
         chances: Floats = np.exp(log_choose(gpus, lost) + xlogy(lost, alone) + xlog1py(gpus - lost, -alone))
@@ -90,6 +91,8 @@ Losses = RateLosses | TraceLosses
 
 def log_choose(total: int | NDArray[np.intp], chosen: int | NDArray[np.intp]) -> Floats:
     """The logarithm of a binomial coefficient, and minus infinity where there is no way."""
+    from scipy.special import gammaln
+
     rest = np.maximum(total - chosen + 1.0, 0)
     return np.asarray(gammaln(total + 1.0) - gammaln(chosen + 1.0) - gammaln(rest))
 

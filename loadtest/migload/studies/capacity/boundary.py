@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit, logit, rel_entr
 
 from migload.common.arrays import Floats
 from migload.studies.trial import BoundCheck, Observation
@@ -151,8 +150,11 @@ def _fit(check: BoundCheck, effect: float, excess: Floats) -> Floats:
     allowed = _allowed(check)
     floor, ceiling = _times_odds(allowed, _FLOOR), _times_odds(allowed, _CEILING)
     seen = min(check.misses / check.requests, ceiling)
-    expected = np.clip(expit(logit(allowed) + _POWERS * excess), min(seen, floor), ceiling)
-    divergence = rel_entr(seen, expected) + rel_entr(1 - seen, 1 - expected)
+    odds = allowed / (1 - allowed) * np.exp(np.clip(_POWERS * excess, -50, 50))
+    expected = np.clip(odds / (1 + odds), min(seen, floor), ceiling)
+    divergence = (1 - seen) * np.log((1 - seen) / (1 - expected))
+    if seen:
+        divergence += seen * np.log(seen / expected)
     return np.asarray(np.exp(-divergence / (effect / check.requests + allowed * _DRIFT**2)))
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from migload.common.errors import BadInput, CannotMeasure, MigloadError
+from migload.common.extras import PLANNING, require
 from migload.common.files import PROFILE_FILE, check_unused, short_hash
 from migload.common.progress import note, step
 from migload.common.wording import listing, plural
@@ -49,6 +50,7 @@ class PlanConfirmation(Study[Confirmation]):
         inputs: Path | None = None,
     ) -> None:
         """`source` is a stored plan, or the order for one that is to be made first."""
+        require("Confirming a plan", *PLANNING)
         super().__init__(Confirmation(), out, resume=resume)
         self._options, self._stored = options, isinstance(source, Path)
         if isinstance(source, Path):

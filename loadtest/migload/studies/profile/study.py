@@ -9,6 +9,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from migload.common.errors import BadInput, MigloadError
+from migload.common.extras import PLANNING, require
 from migload.common.files import PROFILE_FILE
 from migload.common.progress import note
 from migload.common.wording import duration, listing, plural
@@ -88,6 +89,8 @@ class Profiling(Study[ProfileStudy]):
             for name in scenario.model_names
             if name in self._owns and self._owns[name].takes_text
         }
+        if self._traffic:
+            require("Profiling a token server", *PLANNING)
         self._launchers: dict[bool, Launcher | None] = {}
         """By whether the slice is a GPU's."""
         self._started_s = self._expected_s = 0.0

@@ -8,13 +8,12 @@ from typing import Any
 
 import grpc
 from numpy.typing import NDArray
-from tritonclient.grpc import InferenceServerClient, InferInput, service_pb2
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from migload.common.errors import BadInput, MigloadError
 from migload.load.access import metadata, redact, tls_context, token_advice
 from migload.load.address import Address
 from migload.load.inputs.model_info import ModelInfo
+from migload.load.inputs.tensors import from_raw, to_raw
 from migload.load.inputs.understood import Encoding
 from migload.load.job import Access
 from migload.load.outcomes import Status
@@ -34,6 +33,7 @@ from migload.load.protocols.kserve.client import (
 from migload.load.protocols.kserve.requests import InferRequest
 from migload.load.protocols.places import Places
 from migload.load.protocols.retries import Unanswered, persist
+from migload.models.protobufs import service_pb2
 from migload.scenario.workload import Workload
 
 _TRIAL_TIMEOUT_S = 60.0
@@ -176,16 +176,20 @@ def is_ready(url: str, name: str) -> bool:
 def infer_arrays(
     url: str, model: str, inputs: Mapping[str, NDArray[Any]], timeout_s: float
 ) -> dict[str, NDArray[Any]]:
-    tensors = [
-        InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
-        for name, array in inputs.items()
-    ]
-    try:
-        with InferenceServerClient(url, channel_args=[("grpc.enable_http_proxy", 0)]) as client:
-            result = client.infer(model, tensors, client_timeout=timeout_s)
-    except InferenceServerException as error:
-        raise Refused(error.message()) from None
-    return {output.name: result.as_numpy(output.name) for output in result.get_response().outputs}
+    """For a model that takes and gives FP32."""
+    with closing(TritonClient(url)) as client:
+        try:
+            response = client._call(
+                INFER,
+                timeout_s,
+                model_name=model,
+                inputs=[{"name": name, "datatype": "FP32", "shape": x.shape} for name, x in inputs.items()],
+                raw_input_contents=[to_raw(x, "FP32") for x in inputs.values()],
+            )
+        except grpc.RpcError as error:
+            raise Refused(error.details()) from None
+    outputs = zip(response.outputs, response.raw_output_contents, strict=True)
+    return {output.name: from_raw(raw, "FP32").reshape(output.shape) for output, raw in outputs}
 
 
 def repeated(payload: bytes, times: int) -> bytes:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from google.protobuf.message import DecodeError
-from tritonclient.grpc import service_pb2
 
 from migload.common.errors import BadInput
 from migload.load.inputs.model_info import ModelInfo
@@ -11,6 +10,7 @@ from migload.load.inputs.tensors import Tensor, converted, from_raw, to_raw
 from migload.load.protocols.kserve.requests import InferRequest
 from migload.load.protocols.kserve.wire import Parameters, step_parameters
 from migload.load.protocols.transport import SequenceStep
+from migload.models.protobufs import service_pb2
 
 # The field of `InferTensorContents` for each type. FP16 and BF16 have none.
 _TYPED_FIELDS = {

@@ -10,7 +10,6 @@ from queue import SimpleQueue
 from typing import Any
 
 import grpc
-from tritonclient.grpc import service_pb2
 
 from migload.load.access import metadata
 from migload.load.address import Address
@@ -21,6 +20,7 @@ from migload.load.protocols.grpc.codec import encode_fields
 from migload.load.protocols.grpc.grpcio import Mailbox, calls_per_channel, open_channel
 from migload.load.protocols.places import BUSY, Places
 from migload.load.protocols.transport import Request, SequenceStep, Sink
+from migload.models.protobufs import service_pb2
 
 # Each takes two or three threads, so there are few until the load needs more.
 MAX_STREAMS = 500

@@ -7,7 +7,6 @@ from typing import Any
 
 import orjson
 from google.protobuf import json_format
-from tritonclient.grpc import service_pb2
 
 from migload.common.errors import BadInput, CannotMeasure, MigloadError
 from migload.load.inputs.model_info import ModelInfo
@@ -29,6 +28,7 @@ from migload.load.protocols.kserve.client import (
 from migload.load.protocols.kserve.regions import Region
 from migload.load.protocols.kserve.requests import InferRequest
 from migload.load.protocols.kserve.wire import is_shed
+from migload.models.protobufs import service_pb2
 from migload.scenario.workload import Workload
 
 _REGION = "/v2/systemsharedmemory/region/{name}"
