@@ -54,7 +54,7 @@ def shared_memory(processes):
 )
 def test_a_signal_in_any_phase_leaves_a_partial_summary(tmp_path, out, served, program, number, phase, flags):
     process = launch(program, tmp_path, out, *flags, **served)
-    marker = {"servers": "logs/triton-*", "locust": "logs/locust.log", "load": "requests.log"}[phase]
+    marker = {"servers": "logs/triton-*", "locust": "run.json", "load": "requests.log"}[phase]
     wait_until(lambda: any(out.glob(marker)))
     processes = family(process)
     os.killpg(process.pid, number)

@@ -10,6 +10,7 @@ import typer
 from migload.cli import options
 from migload.cli.options import option, run_flag
 from migload.common.errors import BadInput
+from migload.common.imports import import_numpy_without_threads
 from migload.common.progress import warn_unused
 from migload.common.stdout import print_json
 from migload.run.flags import FLAGS, RunFlags
@@ -27,7 +28,8 @@ def run(
     **given: Any,
 ) -> None:
     """Load the servers through Locust, and judge the SLOs."""
-    from migload.cli.run_flags import run_from_flags
+    from migload.run.locust_process import KeptLocust
+    from migload.run.options import RunOptions
 
     flags = RunFlags(scenario=file, **given)
     if not file and not flags.model:
@@ -36,7 +38,15 @@ def run(
         )
     if flags.dry_run:
         warn_unused({"--json": json}, "a dry run gives no result")
-    if finished := run_from_flags(flags):
+    with KeptLocust(RunOptions(processes=flags.processes, users=flags.users)) as locust:
+        # Locust and its engine take as long to start as the rest of this process does.
+        if not flags.dry_run:
+            locust.start()
+        import_numpy_without_threads()
+        from migload.cli.run_flags import run_from_flags
+
+        finished = run_from_flags(flags, locust)
+    if finished:
         close_run(finished, json, flags.require_conclusive)
 
 

@@ -13,6 +13,7 @@ from migload.gpu.consent import show_dry_run
 from migload.results.folder import Run
 from migload.run.active import Interrupted
 from migload.run.flags import RunFlags
+from migload.run.locust_process import KeptLocust
 from migload.run.options import RunOptions
 from migload.run.single import run_scenario
 from migload.run.testbed import preview_testbed
@@ -25,7 +26,7 @@ from migload.scenario.unused import warn_unused_devices
 
 
 def run_from_flags(
-    flags: RunFlags, channel: Channel | None = None, *, open_ended: bool = False
+    flags: RunFlags, locust: KeptLocust | Channel | None = None, *, open_ended: bool = False
 ) -> Run | None:
     """The finished run, or the partial one after Ctrl-C. A dry run shows its changes, and gives None."""
     check_unused(flags.out)
@@ -51,7 +52,7 @@ def run_from_flags(
             label=flags.scenario.stem if flags.scenario else flags.model or "demo",
             options=options,
             until_conclusive_s=limit_s,
-            channel=channel,
+            locust=locust,
             open_ended=open_ended,
         )
     except Interrupted as interruption:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from migload.common import progress
 from migload.common.channel import Channel, Closed
 from migload.common.errors import Exit
+from migload.common.imports import collect_rarely, import_numpy_without_threads
 from migload.common.signals import interruptible, on_stop_signal, shielded
 from migload.common.stdout import harden_output
 from migload.load.messages import Done, Hello, RunRequest, RunStatus
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 
 def main() -> None:
+    collect_rarely()
     harden_output()
     channel = Channel.inherited(int(sys.argv[1]))
     request = channel.receive()
@@ -33,6 +35,7 @@ def main() -> None:
                 with shielded():
                     channel.send(Hello())
                     threading.Thread(target=_stop_with_locust, args=(channel,), daemon=True).start()
+                    import_numpy_without_threads()
                     from pydantic import TypeAdapter
 
                     from migload.cli.run_flags import run_from_flags

@@ -73,6 +73,17 @@ class Child:
         """The exit status, or None while it runs."""
         return self.process.poll()
 
+    def pin(self, cpus: Sequence[int]) -> None:
+        """Move it and its descendants to these cores. Parents go first, so that a new child inherits them."""
+        import psutil
+
+        family = [psutil.Process(self.pid)] if hasattr(os, "sched_setaffinity") else []
+        for member in family:
+            with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                for thread in member.threads():
+                    os.sched_setaffinity(thread.id, cpus)
+                family += member.children()
+
     def send_signal(self, number: int) -> None:
         """Signal the whole group."""
         if self._keeper.returncode is None:

@@ -10,7 +10,6 @@ from migload.common.files import SCENARIO_FILE, locked, read_document, write_ato
 from migload.common.yaml_files import dump_yaml
 from migload.results.collect import Collector
 from migload.results.manifest import Manifest
-from migload.results.power_file import seal_power
 from migload.results.records import Records
 from migload.results.storage import LOG_NAME, PARQUET_NAME, read_records, seal_log, write_records
 from migload.results.summary import Summary
@@ -71,6 +70,8 @@ def save_run(folder: Path, manifest: Manifest, records: Records) -> Run:
 
 def finish_run(folder: Path, manifest: Manifest) -> Run:
     """Seal the logs, and compute the summary and the timeline from what is on disk."""
+    from migload.results.power_file import seal_power
+
     if not (folder / PARQUET_NAME).exists() and not manifest.complete:
         (folder / LOG_NAME).touch()
     seal_log(folder, manifest)

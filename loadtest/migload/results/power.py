@@ -12,9 +12,8 @@ from migload.common.warning_codes import CodedWarning, WarningCode
 from migload.common.wording import percent
 from migload.gpu.notation import slice_size
 from migload.results.manifest import EndpointInfo, Manifest, UpstreamInfo
-from migload.results.power_file import FILE_NAME, read_samples
 from migload.results.summary import GpuPower, Power
-from migload.telemetry.power.energy import EnergyCurve, Samples, samples_by_gpu
+from migload.telemetry.power.energy import EnergyCurve, Samples
 
 _THROTTLES = {
     WarningCode.POWER_THROTTLE: ("its power limit", 0x4 | 0x80, "Raise the limit if that was not meant."),
@@ -60,11 +59,14 @@ def collect_power(
         )
     if not folder:
         return PowerResult(absent=manifest.power_absent or "No power was recorded.")
+    # A run under way is judged with no folder, and so without pyarrow.
+    from migload.results.power_file import FILE_NAME, read_samples, samples_of_table
+
     table = read_samples(folder / FILE_NAME)
     if not len(table):
         stored = (table.schema.metadata or {}).get(b"absent", b"").decode()
         return PowerResult(absent=stored or manifest.power_absent or "No power reading was recorded.")
-    source, samples = table["source"][0].as_py(), samples_by_gpu(table)
+    source, samples = table["source"][0].as_py(), samples_of_table(table)
     curves = {gpu: EnergyCurve.of(each) for gpu, each in samples.items()}
     watts = {gpu: curve.mean_w(edges_s) for gpu, curve in curves.items()}
     if end_s <= start_s:

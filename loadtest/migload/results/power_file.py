@@ -17,6 +17,7 @@ from migload.common.files import FORMAT, check_format, replacing
 from migload.common.units import NS_PER_S
 from migload.results.manifest import Manifest
 from migload.scenario.servers import PowerSpec
+from migload.telemetry.power.energy import Samples, samples_by_gpu
 from migload.telemetry.power.meter import LOG_NAME
 
 FILE_NAME = "power.parquet"
@@ -65,6 +66,12 @@ def read_samples(path: Path) -> Any:
     version = (table.schema.metadata or {}).get(b"format", b"").decode()
     check_format(int(version) if version.isdecimal() else version, path)
     return table
+
+
+def samples_of_table(table: Any) -> dict[str, Samples]:
+    numeric = [f.name for f in table.schema if pa.types.is_integer(f.type) or pa.types.is_floating(f.type)]
+    columns = {name: table[name].to_numpy().astype(np.float64) for name in numeric}
+    return samples_by_gpu(table["gpu"].to_numpy(), columns)
 
 
 def _rows_of_run(path: Path, timezone: str | None, gpus: Sequence[int | str], manifest: Manifest) -> Any:

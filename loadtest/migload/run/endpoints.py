@@ -1,6 +1,7 @@
 """The servers of a run, whoever started them: how its results describe them, and how each is reached."""
 
 import re
+from typing import TYPE_CHECKING
 
 from migload.common.errors import BadInput
 from migload.gpu.notation import slice_size
@@ -11,11 +12,13 @@ from migload.results.manifest import EndpointInfo, Origin, UpstreamInfo
 from migload.scenario.credentials import Metadata, Tls, tokens_in, unowned_token, without_tokens
 from migload.scenario.schema import Scenario
 from migload.scenario.servers import Endpoint, Upstream
-from migload.serving.fleet import Fleet
 from migload.telemetry.tenants import on_this_host
 
+if TYPE_CHECKING:
+    from migload.serving.fleet import Fleet
 
-def started_endpoints(fleet: Fleet) -> list[EndpointInfo]:
+
+def started_endpoints(fleet: "Fleet") -> list[EndpointInfo]:
     keys = ("name", "url", "protocol", "models", "launcher", "backend")
     return [
         EndpointInfo(**{key: getattr(s, key) for key in keys}, **s.where.as_recorded) for s in fleet.servers
@@ -60,7 +63,7 @@ def named_gpus(scenario: Scenario) -> list[int | str]:
     return list(dict.fromkeys([*named, *scenario.devices]))
 
 
-def origin_of(scenario: Scenario, fleet: Fleet | None) -> Origin:
+def origin_of(scenario: Scenario, fleet: "Fleet | None") -> Origin:
     if fleet:
         kind = fleet.factory.origin
         return Origin(kind=kind, device=fleet.device if kind == "measured" else None)

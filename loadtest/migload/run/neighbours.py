@@ -5,27 +5,32 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from migload.common.errors import MigloadError
 from migload.common.progress import step
 from migload.common.wording import plural
-from migload.run.training import WARM_UP_STEPS, Trainer, training_spec
 from migload.scenario.layout import Neighbour, SliceSpec
 from migload.scenario.schema import Scenario
-from migload.serving.layout import Slice
+
+if TYPE_CHECKING:
+    from migload.run.training import Trainer
+    from migload.serving.layout import Slice
 
 
 def check_neighbours(scenario: Scenario, specs: Sequence[SliceSpec]) -> None:
     """Refuse a job that cannot run, before any server starts."""
     for spec in specs:
         if spec.neighbour:
+            from migload.run.training import training_spec
+
             training_spec(scenario, spec.neighbour.train)
 
 
 class Neighbours(ExitStack):
     """The jobs start with the first run, so that idle power is read without them, and end on exit."""
 
-    def __init__(self, slices: Sequence[Slice] = (), log_folder: Path = Path()) -> None:
+    def __init__(self, slices: Sequence["Slice"] = (), log_folder: Path = Path()) -> None:
         super().__init__()
         self._jobs = [(where, where.spec.neighbour) for where in slices if where.spec.neighbour]
         self._log_folder = log_folder
@@ -40,6 +45,8 @@ class Neighbours(ExitStack):
         due = [at for at in range(len(self._jobs)) if at not in running]
         if not due:
             return
+        from migload.run.training import WARM_UP_STEPS, Trainer, training_spec
+
         with step(f"Starting {plural(len(due), 'training neighbour')}"):
             for at in due:
                 where, job = self._jobs[at]
@@ -62,7 +69,7 @@ class Neighbours(ExitStack):
             ]
 
 
-def _account(where: Slice, job: Neighbour, trainer: Trainer, start_s: float) -> str:
+def _account(where: "Slice", job: Neighbour, trainer: "Trainer", start_s: float) -> str:
     place = where.name + ("" if where.start is None else f" at {where.start}")
     try:
         ends_s = trainer.steps()

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from migload.common.errors import BadInput
-from migload.scenario.schema import Scenario
-from migload.serving.factory import ServerFactory
+
+if TYPE_CHECKING:
+    from migload.scenario.schema import Scenario
+    from migload.serving.factory import ServerFactory
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,11 @@ class RunOptions:
         return "emulated" if self.emulate else "measured"
 
     def server_factory(
-        self, scenario: Scenario, layout_name: str | None, gpu_type: str | None = None
-    ) -> ServerFactory:
+        self, scenario: "Scenario", layout_name: str | None, gpu_type: str | None = None
+    ) -> "ServerFactory":
         """`gpu_type` picks among those of an emulated profile."""
+        from migload.serving.factory import ServerFactory
+
         if not self.emulate:
             return ServerFactory()
         if scenario.endpoints:

@@ -4,19 +4,21 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from migload.common.errors import BadInput, did_you_mean
 from migload.common.wording import duration
 from migload.results.manifest import ServerEvent
 from migload.scenario.servers import Preemption
-from migload.serving.server import Server
+
+if TYPE_CHECKING:
+    from migload.serving.server import Server
 
 Action = Literal["notice", "lost", "return"]
 Step = tuple[float, Action, int]
 
 
-def plan_steps(spec: Preemption, servers: Sequence[Server]) -> list[Step]:
+def plan_steps(spec: Preemption, servers: Sequence["Server"]) -> list[Step]:
     """What to do to which server, by measured time."""
     absences = _from_trace(spec, servers) if spec.trace else _from_events(spec, [s.name for s in servers])
     steps: list[Step] = []
@@ -45,7 +47,7 @@ def _from_events(spec: Preemption, names: list[str]) -> list[tuple[int, float, f
     ]
 
 
-def _from_trace(spec: Preemption, servers: Sequence[Server]) -> list[tuple[int, float, float]]:
+def _from_trace(spec: Preemption, servers: Sequence["Server"]) -> list[tuple[int, float, float]]:
     """The trace's peak stands for the whole layout. All servers of a GPU go together, the last GPU first."""
     from migload.readers.availability import read_availability
 
@@ -72,7 +74,7 @@ class ServerWatch:
 
     def __init__(
         self,
-        servers: Sequence[Server],
+        servers: Sequence["Server"],
         steps: Sequence[Step],
         reroute: Callable[[list[int]], None],
     ) -> None:

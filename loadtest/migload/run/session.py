@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from migload.common import progress
 from migload.common.channel import Channel, Closed, Message
@@ -18,8 +19,10 @@ from migload.run.preemption import ServerWatch, Step
 from migload.run.scoreboard import Scoreboard
 from migload.run.statuses import status_line
 from migload.scenario.schema import Scenario
-from migload.serving.server import Server
 from migload.telemetry.power.meter import PowerMeter
+
+if TYPE_CHECKING:
+    from migload.serving.server import Server
 
 Watch = Callable[[Progress], bool]
 """Called once a second of the measured time. True ends the schedule early."""
@@ -40,7 +43,7 @@ _CTRL_Z = (
 @dataclass(frozen=True)
 class RunResources:
     meter: PowerMeter
-    servers: Sequence[Server] = ()
+    servers: Sequence["Server"] = ()
     steps: Sequence[Step] = ()
     quiet: bool = False
     remote: bool = False

@@ -12,6 +12,7 @@ from migload.results.chains import WorkloadRecords
 from migload.results.folder import MANIFEST_NAME, Run
 from migload.results.trends import queue_growing
 from migload.run.live import Progress
+from migload.run.locust_process import KeptLocust
 from migload.run.options import RunOptions
 from migload.run.testbed import new_run, open_testbed
 from migload.scenario.schema import Scenario
@@ -27,7 +28,7 @@ def run_scenario(
     label: str = "run",
     options: RunOptions,
     until_conclusive_s: float | None = None,
-    channel: Channel | None = None,
+    locust: KeptLocust | Channel | None = None,
     open_ended: bool = False,
 ) -> Run:
     """Serve, load, judge and undo. After Ctrl-C it raises `Interrupted`, which holds the partial run."""
@@ -42,9 +43,9 @@ def run_scenario(
         # The GPUs are given back before the summary, which takes minutes for a long run.
         with (
             active.recording(_write_reports),
-            open_testbed(scenario, layout, folder / "logs", options) as testbed,
+            open_testbed(scenario, layout, folder / "logs", options, locust) as testbed,
         ):
-            testbed.load(active, scenario, watch, looks=looks, channel=channel, open_ended=open_ended)
+            testbed.load(active, scenario, watch, looks=looks, open_ended=open_ended)
     return active.result
 
 

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
+from typing import TYPE_CHECKING
 
 from migload.common import progress
 from migload.common.errors import BadInput, CannotMeasure
@@ -32,10 +33,12 @@ from migload.scenario.limits import check_pair_count
 from migload.scenario.protocols import PROTOCOLS
 from migload.scenario.schema import Scenario
 from migload.scenario.workload import Sequences, Workload
-from migload.serving.server import Server
-from migload.serving.warmup import WarmupTraffic
 from migload.telemetry.tenants import on_this_host
 from migload.telemetry.triton_stats import StatsSource
+
+if TYPE_CHECKING:
+    from migload.serving.server import Server
+    from migload.serving.warmup import WarmupTraffic
 
 # A model's first request may compile kernels.
 _PROBE_TIMEOUT_S = 30.0
@@ -102,13 +105,14 @@ class Targets(ExitStack):
                 named = Balancing.CONNECTIONS if endpoint.name in self._several_hosts else None
                 self._balancing[endpoint.name] = named or client.balancing() or routed
 
-    def read_limits(self, started: Sequence[Server]) -> None:
+    def read_limits(self, started: Sequence["Server"]) -> None:
         """`started` are the endpoints' servers, if they are migload's. Their logs tell more after a probe."""
         for place, (endpoint, client) in enumerate(zip(self.endpoints, self._clients, strict=True)):
             endpoint.limits = client.limits(started[place].startup() if started else Startup())
 
-    def requests(self, scenario: Scenario) -> list[WarmupTraffic]:
+    def requests(self, scenario: Scenario) -> list["WarmupTraffic"]:
         """For the Tritons that migload started. Requests are joined, so they carry their own raw bytes."""
+        from migload.serving.warmup import WarmupTraffic
 
         def pool(workload: Workload) -> PayloadPool:
             if not self.regions and workload.binary is None:

@@ -1,10 +1,14 @@
-"""Servers that are up and probed, with a power meter. They can take one run after another."""
+"""Servers that are up and probed, with a power meter. They can take one run after another.
+
+What starts servers is imported only when one is to be started.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -19,7 +23,6 @@ from migload.load.messages import Prepare
 from migload.load.protocols.base import load_protocol
 from migload.load.schedules.description import announce_traces, describe_traces, trace_warnings
 from migload.load.schedules.schedule import check_size, own_length_s, run_length_s
-from migload.models.fingerprint import model_hashes
 from migload.results.folder import Run
 from migload.results.manifest import Manifest, Origin
 from migload.run.active import ActiveRun
@@ -41,13 +44,14 @@ from migload.run.targets import Targets
 from migload.scenario.files import scenario_content
 from migload.scenario.limits import check_pair_count, timeout_warnings
 from migload.scenario.schema import Scenario
-from migload.serving.fleet import Fleet, FleetOptions, preview_fleet, start_fleet
-from migload.serving.server import Server
-from migload.serving.warmup import warm_batch_sizes
 from migload.telemetry import triton_stats
 from migload.telemetry.power.meter import PowerMeter
 from migload.telemetry.steal import watching_steal
 from migload.telemetry.tenants import serving_pids
+
+if TYPE_CHECKING:
+    from migload.serving.fleet import Fleet, FleetOptions
+    from migload.serving.server import Server
 
 IDLE_S = 2.0
 _SETTLE_TIMEOUT_S = 300.0
@@ -59,17 +63,18 @@ class Testbed:
     scenario: Scenario
     layout: str | None
     options: RunOptions
-    fleet: Fleet | None
+    fleet: "Fleet | None"
     """None for servers that migload did not start."""
     targets: Targets
     meter: PowerMeter
-    locust: KeptLocust
+    locust: KeptLocust | Channel
+    """Ours, or the channel to one that the user started."""
     idle_w: float | None = None
     neighbours: Neighbours = field(default_factory=Neighbours)
     _left_work: bool = field(default=False, init=False)
 
     @property
-    def servers(self) -> list[Server]:
+    def servers(self) -> list["Server"]:
         return self.fleet.servers if self.fleet else []
 
     def measure(
@@ -91,13 +96,12 @@ class Testbed:
         *,
         guard: Guard | None = None,
         looks: int = 1,
-        channel: Channel | None = None,
         open_ended: bool = False,
     ) -> None:
         """Send the traffic, and log it to `run`.
 
-        `watch` may end it early. `channel` leads to a Locust that already runs. With `open_ended`, a
-        scenario that sets no length runs until that Locust stops it.
+        `watch` may end it early. With `open_ended`, a scenario that sets no length runs until the user's
+        Locust stops it.
         """
         scenario = self.fleet.factory.adapt(scenario) if self.fleet else scenario
         for server in self.servers:
@@ -108,7 +112,10 @@ class Testbed:
         job = self.targets.job(scenario, duration_s)
         steps = plan_steps(scenario.preemption, self.servers) if scenario.preemption else []
         manifest = self._manifest(scenario, duration_s, looks, job.transport)
-        resources = RunResources(self.meter, self.servers, steps, self.options.quiet, bool(channel))
+        locust = self.locust
+        resources = RunResources(
+            self.meter, self.servers, steps, self.options.quiet, isinstance(locust, Channel)
+        )
         if not self.options.quiet:
             span = f"{'up to ' * bool(watch)}{duration_s:.4g} s" if duration_s else "as long as Locust runs"
             progress.note(f"Warming up for {scenario.warmup:g} s, then measuring for {span} ...")
@@ -116,7 +123,7 @@ class Testbed:
         warnings: list[str] = []
         try:
             with ExitStack() as stack:
-                channel = channel or self.locust.channel(self._spare_cpus())
+                channel = locust if isinstance(locust, Channel) else locust.channel(self._spare_cpus())
                 stack.enter_context(self.meter.record(run.folder))
                 session = Session(channel, run, scenario, resources, watch, guard)
                 labels = [(load_protocol(flow.protocol).label, flow.name) for flow in job.flows]
@@ -131,8 +138,8 @@ class Testbed:
                 session.run(stack.enter_context(counters))
                 warnings += self.targets.regions.losses() if self.targets.regions else []
         finally:
-            if not run.whole:
-                self.locust.close()
+            if not run.whole and isinstance(locust, KeptLocust):
+                locust.close()
             run.warn(*warnings, *self.meter.take_warnings())
             run.checkpoint()
 
@@ -156,9 +163,13 @@ class Testbed:
         taken = {cpu for where in self.fleet.slices for cpu in where.cpus or ()} if self.fleet else None
         return [cpu for cpu in usable_cpus() if cpu not in taken] if taken else None
 
-    def _started_models(self, scenario: Scenario) -> list[str]:
-        """The models that our own servers have loaded."""
-        return list(scenario.model_names) if self.fleet and not self.options.emulate else []
+    def _model_hashes(self, scenario: Scenario) -> dict[str, Any]:
+        """Of the models that our own servers have loaded."""
+        if not self.fleet or self.options.emulate:
+            return {}
+        from migload.models.fingerprint import model_hashes
+
+        return {name: model_hashes(scenario, name) for name in scenario.model_names}
 
     def _manifest(self, scenario: Scenario, duration_s: float | None, looks: int, transport: str) -> Manifest:
         warnings = trace_warnings(scenario, duration_s) + self.targets.warnings(scenario)
@@ -176,7 +187,7 @@ class Testbed:
             origin=origin_of(scenario, self.fleet),
             endpoints=self.targets.endpoints,
             inputs={} if self.options.emulate else self.targets.inputs(scenario),
-            model_hashes={name: model_hashes(scenario, name) for name in self._started_models(scenario)},
+            model_hashes=self._model_hashes(scenario),
             warmup_s=scenario.warmup,
             duration_s=duration_s,
             looks=looks,
@@ -203,6 +214,8 @@ def new_run(folder: Path, scenario: Scenario, layout: str | None, options: RunOp
 
 def preview_testbed(scenario: Scenario, layout_name: str | None, options: RunOptions) -> list[str]:
     """What `open_testbed` would change, for a dry run. It makes the same checks."""
+    from migload.serving.fleet import preview_fleet
+
     layout_name = scenario.layout_name(layout_name)
     if not (fleet_options := _checked(scenario, layout_name, options)):
         raise BadInput("--dry-run is about servers that migload starts. Give the scenario 'layouts'.")
@@ -211,14 +224,26 @@ def preview_testbed(scenario: Scenario, layout_name: str | None, options: RunOpt
 
 @contextmanager
 def open_testbed(
-    scenario: Scenario, layout_name: str | None, log_folder: Path, options: RunOptions
+    scenario: Scenario,
+    layout_name: str | None,
+    log_folder: Path,
+    options: RunOptions,
+    locust: KeptLocust | Channel | None = None,
 ) -> Iterator[Testbed]:
-    """Bring a layout up, or attach to the scenario's endpoints. All is undone on the way out."""
+    """Bring a layout up, or attach to the scenario's endpoints. All is undone on the way out.
+
+    `locust` is one that has been started already, or the channel to the user's own.
+    """
     layout_name = scenario.layout_name(layout_name)
     fleet_options = _checked(scenario, layout_name, options)
     with ExitStack() as stack:
-        fleet = None
+        locust, fleet = locust or stack.enter_context(KeptLocust(options)), None
+        if isinstance(locust, KeptLocust):
+            locust.log_folder = log_folder
+            locust.start()
         if fleet_options:
+            from migload.serving.fleet import start_fleet
+
             fleet = stack.enter_context(start_fleet(scenario, layout_name, log_folder, fleet_options))
             scenario = fleet.factory.adapt(scenario)
         servers = fleet.servers if fleet else []
@@ -231,6 +256,8 @@ def open_testbed(
             targets.probe(scenario)
         targets.read_limits(servers)
         if fleet and fleet.gpus:
+            from migload.serving.warmup import warm_batch_sizes
+
             with progress.step("Running each batch size once"):
                 fleet.warnings.extend(warm_batch_sizes(fleet.servers, targets.requests(scenario)))
         show_inputs({} if options.emulate else targets.inputs(scenario))
@@ -243,11 +270,13 @@ def open_testbed(
             )
         )
         idle_w = meter.idle_w(IDLE_S) if fleet else None
-        locust = stack.enter_context(KeptLocust(log_folder, options))
+        if isinstance(locust, KeptLocust):
+            # It ends before the servers do.
+            stack.push(locust)
         yield Testbed(scenario, layout_name, options, fleet, targets, meter, locust, idle_w, neighbours)
 
 
-def _checked(scenario: Scenario, layout_name: str | None, options: RunOptions) -> FleetOptions | None:
+def _checked(scenario: Scenario, layout_name: str | None, options: RunOptions) -> "FleetOptions | None":
     """Refuse what can be found wrong with no server. Gives how to start the servers, unless they run."""
     if not options.quiet:
         announce_traces(scenario)
@@ -259,10 +288,12 @@ def _checked(scenario: Scenario, layout_name: str | None, options: RunOptions) -
     for file in files:
         if file and not file.exists():
             raise BadInput(f"Cannot read {file}: there is no such file. Paths are relative to the scenario.")
-    factory = options.server_factory(scenario, layout_name)
-    if scenario.endpoints:
+    if scenario.endpoints and not options.emulate:
         check_pair_count(sum(len(scenario.taken_by(e)) for e in scenario.endpoints if e.models))
         return None
+    from migload.serving.fleet import FleetOptions
+
+    factory = options.server_factory(scenario, layout_name)
     specs = factory.plan_slices(scenario, layout_name).specs
     check_pair_count(sum(len(scenario.taken_by(spec)) * spec.servers for spec in specs))
     check_neighbours(scenario, specs)

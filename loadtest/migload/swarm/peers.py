@@ -5,7 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gevent
@@ -32,7 +32,9 @@ def on_ctrl_z(loading: Callable[[], bool], stop: Callable[[], object]) -> None:
     )
 
 
-def start_module(module: str, *, stdout: int | None = None) -> tuple[subprocess.Popen[bytes], Channel]:
+def start_module(
+    module: str, *, stdout: int | None = None, env: Mapping[str, str] | None = None
+) -> tuple[subprocess.Popen[bytes], Channel]:
     """The child is in a session of its own, out of Ctrl-C's reach, and ends when the channel closes."""
     ours, theirs = socket.socketpair()
     with theirs:
@@ -40,6 +42,7 @@ def start_module(module: str, *, stdout: int | None = None) -> tuple[subprocess.
             [sys.executable, "-P", "-m", module, str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=stdout,
+            env=env and {**os.environ, **env},
             pass_fds=[theirs.fileno()],
             start_new_session=True,
         )

@@ -8,10 +8,15 @@ from typing import Any
 import gevent
 
 from migload.common.channel import Channel, Closed, Message
+from migload.common.imports import NO_BLAS_THREADS
 from migload.load import messages
 from migload.swarm.peers import TO_MASTER, TO_WORKER, listen, send, start_module
 
 _LEAVE_S = 4
+
+
+def _start_engine() -> tuple[subprocess.Popen[bytes], Channel]:
+    return start_module("migload.load.engine.loop", env=NO_BLAS_THREADS)
 
 
 class Worker:
@@ -20,8 +25,10 @@ class Worker:
         self._users = 0
         self._scale = 1.0
         self.running = False
-        self._engine: subprocess.Popen[bytes] | None = None
-        self._channel: Channel | None = None
+        self._engine: subprocess.Popen[bytes] | None
+        self._channel: Channel | None
+        # It loads while the supervisor prepares the first job.
+        self._engine, self._channel = _start_engine()
         self._relay: Any = None
         listen(runner, TO_WORKER, self._from_master)
 
@@ -50,9 +57,10 @@ class Worker:
             case messages.ClockReading():
                 send(self._runner, TO_MASTER, replace(message, worker_ns=time.monotonic_ns()))
             case messages.Prepare():
-                if not (self._engine and self._channel and self._relay.dead and self._engine.poll() is None):
+                idle = self._relay is None or self._relay.dead
+                if not (self._engine and self._channel and idle and self._engine.poll() is None):
                     self.end_engine()
-                    self._engine, self._channel = start_module("migload.load.engine.loop")
+                    self._engine, self._channel = _start_engine()
                 self._relay = gevent.spawn(self._pass_on, self._engine, self._channel, message)
             case messages.Dismiss():
                 self.end_engine()

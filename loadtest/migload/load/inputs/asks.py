@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +18,12 @@ from migload.load.inputs.processors import marks_of
 from migload.load.schedules.rows import TraceRows
 from migload.load.schedules.schedule import stream_seed
 from migload.readers.prompts.conversations import Text, instructions
-from migload.readers.tables.columns import Column
 from migload.scenario.chains import with_load
 from migload.scenario.schema import Scenario
 from migload.scenario.workload import TokenLength, Workload
+
+if TYPE_CHECKING:
+    from migload.readers.tables.columns import Column
 
 _USUAL_TOKENS = 128
 _USUAL_COUNT = 1024
@@ -105,7 +107,7 @@ class Asks:
         )
 
     @property
-    def trace_columns(self) -> list[Column]:
+    def trace_columns(self) -> list["Column"]:
         """Those that its requests are made from."""
         ids = self._rows.table.find("hash_ids") if self._rows and self.blocks else None
         return [column for column in (*self._columns.values(), ids) if column is not None]
@@ -189,7 +191,7 @@ class Asks:
             )
         return turns
 
-    def _column(self, key: str) -> Column | None:
+    def _column(self, key: str) -> "Column | None":
         """A trace's own lengths are used unless the workload gives others."""
         wanted: TokenLength | None = getattr(self.workload, key)
         if not self._rows or (wanted and not wanted.column):
@@ -198,7 +200,7 @@ class Asks:
             return self._rows.table.column(wanted.column)
         return self._rows.table.find(*_USUAL_COLUMNS[key]) if self._rows.is_log else None
 
-    def _traced(self, key: str, column: Column) -> Ints:
+    def _traced(self, key: str, column: "Column") -> Ints:
         assert self._rows
         wanted: TokenLength | None = getattr(self.workload, key)
         lengths = column.integers(minimum=0)

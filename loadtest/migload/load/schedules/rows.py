@@ -12,13 +12,14 @@ from migload.load.job import ArrivalPlan
 from migload.load.schedules.pacing import ROW_GAP, Pacer
 from migload.load.schedules.replay import Replay
 from migload.load.schedules.schedule import arrival_plan, stream_seed
-from migload.readers.traffic.trace_file import open_trace
 from migload.scenario.workload import Workload
 
 
 class TraceRows:
     def __init__(self, workload: Workload, seed: int) -> None:
         """A later step has the load of its chain, and the rows of the first step, whose trace it is."""
+        from migload.readers.traffic.trace_file import open_trace
+
         self._replay = Replay(workload)
         first = self._replay.trace.names[0] if workload.after else workload.name
         self._seed = stream_seed(seed, first, "spread")

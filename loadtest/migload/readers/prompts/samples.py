@@ -4,14 +4,15 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from migload.common.errors import BadInput
 from migload.common.text import read_text
 from migload.common.wording import listing, plural
-from migload.readers.prompts.columns import Row, read_rows
-from migload.readers.prompts.tables import MAX_TEXT_BYTES
 from migload.scenario.data import IMAGE_SUFFIXES, LINE_SUFFIXES, files_below
+
+if TYPE_CHECKING:
+    from migload.readers.prompts.columns import Row
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ def read_texts(
     For a `chat`, it is the JSON of its text or of its messages: all of them if `whole`, or else those of one
     request.
     """
+    from migload.readers.prompts.columns import read_rows
+    from migload.readers.prompts.tables import MAX_TEXT_BYTES
+
     items: list[tuple[str, ...]] = []
     sources, warnings = [], []
     for path in paths:
@@ -65,7 +69,7 @@ def read_texts(
     return RawSamples(items, len(items), listing(sources), warnings)
 
 
-def _item(row: Row, *, chat: bool) -> tuple[str, ...]:
+def _item(row: "Row", *, chat: bool) -> tuple[str, ...]:
     if isinstance(row, list):
         return (json.dumps(row),)
     return tuple(map(json.dumps, row)) if chat else row

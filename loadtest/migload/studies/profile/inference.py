@@ -141,7 +141,7 @@ class InferenceProfiler:
         scenario = scenario.model_copy(update=times | load)
         folder, options = reserved.new_folder(point), self._options
         # Batches are timed between runs, which even an idle Locust would disturb.
-        with KeptLocust(folder / "logs", options) as locust:
+        with KeptLocust(options, folder / "logs") as locust:
             testbed = Testbed(
                 scenario, LAYOUT, options, self._fleet, self._targets, reserved.meter, locust, reserved.idle_w
             )

@@ -80,6 +80,6 @@ def open_own_server(
         targets = stack.enter_context(Targets(scenario, started_endpoints(fleet)))
         stack.callback(reserved.pids.clear)
         reserved.pids.update(fleet.pids())
-        locust = stack.enter_context(KeptLocust(logs, options))
+        locust = stack.enter_context(KeptLocust(options, logs))
         testbed = Testbed(scenario, LAYOUT, options, fleet, targets, reserved.meter, locust)
         yield OwnServerBench(testbed, reserved, list(fleet.warnings))

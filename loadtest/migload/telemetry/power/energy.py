@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from migload.common.arrays import Floats
@@ -53,20 +51,21 @@ class Samples:
         return float(np.median(np.diff(changes_s))) if len(changes_s) > 1 else None
 
 
-def samples_by_gpu(table: Any) -> dict[str, Samples]:
-    """Split a pyarrow table of samples."""
+def samples_by_gpu(gpus: NDArray[Any], columns: Mapping[str, Floats]) -> dict[str, Samples]:
+    """Split the rows of several GPUs."""
     result = {}
-    for gpu in pc.unique(table["gpu"]).to_pylist() if len(table) else ():
-        rows = table.filter(pc.equal(table["gpu"], gpu)).sort_by("time_ns")
-        numeric = [f.name for f in rows.schema if pa.types.is_integer(f.type) or pa.types.is_floating(f.type)]
-        columns = {name: rows[name].to_numpy().astype(np.float64) for name in numeric}
-        result[gpu] = Samples(columns["time_ns"] / NS_PER_S, columns)
+    for gpu in dict.fromkeys(gpus.tolist()):
+        rows = np.flatnonzero(gpus == gpu)
+        rows = rows[np.argsort(columns["time_ns"][rows], kind="stable")]
+        own = {name: column[rows] for name, column in columns.items()}
+        result[gpu] = Samples(own["time_ns"] / NS_PER_S, own)
     return result
 
 
-def table_of(rows: Sequence[Mapping[str, Any]]) -> Any:
-    names = dict.fromkeys(name for row in rows for name in row)
-    return pa.table({name: [row.get(name) for row in rows] for name in names})
+def samples_of_rows(rows: Sequence[Mapping[str, Any]]) -> dict[str, Samples]:
+    names = dict.fromkeys(name for row in rows for name in row if isinstance(row[name], int | float))
+    columns = {name: np.array([row.get(name) for row in rows], np.float64) for name in names}
+    return samples_by_gpu(np.array([row["gpu"] for row in rows]), columns)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from migload.common.errors import CannotMeasure, prefixed
 from migload.common.progress import warn
 from migload.common.warning_codes import CodedWarning, WarningCode
 from migload.scenario.servers import PowerSpec
-from migload.telemetry.power.energy import EnergyCurve, samples_by_gpu, table_of
+from migload.telemetry.power.energy import EnergyCurve, samples_of_rows
 
 LOG_NAME = "power.jsonl"
 
@@ -114,7 +114,7 @@ class PowerMeter(AbstractContextManager["PowerMeter"]):
             start_s = time.monotonic()
             yield window
             end_s = time.monotonic()
-        gpus = list(samples_by_gpu(table_of(rows)).values())
+        gpus = list(samples_of_rows(rows).values())
         watts = [EnergyCurve.of(samples).mean_w([start_s, end_s])[0] for samples in gpus]
         # An exporter whose values never changed may be up to half a minute out of date.
         stale = self._source and self._source.name == "dcgm" and any(s.refresh_s() is None for s in gpus)
