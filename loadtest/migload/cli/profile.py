@@ -11,7 +11,7 @@ from migload.cli import options
 from migload.cli.options import option
 from migload.cli.studies import run_study
 from migload.common.errors import BadInput, did_you_mean
-from migload.common.progress import warn_unused
+from migload.common.progress import given_warnings, warn_unused
 from migload.common.stdout import print_json
 from migload.common.text import comma_list, word_list
 from migload.common.units import parse_seconds
@@ -207,6 +207,7 @@ def _check_new(out: Path) -> None:
 
 
 def _save(out: Path, rows: list["ProfileRow"], warnings: list[str], *, as_json: bool) -> None:
+    from migload.common.processes import own_command
     from migload.profiles.report import print_profile, write_profile_report
     from migload.profiles.rows import write_profile
     from migload.studies.profile.report import profile_json
@@ -216,7 +217,8 @@ def _save(out: Path, rows: list["ProfileRow"], warnings: list[str], *, as_json: 
     except OSError as error:
         raise BadInput(f"Cannot make {out.parent}: {error.strerror}. Choose another --out.") from error
     write_profile(out, rows)
-    write_profile_report(rows, warnings, report := out.with_suffix(".html"))
+    warnings = list(dict.fromkeys([*given_warnings(), *warnings]))
+    write_profile_report(rows, warnings, report := out.with_suffix(".html"), own_command())
     if as_json:
         print_json(profile_json(rows, warnings, out, complete=True))
     else:

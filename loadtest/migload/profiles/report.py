@@ -1,7 +1,7 @@
 """A profile, measured or imported, in the terminal and as a page with charts."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,10 @@ from migload.report.terminal import print_grid, say, say_path, say_warnings
 _MOST_LISTED_ROWS = 40
 _MOST_CHARTED_GROUPS = 40
 _MOST_NOTICES = 12
+_ON_POINTS = (
+    "A point is the time of one batch on a slice that is kept busy. It holds no wait in a queue, and no SLO "
+    "applies to it. `migload simulate` and `migload plan` work out latency under traffic from these points."
+)
 _STATUS_WORDS = {"ok": "ok", "oom": "out of memory", "failed": "failed", "suspect": "suspect"}
 
 Value = Callable[[ProfileRow], Any]
@@ -60,11 +64,18 @@ def print_profile(
 
 
 def write_profile_report(
-    rows: Sequence[ProfileRow], warnings: Sequence[str], path: Path, *, complete: bool = True
+    rows: Sequence[ProfileRow],
+    warnings: Sequence[str],
+    path: Path,
+    command: Sequence[str] = (),
+    scenario: Mapping[str, Any] | None = None,
+    setup: Grid | None = None,
+    *,
+    complete: bool = True,
 ) -> None:
     badges = [*_origins(rows), *([] if complete else ["partial"])]
     page = Page("Profile", _lead(rows, complete), "plain" if complete else "warn", badges)
-    page.section("", Notices([*warnings, *_notices(rows)]))
+    page.section("", Notices([*warnings, *_notices(rows)]), _ON_POINTS if _batched(rows) else None)
     groups: dict[tuple[str, str, str], list[ProfileRow]] = defaultdict(list)
     for row in by_slice_size(rows):
         groups[row.model, row.task, row.gpu_type].append(row)
@@ -78,7 +89,7 @@ def write_profile_report(
             None if listed is own else "Each slice's highest throughput. The CSV has every point.",
             _grid(listed, brief=False) if own else None,
         )
-    page.write(path)
+    page.how_to_repeat(command, scenario, setup).write(path)
 
 
 def _batched(rows: Sequence[ProfileRow]) -> list[ProfileRow]:
@@ -135,7 +146,7 @@ def _grid(rows: Sequence[ProfileRow], *, brief: bool) -> Grid:
     hidden = {"Spread\nms", "P99\nms", "Overhead\nms", "Transit\nms"} if brief else {"Model"}
     hidden |= {"Instances"} if all(row.instances == 1 for row in rows) else set()
     shown = ({name: cell for name, cell in _cells(row).items() if name not in hidden} for row in rows)
-    return Grid.of(shown).without_empty_columns()
+    return Grid.of(shown).without_empty_columns().decided_by("Batch", "Latency\nms", "Samples\n/s")
 
 
 def _cells(row: ProfileRow) -> dict[str, Cell]:

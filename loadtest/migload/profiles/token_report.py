@@ -16,15 +16,16 @@ def token_grids(rows: Sequence[ProfileRow], *, brief: bool) -> list[tuple[str, G
     if not (rows := [row for row in rows if row.engine and row.status == "ok"]):
         return []
     tables = {
-        "The engine, and how far the runs took it:": _engine,
-        "What a step takes, in ms, and a request outside the steps:": _times,
-        "How far the fit lies from its own runs, played again:": _errors,
+        "The engine, and how far the runs took it:": (_engine, "Engine", "KV\ntokens"),
+        "What a step takes, in ms, and a request outside the steps:": (_times, "Step", "1k\ntokens"),
+        "How far the fit lies from its own runs, played again:": (_errors, "TTFT\nP99", "TPOT\nP99"),
     }
     several = brief and len({row.model for row in rows}) > 1
-    return [
-        (caption, Grid.of(_place(row, several) | cells(row) for row in rows).without_empty_columns())
-        for caption, cells in tables.items()
-    ]
+    grids = []
+    for caption, (cells, *deciding) in tables.items():
+        grid = Grid.of(_place(row, several) | cells(row) for row in rows).without_empty_columns()
+        grids.append((caption, grid.decided_by("Max\nbatch", *deciding)))
+    return grids
 
 
 def token_outcome(row: ProfileRow) -> str:

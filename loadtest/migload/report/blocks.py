@@ -80,10 +80,17 @@ class Grid:
         return replace(self, deciding=headings)
 
     @property
-    def in_view(self) -> list[int]:
-        """The columns that a narrow screen shows first, in that order."""
+    def in_view(self) -> dict[int, float]:
+        """The columns that a narrow screen shows first, in that order, each with its share of the width."""
+
+        def need(at: int) -> float:
+            cells = [str(row[at]) for row in self.rows]
+            longest_word = max(map(len, " ".join([self.header[at], *cells]).split()), default=1)
+            return min(longest_word, 14) + min(max(map(len, cells), default=0), 60) / 8
+
         named = (self.header.index(heading) for heading in self.deciding if heading in self.header)
-        return list(dict.fromkeys([0, *(named if self.deciding else range(len(self.header))[:3])]))
+        needs = {at: need(at) for at in (0, *(named if self.deciding else range(len(self.header))[:3]))}
+        return {at: round(own / sum(needs.values()), 3) for at, own in needs.items()}
 
     @property
     def numeric(self) -> list[bool]:

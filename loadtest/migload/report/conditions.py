@@ -1,6 +1,6 @@
 """What a result holds for: the load, the SLOs and the servers, as its scenario gives them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from migload.common.wording import duration, listing, number, percent, plural
 from migload.report.blocks import Grid
@@ -35,6 +35,16 @@ def servers_sentence(scenario: Scenario, layouts: Sequence[str] | None) -> str |
     return f"Layout{'s' * (len(named) > 1)}: {'; '.join(named)}." if named else None
 
 
+def setup_grid(facts: Mapping[str, object]) -> Grid:
+    return Grid(["Set-up", ""], [[key, _flat(value)] for key, value in facts.items() if value])
+
+
+def _flat(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_flat(item)}" for key, item in value.items() if item not in (None, [], {}))
+    return "; ".join(map(_flat, value)) if isinstance(value, list) else str(value)
+
+
 def _load(workload: Workload) -> str:
     unit = "sessions/s" if workload.turns else "requests/s"
     if workload.after:
@@ -65,13 +75,13 @@ def _shape(arrivals: Arrivals) -> list[str]:
 
 def _request(workload: Workload) -> str:
     sizes = {
-        "prompt tokens": workload.prompt_tokens,
-        "output tokens": workload.output_tokens,
-        "turns a session": workload.turns,
-        "long": workload.length,
+        "prompt of {} tokens": workload.prompt_tokens,
+        "answer of {} tokens": workload.output_tokens,
+        "one of {} turns": workload.turns,
+        "length {}": workload.length,
     }
-    words = [f"{workload.batch} samples"] * (workload.batch > 1)
-    return ", ".join(words + [f"{size} {of}" for of, length in sizes.items() if (size := _size(length))])
+    words = [f"batch of {workload.batch}"] * (workload.batch > 1)
+    return ", ".join(words + [text.format(size) for text, length in sizes.items() if (size := _size(length))])
 
 
 def _size(length: Length | None) -> str:

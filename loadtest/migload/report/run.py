@@ -1,16 +1,17 @@
 """One run's results: in the terminal, and as report.html, summary.md, summary.csv and junit.xml."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from migload.common.csv_output import write_named_rows
 from migload.common.files import write_atomically
-from migload.common.wording import count, listing, number, percent, plural
+from migload.common.wording import count, duration, listing, number, percent, plural
 from migload.load.outcomes import STATUS_NAMES
 from migload.report import run_charts as charts
 from migload.report import run_sentences as sentences
 from migload.report import run_tables as tables
-from migload.report.blocks import Cell, Facts, Grid, Linked, Notices, verdict_tone
+from migload.report.blocks import Cell, Facts, Grid, Linked, Notices, Toned, verdict_tone
+from migload.report.conditions import setup_grid
 from migload.report.gpus import gpu_bars
 from migload.report.junit import OUTCOME_OF_VERDICT, Case, write_junit
 from migload.report.page import Page, plotly_script
@@ -27,13 +28,19 @@ TRIALS = "trials"
 _LIBRARY = "plotly.min.js"
 
 
-def write_trial_reports(study: Path) -> None:
-    """A page for each run under a study's folder. They share one copy of the chart library."""
+def write_trial_reports(study: Path, remark: Callable[[Path], str | None]) -> None:
+    """A page for each run under a study's folder. They share one copy of the chart library.
+
+    `remark` gives what the study makes of a run's folder, where that is not the run's own verdict.
+    """
     runs = sorted(summary.parent for summary in study.glob(f"{TRIALS}/*/summary.json"))
     if runs:
         write_atomically(study / _LIBRARY, plotly_script())
     for folder in runs:
-        run_page(open_run(folder)).write(folder / "report.html")
+        page = run_page(open_run(folder))
+        if text := remark(folder):
+            page.lead, page.tone = f"{text} By itself: {page.lead}", "warn"
+        page.write(folder / "report.html")
 
 
 def write_run_report(run: Run) -> None:
@@ -84,11 +91,11 @@ def run_page(run: Run) -> Page:
         page.parent, page.library = Linked("Back to the study", "../../report.html"), f"../../{_LIBRARY}"
     warnings = [*filter(None, [sentences.not_conclusive(summary)]), *summary.warnings]
     page.section("", Notices(summary.reasons, tone), Notices(warnings), _facts(summary))
+    if (bounds := tables.bounds(summary, wide=True)).rows:
+        page.section("SLOs", bounds.without_empty_columns(), _ON_BOUNDS)
     page.section(
         "Workloads", tables.workloads(summary, wide=True), tables.chains(summary), tables.streams(summary)
     )
-    if (bounds := tables.bounds(summary, wide=True)).rows:
-        page.section("SLOs", bounds.without_empty_columns(), _ON_BOUNDS)
     page.section("Failed requests", tables.errors(summary))
     if summary.outages:
         page.section("Outages", tables.outages(summary), _ON_OUTAGES)
@@ -122,14 +129,21 @@ def run_page(run: Run) -> Page:
     if (triton := tables.triton(summary)).rows:
         page.section("Where the time went", charts.time_split(run), triton, _ON_TIME)
     layouts = [summary.layout] if summary.layout else None
-    return page.conditions(run.manifest.command, run.manifest.scenario, layouts=layouts, setup=_setup(run))
+    random = any(w.rate and w.arrivals.process == "poisson" for w in run.scenario.workloads)
+    chance = _ON_CHANCE if random else None
+    return page.conditions(
+        run.manifest.command, run.manifest.scenario, chance, layouts=layouts, setup=_setup(run)
+    )
 
 
+_ON_CHANCE = (
+    "These rates are means. Arrivals are random, so the offered load of one run is a little off them."
+)
 _ON_BOUNDS = (
-    "A p99 bound is met when 99% of all scheduled requests succeed within it, so a failure counts as a miss. "
-    "The 95% range allows for misses that come in clusters. If it includes the target, the verdict is not "
-    "conclusive. MLPerf's rule for its Server scenario assumes independent requests, and gives the number "
-    "of requests at which this many misses would pass."
+    "A bound is met when its percentile's share of all scheduled requests succeed within it, so a failure "
+    "counts as a miss. The 95% range allows for misses that come in clusters. A row is not conclusive if its "
+    "range includes its target. MLPerf's rule for its Server scenario assumes independent requests, and "
+    "gives the number of requests at which this many misses would pass."
 )
 _ON_TOKENS = (
     "Time to first token runs from the scheduled time to the first text. Time per output token is the time "
@@ -168,7 +182,11 @@ def _add_latency(page: Page, run: Run) -> None:
         "Latency runs from the time a request was scheduled, and covers the requests that succeeded.",
         f"{plural(left_out, 'workload')} with higher attainment have no chart." if left_out else None,
         *(chart(run, name) for name in names for chart in (charts.latency, charts.distribution)),
-        *(chart for name in names for chart in charts.end_to_end(run, name)),
+        *(
+            chart
+            for name in names
+            for chart in (*charts.stream_times(run, name), *charts.end_to_end(run, name))
+        ),
         "The true percentiles lie in these ranges, with 95% confidence:" if intervals.rows else None,
         intervals,
         tables.predicted_ranges(run.summary),
@@ -179,6 +197,7 @@ def _facts(summary: Summary) -> Facts:
     workloads = summary.workloads.values()
     scheduled = sum(workload.scheduled for workload in workloads)
     items: list[tuple[str, Cell]] = [
+        *_deciding_facts(summary),
         ("Offered load", number(summary.offered_rps, "/s")),
         ("Goodput", number(summary.goodput_rps, "/s")),
         ("Requests", count(scheduled)),
@@ -192,6 +211,18 @@ def _facts(summary: Summary) -> Facts:
     if summary.power and summary.power.j_per_output_token is not None:
         items += [("Per output token", number(summary.power.j_per_output_token, "J"))]
     return Facts(items)
+
+
+def _deciding_facts(summary: Summary) -> Iterator[tuple[str, Cell]]:
+    """The bounded figures of the workload that decides."""
+    if not (deciding := summary.deciding):
+        return
+    name, workload = deciding[0], summary.workloads[deciding[0]]
+    for bound in sorted(workload.bounds, key=lambda bound: bound.tightness, reverse=True)[:3]:
+        label = bound.name[0].upper() + bound.name[1:] + f" of {name}" * (len(summary.workloads) > 1)
+        over = workload.verdict == "missed" and (bound.observed_ms or 0) > bound.limit_ms
+        figure = Toned(number(bound.observed_ms, "ms"), "bad" if over else "plain")
+        yield f"{label}, SLO {duration(bound.limit_ms / 1000)}", figure
 
 
 def _setup(run: Run) -> Grid:
@@ -212,20 +243,14 @@ def _setup(run: Run) -> Grid:
         "Send lag": live and f"{number(lag.p50, 'ms')} median, {number(lag.p99, 'ms')} P99",
         "Triton": "; ".join(filter(None, dict.fromkeys(builds))),
         "Other servers": "; ".join(dict.fromkeys(others)),
-        "Hardware": _flat(manifest.hardware),
-        "Versions": _flat(manifest.versions),
+        "Hardware": manifest.hardware,
+        "Versions": manifest.versions,
     }
-    return Grid(["Set-up", ""], [[key, str(value)] for key, value in facts.items() if value])
+    return setup_grid(facts)
 
 
 def _joined(*parts: str | None) -> str:
     return ", ".join(filter(None, parts))
-
-
-def _flat(value: object) -> str:
-    if isinstance(value, dict):
-        return ", ".join(f"{key} {_flat(item)}" for key, item in value.items() if item not in (None, [], {}))
-    return "; ".join(map(_flat, value)) if isinstance(value, list) else str(value)
 
 
 def _csv_rows(summary: Summary) -> Iterator[_CsvRow]:
@@ -266,7 +291,7 @@ def _token_cells(workload: WorkloadResult) -> _CsvRow:
     cells = workload.model_dump(include={"prompt_tokens", "output_tokens", "output_tokens_per_s"})
     for metric in (name for name, facts in METRICS.items() if facts.tokens):
         times = getattr(workload, f"{metric}_ms")
-        cells |= {f"{metric}_p50_ms": times.p50, f"{metric}_p99_ms": times.p99} if times else {}
+        cells |= {f"{metric}_{level}_ms": ms for level, ms in times or () if level not in ("max", "mean")}
     return {column: value for column, value in cells.items() if value is not None}
 
 

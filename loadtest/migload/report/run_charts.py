@@ -8,10 +8,12 @@ from migload.report.charts import LIMIT_COLOUR, QUIET_COLOUR, Chart, colour
 from migload.results.folder import Run
 from migload.results.summary import TimeSplit, WorkloadResult
 from migload.results.timeline import Series
-from migload.scenario.slo import END_TO_END, END_TO_END_TTFT, LATENCY, METRICS, TOKEN_METRICS
+from migload.scenario.slo import END_TO_END, END_TO_END_TTFT, LATENCY, METRICS, REQUEST_METRICS, TOKEN_METRICS
 
 # Beyond this many workloads, those with the lowest attainment get charts and the rest stay in the tables.
 MAX_CHARTED = 12
+
+_Steps = Sequence[float | None]
 
 _SHARE_TICKS = (0.0, 0.5, 0.9, 0.99, 0.999, 0.9999, 0.99999)
 
@@ -36,19 +38,21 @@ def end_to_end(run: Run, name: str) -> list[Chart]:
 
 
 def _percentiles(run: Run, name: str, title: str, series: Series, metric: str) -> Chart:
-    chart = _over_time(run, title, "Latency (ms)")
-    for index, (label, values) in enumerate(
-        {"P50": series.p50_ms, "P90": series.p90_ms, "P95": series.p95_ms, "P99": series.p99_ms}.items()
-    ):
-        shown = True if label in ("P50", "P99") else "legendonly"
-        _plot(chart, run, label, values, colour((0, 2, 3, 1)[index]), visible=shown)
-    return _with_bounds(chart, run, name, metric)
+    lines = {level: getattr(series, f"p{level}_ms") for level in (50, 90, 95, 99)}
+    return _with_bounds(_over_time(run, title, "Latency (ms)"), run, name, metric, lines)
 
 
-def _with_bounds(chart: Chart, run: Run, name: str, metric: str) -> Chart:
-    for bound in run.summary.workloads[name].bounds:
-        if bound.metric == metric:
-            chart.limit(f"SLO {bound.label}", y=bound.limit_ms)
+def _with_bounds(chart: Chart, run: Run, name: str, metric: str, lines: Mapping[float, _Steps]) -> Chart:
+    """The median and the bounded percentiles, or else P99. The others of `lines` wait in the legend."""
+    bounds = [bound for bound in run.summary.workloads[name].bounds if bound.metric == metric]
+    bounded = run.timeline.bounded_ms.get(name, {})
+    lines = {**lines, **{bound.percentile: bounded[bound.name] for bound in bounds if bound.name in bounded}}
+    shown = sorted({50, *([b.percentile for b in bounds if b.percentile in lines] or [99])})
+    inks = {level: colour(index) for index, level in enumerate(dict.fromkeys([*shown, *lines]))}
+    for level in sorted(lines):
+        _plot(chart, run, f"P{level:.10g}", lines[level], inks[level], visible=level in shown or "legendonly")
+    for bound in bounds:
+        chart.limit(f"SLO {bound.label}", y=bound.limit_ms)
     return chart
 
 
@@ -80,11 +84,19 @@ def token_times(run: Run, name: str) -> list[Chart]:
     charts = []
     for metric in TOKEN_METRICS if name in run.timeline.tokens else ():
         chart = _over_time(run, f"{name}: {METRICS[metric].label}", "Time (ms)")
-        for index, level in enumerate(("p50", "p99")):
-            values = getattr(run.timeline.tokens[name], f"{metric}_{level}_ms")
-            _plot(chart, run, level.upper(), values, colour(index))
-        charts.append(_with_bounds(chart, run, name, metric))
+        lines = {level: getattr(run.timeline.tokens[name], f"{metric}_p{level}_ms") for level in (50, 99)}
+        charts.append(_with_bounds(chart, run, name, metric, lines))
     return charts
+
+
+def stream_times(run: Run, name: str) -> list[Chart]:
+    """For the bounds on a stream that is not one of tokens."""
+    bounded = {bound.metric for bound in run.summary.workloads[name].bounds}
+    return [
+        _with_bounds(_over_time(run, f"{name}: {METRICS[metric].label}", "Time (ms)"), run, name, metric, {})
+        for metric in REQUEST_METRICS
+        if metric in bounded and metric not in TOKEN_METRICS
+    ]
 
 
 def rates(run: Run) -> Chart:
@@ -122,11 +134,12 @@ def power(run: Run) -> Chart:
 
 
 def servers(run: Run) -> list[Chart]:
-    tail = _over_time(run, "P99 latency by server", "Latency (ms)")
+    level = run.summary.tail(LATENCY)
+    tail = _over_time(run, f"{level.upper()} latency by server", "Latency (ms)")
     batch = _over_time(run, "Mean batch size", "Requests in a batch")
     several = len(run.timeline.endpoints) > 1
     for index, (name, series) in enumerate(run.timeline.endpoints.items() if several else ()):
-        _plot(tail, run, name, series.p99_ms, colour(index))
+        _plot(tail, run, name, getattr(series, f"{level}_ms"), colour(index))
     pairs = [(f"{m} on {e}", s) for e, models in run.timeline.triton.items() for m, s in models.items()]
     for index, (name, stats) in enumerate(pairs):
         _plot(batch, run, name, stats.mean_batch, colour(index))
@@ -175,7 +188,7 @@ def _over_time(run: Run, title: str, y: str, *, wide: bool = False) -> Chart:
     return chart
 
 
-def _plot(chart: Chart, run: Run, name: str, values: Sequence[float | None], ink: str, **more: Any) -> None:
+def _plot(chart: Chart, run: Run, name: str, values: _Steps, ink: str, **more: Any) -> None:
     if all(value is None for value in values):
         return
     timeline = run.timeline

@@ -2,14 +2,31 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from migload.common.wording import ABSENT, count, duration, number, percent, plural
 from migload.report.blocks import Cell, Grid, Toned, verdict_cell
 from migload.results.folder import Run
 from migload.results.records import OTHER_ERRORS
-from migload.results.summary import BoundResult, ChainTimes, Figures, Percentiles, Summary
-from migload.scenario.slo import METRICS, REQUEST_METRICS, TOKEN_METRICS
+from migload.results.summary import (
+    BoundResult,
+    ChainTimes,
+    ErrorsResult,
+    Figures,
+    Percentiles,
+    Summary,
+    WorkloadResult,
+    deciding_bound,
+)
+from migload.scenario.slo import (
+    CHAIN_METRICS,
+    LATENCY,
+    METRICS,
+    REQUEST_METRICS,
+    TOKEN_METRICS,
+    TTFT,
+    figure_name,
+)
 
 _LEVELS = ("p50", "p90", "p95", "p99")
 _ASSUMED = "Assumed range"
@@ -21,31 +38,36 @@ def workloads(summary: Summary, *, wide: bool) -> Grid:
         | {"Offered\n/s": number(w.offered_rps), "Goodput\n/s": number(w.goodput_rps)}
         | _latencies(w.latency_ms, (*_LEVELS, "max") if wide else _LEVELS)
         for name, w in summary.workloads.items()
-    )
+    ).decided_by("Goodput\n/s", "Failed", _heading(summary.tail(LATENCY)))
 
 
 def bounds(summary: Summary, *, wide: bool) -> Grid:
-    """A row for each bound, and one for a workload whose verdict its bounds do not explain."""
+    """A row for each bound, and one for whatever else decides a verdict or leaves it in doubt."""
     rows: list[list[Cell]] = []
     for name, workload in summary.workloads.items():
         for bound in workload.bounds:
             unjudged = workload.verdict == "invalid" or bound.attainment is None
             verdict = "invalid" if unjudged else "met" if bound.met else "missed"
-            figures = [number(bound.observed_ms), bound.shown(bound.attainment), _interval(bound)]
+            figures = [number(bound.observed_ms), bound.shown(bound.attainment), interval(bound)]
             cell = verdict_cell(verdict, bound.conclusive)
             rows.append([name, bound.label, *figures, cell, _mlperf(bound)])
         unexplained = workload.verdict == "missed" and all(b.met or not b.interval for b in workload.bounds)
-        if unexplained or (not workload.bounds and workload.verdict != "none"):
+        errors = workload.max_errors if workload.verdict != "invalid" else None
+        if errors and not (errors.met and errors.conclusive and workload.bounds):
+            cell = verdict_cell("met" if errors.met else "missed", errors.conclusive)
+            rows.append([name, errors.label, ABSENT, percent(errors.attainment), interval(errors), cell, ""])
+        elif unexplained or (not workload.bounds and workload.verdict != "none"):
             label = "steady queue" if workload.queue_growing else "max_errors"
             rows.append([name, label, *[ABSENT] * 3, verdict_cell(workload.verdict, workload.conclusive), ""])
     header = ["Workload", "SLO", "Observed\nms", "Within\nbound", "95% range", "Verdict", "MLPerf's rule"]
-    return Grid(header, rows) if wide else Grid(header[:-1], [row[:-1] for row in rows])
+    grid = Grid(header, rows) if wide else Grid(header[:-1], [row[:-1] for row in rows])
+    return grid.decided_by("SLO", "Observed\nms", "Verdict")
 
 
 def percentile_intervals(summary: Summary) -> Grid:
     ranges = {name: w.latency_interval_ms for name, w in summary.workloads.items()}
     ranges |= {label: times.interval_ms for label, times in _end_to_end(summary).items()}
-    return _ranges("Workload", ranges).without_empty_columns()
+    return _ranges("Workload", ranges).without_empty_columns().decided_by(*_tails(summary))
 
 
 def predicted_ranges(summary: Summary) -> Grid:
@@ -53,7 +75,7 @@ def predicted_ranges(summary: Summary) -> Grid:
     for (name, w), metric in itertools.product(summary.workloads.items(), TOKEN_METRICS):
         ranges[f"{name}, {METRICS[metric].label}"] = getattr(w, f"{metric}_range_ms")
     ranges |= {label: times.range_ms for label, times in _end_to_end(summary).items()}
-    return _ranges(_ASSUMED if _assumed(summary) else "95% of live runs", ranges)
+    return _ranges(_ASSUMED if _assumed(summary) else "95% of live runs", ranges).decided_by(*_tails(summary))
 
 
 def _end_to_end(summary: Summary) -> dict[str, ChainTimes]:
@@ -83,7 +105,7 @@ def streams(summary: Summary) -> Grid:
         for name, w in summary.workloads.items()
         for metric in REQUEST_METRICS
         if (values := getattr(w, f"{metric}_ms"))
-    )
+    ).decided_by("Measure", *_tails(summary, REQUEST_METRICS))
 
 
 def chains(summary: Summary) -> Grid:
@@ -101,67 +123,79 @@ def chains(summary: Summary) -> Grid:
             if first := workload.end_to_end_ttft_ms:
                 label = {"End to end": f"to the first token of {chain.steps[-1]}"}
                 rows.append(dict.fromkeys(counts, "") | label | _latencies(first, _LEVELS))
-    return Grid.of(rows).without_empty_columns()
+    return Grid.of(rows).without_empty_columns().decided_by("Failed", *_tails(summary, CHAIN_METRICS))
 
 
 def tokens(summary: Summary) -> Grid:
-    return Grid.of(
-        {
-            "Workload": name,
-            "Prompt tokens\na request": number(w.prompt_tokens and w.prompt_tokens / w.ok),
-            "Output tokens\na request": number(w.output_tokens and w.output_tokens / w.ok),
-            "Output\ntokens/s": number(w.output_tokens_per_s),
-            "From the\nprefix cache": percent(w.cache_hit_rate, 1),
-        }
-        for name, w in summary.workloads.items()
-        if w.prompt_tokens or w.output_tokens
-    ).without_empty_columns()
+    return (
+        Grid.of(
+            {
+                "Workload": name,
+                "Prompt tokens\na request": number(w.prompt_tokens and w.prompt_tokens / w.ok),
+                "Output tokens\na request": number(w.output_tokens and w.output_tokens / w.ok),
+                "Output\ntokens/s": number(w.output_tokens_per_s),
+                "From the\nprefix cache": percent(w.cache_hit_rate, 1),
+            }
+            for name, w in summary.workloads.items()
+            if w.prompt_tokens or w.output_tokens
+        )
+        .without_empty_columns()
+        .decided_by("Prompt tokens\na request", "Output tokens\na request", "Output\ntokens/s")
+    )
 
 
 def sessions(summary: Summary) -> Grid:
-    return Grid.of(
-        {
-            "Workload": name,
-            "Turns": which,
-            "Requests": count(turns.scheduled),
-            "Failed": _failures(turns.scheduled - turns.ok),
-            "Prompt\ntokens": number(turns.mean_prompt_tokens),
-            "From\ncache": percent(turns.cache_hit_rate, 1),
-            "TTFT\nP50 ms": number(turns.ttft_ms.p50),
-            "TTFT\nP99 ms": number(turns.ttft_ms.p99),
-            "Within\nSLO": percent(turns.attainment),
-        }
-        for name, w in summary.workloads.items()
-        if w.sessions
-        for which, turns in (("first", w.sessions.first_turns), ("later", w.sessions.later_turns))
-    ).without_empty_columns()
+    levels = {level: _heading(f"{METRICS[TTFT].short} {level}") for level in ("p50", summary.tail(TTFT))}
+    return (
+        Grid.of(
+            {
+                "Workload": name,
+                "Turns": which,
+                "Requests": count(turns.scheduled),
+                "Failed": _failures(turns.scheduled - turns.ok),
+                "Prompt\ntokens": number(turns.mean_prompt_tokens),
+                "From\ncache": percent(turns.cache_hit_rate, 1),
+                **{heading: number(getattr(turns.ttft_ms, level)) for level, heading in levels.items()},
+                "Within\nSLO": percent(turns.attainment),
+            }
+            for name, w in summary.workloads.items()
+            if w.sessions
+            for which, turns in (("first", w.sessions.first_turns), ("later", w.sessions.later_turns))
+        )
+        .without_empty_columns()
+        .decided_by("Turns", levels[summary.tail(TTFT)], "Within\nSLO")
+    )
 
 
 def server_metrics(summary: Summary) -> Grid:
-    return Grid.of(
-        {
-            "Server": name,
-            "Running\nmean": number(load.running_mean, digits=2),
-            "Waiting\nmean": number(load.waiting_mean, digits=2),
-            "Waiting\nmax": number(load.waiting_max, digits=1),
-            "KV cache used\nmean": percent(load.cache_used_mean, 1),
-            "KV cache used\nmax": percent(load.cache_used_max, 1),
-            "Prefix cache\nhits": percent(load.cache_hit_rate, 1),
-        }
-        for name, endpoint in summary.endpoints.items()
-        if (load := endpoint.metrics)
-    ).without_empty_columns()
+    return (
+        Grid.of(
+            {
+                "Server": name,
+                "Running\nmean": number(load.running_mean, digits=2),
+                "Waiting\nmean": number(load.waiting_mean, digits=2),
+                "Waiting\nmax": number(load.waiting_max, digits=1),
+                "KV cache used\nmean": percent(load.cache_used_mean, 1),
+                "KV cache used\nmax": percent(load.cache_used_max, 1),
+                "Prefix cache\nhits": percent(load.cache_hit_rate, 1),
+            }
+            for name, endpoint in summary.endpoints.items()
+            if (load := endpoint.metrics)
+        )
+        .without_empty_columns()
+        .decided_by("Waiting\nmean", "KV cache used\nmax")
+    )
 
 
 def servers(summary: Summary, *, wide: bool) -> Grid:
-    rows = []
+    rows, tails = [], _bounded(summary)[: 3 if wide else 1]
     for server, endpoint in summary.endpoints.items():
         place = {"Slice": endpoint.slice or "", "Address": endpoint.url} if wide else {}
         for name, figures in endpoint.workloads.items():
             stats = endpoint.triton.get(summary.workloads[name].model)
             batch = {"Mean\nbatch": number(stats.mean_batch if stats else None, digits=2)}
-            rows.append({"Server": server, "Workload": name} | _traffic(figures) | batch | place)
-    return Grid.of(rows).without_empty_columns()
+            rows.append({"Server": server, "Workload": name} | _traffic(figures, tails) | batch | place)
+    return Grid.of(rows).without_empty_columns().decided_by("Workload", _heading(tails[0]), "Within\nSLO")
 
 
 def triton(summary: Summary) -> Grid:
@@ -178,14 +212,21 @@ def triton(summary: Summary) -> Grid:
         }
         for server, endpoint in summary.endpoints.items()
         for model, stats in endpoint.triton.items()
-    )
+    ).decided_by("Model", "Queue\nms", "Compute\nms")
 
 
 def stages(summary: Summary) -> Grid:
-    return Grid.of(
-        {"Workload": name, "Stage": stage.name} | _traffic(stage) | {"Verdict": verdict_cell(stage.verdict)}
-        for name, workload in summary.workloads.items()
-        for stage in workload.stages
+    tails = _bounded(summary)[:1]
+    return (
+        Grid.of(
+            {"Workload": name, "Stage": stage.name}
+            | _traffic(stage, tails)
+            | {"Verdict": verdict_cell(stage.verdict)}
+            for name, workload in summary.workloads.items()
+            for stage in workload.stages
+        )
+        .without_empty_columns()
+        .decided_by("Stage", _heading(tails[0]), "Verdict")
     )
 
 
@@ -196,20 +237,16 @@ def prediction(run: Run) -> Grid:
     for name, seen in run.summary.workloads.items():
         if simulated is None or (expected := simulated.workloads.get(name)) is None:
             continue
-        pairs = {"": (expected.latency_ms, expected.latency_range_ms, seen.latency_ms)}
-        for metric in TOKEN_METRICS:
-            if (guess := getattr(expected, f"{metric}_ms")) and (truth := getattr(seen, f"{metric}_ms")):
-                pairs[f", {METRICS[metric].label}"] = (guess, getattr(expected, f"{metric}_range_ms"), truth)
-        for metric, whole in expected.end_to_end().items():
-            if live := seen.end_to_end().get(metric):
-                pairs[f", {METRICS[metric].label}"] = (whole.figures, whole.range_ms, live.figures)
-        for (scope, (guess, ranges, truth)), level in itertools.product(pairs.items(), ("p50", "p99")):
-            predicted, measured = getattr(guess, level), getattr(truth, level)
-            error = f"{predicted / measured - 1:+.1%}" if predicted and measured else ABSENT
-            ends = _range(*(ranges or {}).get(level, (None, None)))
-            rows.append(
-                [name, level.upper() + scope, number(predicted, "ms"), ends, number(measured, "ms"), error]
-            )
+        ranges = {metric: getattr(expected, f"{metric}_range_ms") for metric in (LATENCY, *TOKEN_METRICS)}
+        ranges |= {metric: whole.range_ms for metric, whole in expected.end_to_end().items()}
+        for metric, spreads in ranges.items():
+            guesses, truths = _figures(expected, metric), _figures(seen, metric)
+            for level in sorted(guesses.keys() & truths.keys()):
+                predicted, measured = guesses[level], truths[level]
+                error = f"{predicted / measured - 1:+.1%}" if predicted and measured else ABSENT
+                ends = _range(*(spreads or {}).get(f"p{level:g}", (None, None)))
+                figures = [number(predicted, "ms"), ends, number(measured, "ms"), error]
+                rows.append([name, figure_name(metric, level), *figures])
         if seen.attainment is not None:
             rows.append(
                 [name, "Attainment", percent(expected.attainment), "", percent(seen.attainment), ABSENT]
@@ -218,9 +255,16 @@ def prediction(run: Run) -> Grid:
                 [name, "Verdict", verdict_cell(expected.verdict), "", verdict_cell(seen.verdict), ABSENT]
             )
     spread = _ASSUMED if simulated and _assumed(simulated) else "95% range"
-    return Grid(
-        ["Workload", "Figure", "Predicted", spread, run.manifest.origin.kind.capitalize(), "Error"], rows
-    ).without_empty_columns()
+    seen_as = run.manifest.origin.kind.capitalize()
+    grid = Grid(["Workload", "Figure", "Predicted", spread, seen_as, "Error"], rows)
+    return grid.without_empty_columns().decided_by("Figure", "Predicted", seen_as)
+
+
+def _figures(workload: WorkloadResult, metric: str) -> dict[float, float | None]:
+    """By percentile: P50, P99, and those that its SLO bounds."""
+    times: Percentiles | None = getattr(workload, f"{metric}_ms")
+    bounded = {bound.percentile: bound.observed_ms for bound in workload.bounds if bound.metric == metric}
+    return {50: times.p50, 99: times.p99, **bounded} if times else {}
 
 
 def errors(summary: Summary) -> Grid:
@@ -251,23 +295,27 @@ def outages(summary: Summary) -> Grid:
             "Recovered\nafter": unrecovered if outage.recovery_s is None else duration(outage.recovery_s),
         }
         for outage in summary.outages
-    )
+    ).decided_by("Requests\nlost", "Recovered\nafter")
 
 
 def gpus(summary: Summary) -> Grid:
-    return Grid.of(
-        {
-            "GPU": name,
-            "Mean\nW": number(gpu.mean_w),
-            "Max\nW": number(gpu.max_w),
-            "Energy\nJ": number(gpu.energy_j),
-            "Energy from": "the GPU's counter" if gpu.method == "counter" else "integrated samples",
-            "SM clock\nMHz": number(gpu.metrics.get("sm_clock_mhz"), digits=2),
-            "Temperature\nC": number(gpu.metrics.get("temperature_c"), digits=2),
-            "Throttled": percent(gpu.throttled_share, 0),
-        }
-        for name, gpu in (summary.power.gpus if summary.power else {}).items()
-    ).without_empty_columns()
+    return (
+        Grid.of(
+            {
+                "GPU": name,
+                "Mean\nW": number(gpu.mean_w),
+                "Max\nW": number(gpu.max_w),
+                "Energy\nJ": number(gpu.energy_j),
+                "Energy from": "the GPU's counter" if gpu.method == "counter" else "integrated samples",
+                "SM clock\nMHz": number(gpu.metrics.get("sm_clock_mhz"), digits=2),
+                "Temperature\nC": number(gpu.metrics.get("temperature_c"), digits=2),
+                "Throttled": percent(gpu.throttled_share, 0),
+            }
+            for name, gpu in (summary.power.gpus if summary.power else {}).items()
+        )
+        .without_empty_columns()
+        .decided_by("Mean\nW", "Energy\nJ", "Throttled")
+    )
 
 
 def power_shares(summary: Summary) -> Grid:
@@ -275,17 +323,34 @@ def power_shares(summary: Summary) -> Grid:
     return Grid.of({"Server": n, "Estimated share of GPU power, W": number(w)} for n, w in shares.items())
 
 
-def _heading(level: str) -> str:
-    return f"{level.capitalize()}\nms"
+def _heading(figure: str) -> str:
+    """`p99` or `first token P95`, on two lines."""
+    metric, _, level = figure.rpartition(" ")
+    return f"{metric.capitalize()}\n{level.capitalize()} ms" if metric else f"{level.capitalize()}\nms"
+
+
+def _tails(summary: Summary, metrics: Iterable[str] = METRICS) -> list[str]:
+    """The headings of the median, and of the percentile that matters most among some metrics."""
+    bounds = (bound for w in summary.workloads.values() for bound in w.bounds if bound.metric in metrics)
+    bound = deciding_bound(bounds)
+    return [_heading("p50"), _heading(summary.tail(bound.metric) if bound else "p99")]
+
+
+def _bounded(summary: Summary) -> list[str]:
+    """The names of the bounded figures, from the one that decides, or else P99."""
+    bounds = (bound for w in summary.workloads.values() for bound in w.bounds if bound.name in w.bounded_ms)
+    names = dict.fromkeys(b.name for b in sorted(bounds, key=lambda bound: bound.tightness, reverse=True))
+    return list(names) or ["P99"]
 
 
 def _latencies(values: Percentiles, levels: tuple[str, ...]) -> dict[str, Cell]:
     return {_heading(level): number(getattr(values, level)) for level in levels}
 
 
-def _traffic(figures: Figures) -> dict[str, Cell]:
+def _traffic(figures: Figures, tails: Sequence[str]) -> dict[str, Cell]:
     load = {"Offered\n/s": number(figures.offered_rps), "Failed": _failed(figures)}
-    latencies = _latencies(figures.latency_ms, ("p50", "p99"))
+    known = {level.upper(): getattr(figures.latency_ms, level) for level in _LEVELS} | figures.bounded_ms
+    latencies = {_heading(name): number(known.get(name)) for name in ("P50", *tails)}
     return load | latencies | {"Within\nSLO": percent(figures.attainment)}
 
 
@@ -297,8 +362,9 @@ def _failures(failed: int) -> Cell:
     return Toned(count(failed), "bad") if failed else "0"
 
 
-def _interval(bound: BoundResult) -> str:
-    return "-".join(map(bound.shown, bound.interval)).replace("%-", "-") if bound.interval else ABSENT
+def interval(check: BoundResult | ErrorsResult) -> str:
+    shown = check.shown if isinstance(check, BoundResult) else percent
+    return "-".join(map(shown, check.interval)).replace("%-", "-") if check.interval else ABSENT
 
 
 def _range(low: float | None, high: float | None) -> str:

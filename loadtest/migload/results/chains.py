@@ -121,4 +121,5 @@ def _together(step: Judgement, whole: Judgement) -> Judgement:
     verdict = worst([step.verdict, whole.verdict])
     deciding = [(part.conclusive, part.more_s) for part in (step, whole) if part.verdict == verdict]
     conclusive, more_s = how_sure(verdict, deciding)
-    return Judgement(verdict, conclusive, list(dict.fromkeys(step.reasons + whole.reasons)), more_s, bounds)
+    reasons = list(dict.fromkeys(step.reasons + whole.reasons))
+    return Judgement(verdict, conclusive, reasons, more_s, bounds, max_errors=whole.max_errors)

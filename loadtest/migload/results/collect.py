@@ -18,7 +18,15 @@ from migload.results.outages import outages, silence_warnings
 from migload.results.power import collect_power
 from migload.results.records import Records
 from migload.results.replicas import MIXED_COUNTERS, are_mixed
-from migload.results.series import distribution, gauge_series, series, step_edges, token_series, triton_series
+from migload.results.series import (
+    bound_series,
+    distribution,
+    gauge_series,
+    series,
+    step_edges,
+    token_series,
+    triton_series,
+)
 from migload.results.sessions import doubt_mix, sessions_result
 from migload.results.summary import EndpointResult, Generator, ModelStats, Summary
 from migload.results.timeline import Timeline
@@ -109,6 +117,9 @@ class Collector:
                 if whole:
                     steps.attainment = timeline.chains[workload.name].attainment
             timeline.distributions[workload.name] = distribution(own.between(self._start_s, self._end_s))
+            timeline.bounded_ms[workload.name] = {
+                bound.name: bound_series(played.under(bound), bound, edges_s) for bound in workload.bounds
+            }
             if workload.streams_tokens:
                 timeline.tokens[workload.name] = token_series(own, edges_s)
             del own, chains, played

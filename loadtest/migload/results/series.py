@@ -11,7 +11,8 @@ from migload.common.units import NS_PER_MS, NS_PER_S
 from migload.results.figures import nearest_rank_ms, percentiles
 from migload.results.records import Mask, Records
 from migload.results.timeline import Distribution, Series, TokenSeries, TritonSeries
-from migload.scenario.slo import LATENCY, TOKEN_METRICS
+from migload.results.verdict import observed_ms
+from migload.scenario.slo import LATENCY, TOKEN_METRICS, Bound
 from migload.telemetry.server_metrics import GAUGES, Readings
 from migload.telemetry.triton_stats import History
 
@@ -50,6 +51,10 @@ def token_series(records: Records, edges_s: Floats) -> TokenSeries:
         columns[f"{metric}_p50_ms"] = [figure.p50 for figure in figures]
         columns[f"{metric}_p99_ms"] = [figure.p99 for figure in figures]
     return TokenSeries(**columns)
+
+
+def bound_series(records: Records, bound: Bound, edges_s: Floats) -> list[float | None]:
+    return [observed_ms(records.between(*edges), bound) for edges in itertools.pairwise(edges_s)]
 
 
 def gauge_series(readings: Readings, edges_s: Floats) -> dict[str, list[float | None]]:

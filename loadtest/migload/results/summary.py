@@ -1,6 +1,6 @@
 """`summary.json`: the figures of a run's measured window. What was not measured is None."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from pydantic import Field
@@ -37,6 +37,8 @@ class Figures(Record):
     attainment: float | None
     latency_ms: Percentiles
     statuses: dict[str, int]
+    bounded_ms: dict[str, float | None] = Field(default_factory=dict)
+    """The percentiles that the SLO bounds, by names such as `first token P95`."""
 
 
 class MlperfRule(Record):
@@ -83,6 +85,23 @@ class BoundResult(Record):
 def deciding_bound(bounds: Iterable[BoundResult]) -> BoundResult | None:
     """The one that was missed by the most, or else came closest to its limit."""
     return max(bounds, key=lambda bound: bound.tightness, default=None)
+
+
+def deciding_pair(bounds: Mapping[str, Iterable[BoundResult]]) -> tuple[str, BoundResult] | None:
+    """The same among several workloads, with the name of its own."""
+    pairs = ((name, bound) for name, own in bounds.items() for bound in own)
+    return max(pairs, key=lambda pair: pair[1].tightness, default=None)
+
+
+class ErrorsResult(Record):
+    """The check of `max_errors`, as a share of the requests that must succeed."""
+
+    label: str
+    target: float
+    attainment: float | None
+    interval: Interval | None
+    met: bool
+    conclusive: bool
 
 
 class ModelStats(Record):
@@ -164,6 +183,10 @@ class WorkloadResult(Figures):
     """About how much longer a run would need to be conclusive. None if that cannot be estimated."""
     closed_loop: bool = False
     bounds: list[BoundResult] = Field(default_factory=list)
+    max_errors: ErrorsResult | None = None
+    """Null where a bound already allows fewer failures."""
+    doubt: Literal["filling", "speed"] | None = None
+    """Why it is not conclusive, where the cause is neither a range nor a growing queue."""
     attainment_interval: Interval | None = None
     latency_interval_ms: dict[str, tuple[float | None, float | None]] = Field(default_factory=dict)
     latency_range_ms: dict[str, Interval] | None = None
@@ -325,6 +348,16 @@ class Summary(Warned, Document):
     @property
     def goodput_rps(self) -> float:
         return self.good / self.duration_s if self.duration_s else 0.0
+
+    @property
+    def deciding(self) -> tuple[str, BoundResult] | None:
+        """The workload and the bound that were missed by the most, or else came closest to the limit."""
+        return deciding_pair({name: workload.bounds for name, workload in self.workloads.items()})
+
+    def tail(self, metric: str) -> str:
+        """The highest field of `Percentiles` that an SLO bounds for a metric, or else `p99`."""
+        own = {b.percentile for w in self.workloads.values() for b in w.bounds if b.metric == metric}
+        return f"p{max(own & {90, 95, 99}, default=99):g}"
 
     def exit_status(self, *, require_conclusive: bool = False) -> Exit:
         if self.interrupted:

@@ -53,6 +53,8 @@ class Timeline(Document):
     """By endpoint, then by model."""
     tokens: dict[str, TokenSeries] = Field(default_factory=dict)
     """By workload."""
+    bounded_ms: dict[str, dict[str, list[float | None]]] = Field(default_factory=dict)
+    """By workload, the percentiles that its SLO bounds."""
     metrics: dict[str, dict[str, list[float | None]]] = Field(default_factory=dict)
     """By endpoint, then by gauge: `running`, `waiting` and `cache_used`."""
     power_w: dict[str, list[float | None]] = Field(default_factory=dict)

@@ -11,7 +11,7 @@ from migload.load.outcomes import NEVER, DropCause, Status
 from migload.results.confidence import UNASSESSED, Assessment, assess, mlperf_rule
 from migload.results.figures import nearest_rank_ms
 from migload.results.records import Mask, Records
-from migload.results.summary import BoundResult, Verdict
+from migload.results.summary import BoundResult, ErrorsResult, Verdict
 from migload.scenario.slo import METRICS, Bound, Slo
 
 # The load was not offered if more than this share of it left more than this late.
@@ -36,6 +36,7 @@ class Judgement:
     bounds: list[BoundResult] = field(default_factory=list)
     starved: bool = False
     """The generator failed to offer the load, which makes the whole run invalid."""
+    max_errors: ErrorsResult | None = None
 
 
 def judge(records: Records, slo: Slo | None, duration_s: float, looks: int = 1) -> Judgement:
@@ -83,7 +84,16 @@ def judge(records: Records, slo: Slo | None, duration_s: float, looks: int = 1) 
     verdict: Verdict = "missed" if reasons else "met"
     deciding = [check for check in checks if not check.met] or checks
     conclusive, factor = how_sure(verdict, [(check.conclusive, check.more_factor) for check in deciding])
-    return Judgement(verdict, conclusive, reasons + unseen, factor and factor * duration_s, bounds)
+    errors = failures and ErrorsResult(
+        label=slo.errors_label,
+        target=slo.ok_target,
+        attainment=failures.attainment,
+        interval=failures.interval,
+        met=failures.met,
+        conclusive=failures.conclusive,
+    )
+    more_s = factor and factor * duration_s
+    return Judgement(verdict, conclusive, reasons + unseen, more_s, bounds, max_errors=errors)
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
@@ -108,6 +118,13 @@ def attainment(records: Records, bound: Bound) -> float:
 
 def attains(records: Records, bound: Bound) -> bool:
     return attainment(records, bound) >= bound.target
+
+
+def observed_ms(records: Records, bound: Bound) -> float | None:
+    """The percentile that a bound limits, of the requests that succeeded."""
+    seen = records.ok & ~records.unobserved(bound.metric) & records.shows(bound.metric)
+    values_ns = np.sort(records.values_ns(bound.metric)[seen])
+    return nearest_rank_ms(values_ns, [bound.target])[0] if len(values_ns) else None
 
 
 def advice(records: Records) -> str:
@@ -177,15 +194,13 @@ def _assess_failures(records: Records, slo: Slo, looks: int) -> Assessment | Non
 
 
 def _bound_result(records: Records, bound: Bound, assessment: Assessment) -> BoundResult:
-    seen = records.ok & ~records.unobserved(bound.metric) & records.shows(bound.metric)
-    values_ns = np.sort(records.values_ns(bound.metric)[seen])
     misses = len(records) - int(records.within(bound).sum())
     return BoundResult(
         label=str(bound),
         metric=bound.metric,
         percentile=bound.percentile,
         limit_ms=round(bound.limit_s * 1000, 9),
-        observed_ms=nearest_rank_ms(values_ns, [bound.target])[0] if len(values_ns) else None,
+        observed_ms=observed_ms(records, bound),
         attainment=assessment.attainment,
         interval=assessment.interval,
         met=assessment.met,

@@ -16,7 +16,7 @@ from migload.results.manifest import Manifest
 from migload.results.records import OTHER_ERRORS, Records
 from migload.results.summary import ChainResult, Figures, ModelStats, StageResult, TimeSplit, WorkloadResult
 from migload.results.trends import queue_growing, still_cold_s
-from migload.results.verdict import Judgement, advice
+from migload.results.verdict import Judgement, advice, observed_ms
 from migload.scenario.chains import levels_of, with_load
 from migload.scenario.slo import END_TO_END_TTFT, LATENCY, METRICS, REQUEST_METRICS, Slo
 from migload.scenario.workload import Workload
@@ -51,6 +51,7 @@ def workload_result(
         more_s=None if judgement.more_s == math.inf else judgement.more_s,
         closed_loop=bool(workload.concurrency),
         bounds=judgement.bounds,
+        max_errors=judgement.max_errors,
         attainment_interval=next((b.interval for b in judgement.bounds if b.label == headline), None),
         latency_interval_ms=_intervals_ms(records),
         errors=_errors(records),
@@ -70,7 +71,8 @@ def workload_result(
     if predicted := manifest.predicted_ranges.get(workload.name):
         result.latency_range_ms, result.range_origin = predicted.latency_ms, predicted.origin
         result.ttft_range_ms, result.tpot_range_ms = predicted.ttft_ms, predicted.tpot_ms
-        result.conclusive &= predicted.one_verdict
+        if not predicted.one_verdict:
+            result.conclusive, result.doubt = False, "speed"
     for metric in REQUEST_METRICS:
         applies = METRICS[metric].tokens in (None, workload.streams_tokens)
         if applies and (values_ns := records.observed_ns(metric)) is not None:
@@ -112,7 +114,7 @@ def doubt_start(
             )
     elif result.verdict == "met" and not start_s and (short_s := 2 * fill_s(played.own, end_s) - end_s) > 0:
         # With no warm-up, it has met the SLO mostly while it was still filling.
-        result.conclusive, result.more_s = False, max(short_s, result.more_s or 0)
+        result.conclusive, result.doubt, result.more_s = False, "filling", max(short_s, result.more_s or 0)
 
 
 def figures_of(workload: Workload, played: WorkloadRecords, duration_s: float) -> Figures:
@@ -128,6 +130,7 @@ def figures_of(workload: Workload, played: WorkloadRecords, duration_s: float) -
         goodput_rps=hits * per_second,
         attainment=hits / counted if counted else None,
         latency_ms=percentiles(records.values_ns()[records.ok]),
+        bounded_ms={bound.name: observed_ms(played.under(bound), bound) for bound in workload.bounds},
         statuses={
             name: int(np.count_nonzero(records.status == code)) for code, name in enumerate(STATUS_NAMES)
         },

@@ -93,6 +93,10 @@ class Bound(NamedTuple):
         return METRICS[self.metric]
 
     @property
+    def name(self) -> str:
+        return figure_name(self.metric, self.percentile)
+
+    @property
     def target(self) -> float:
         """The least attainment that meets this bound."""
         return round(self.percentile / 100, 12)

@@ -15,6 +15,7 @@ from migload.common.files import Document, read_document
 from migload.common.stdout import print_json
 from migload.load.schedules.description import TrafficSummary
 from migload.report.terminal import say_path
+from migload.studies.trial import TRIAL_FILE, SavedTrial
 
 
 class StudyDocument(Document):
@@ -68,7 +69,7 @@ class StudyKind(Generic[D]):
         from migload.report.run import write_trial_reports
 
         self.write_report(document, folder)
-        write_trial_reports(folder)
+        write_trial_reports(folder, _remark_on_trial)
 
     def show(self, document: D, folder: Path, *, as_json: bool) -> None:
         if as_json:
@@ -84,6 +85,17 @@ def study_kinds() -> Iterator[StudyKind[Any]]:
         report = feature.ispkg and import_module(f"{__package__}.{feature.name}.report")
         if kind := getattr(report, "KIND", None):
             yield kind
+
+
+def _remark_on_trial(folder: Path) -> str | None:
+    if not (folder / TRIAL_FILE).is_file():
+        return None
+    trial = read_document(folder / TRIAL_FILE, SavedTrial).trial
+    if trial.purpose == "pilot":
+        return "The study does not count this trial, which was too short for its answers."
+    if trial.outcome == "overloaded":
+        return "The study counts this trial as overloaded, since a queue kept growing."
+    return None
 
 
 def report_study(folder: Path, *, as_json: bool = False) -> Exit | None:

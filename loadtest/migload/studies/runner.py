@@ -36,6 +36,7 @@ from migload.studies.seeds import typical_seed
 from migload.studies.study import Study
 from migload.studies.trial import (
     ANSWERS_IN_A_TRIAL,
+    TRIAL_FILE,
     OutOfTime,
     Purpose,
     SavedTrial,
@@ -52,7 +53,6 @@ _SEED_STRIDE = 1000
 # Drawing a schedule takes a fixed time too, which too many workloads would multiply.
 _MOST_SEEDED_WORKLOADS = 8
 _FIRST_LOOK_S = 0.5
-_TRIAL_FILE = "trial.json"
 
 
 class TrialStudy(Study[D]):
@@ -81,18 +81,18 @@ class TrialStudy(Study[D]):
         self.inputs = None if profile else Inputs(scenario, options.emulate)
 
     def is_retry(self, before: D, folder: Path) -> bool:
-        return not (before.settings.get("profile") or any(folder.glob(f"trials/*/{_TRIAL_FILE}")))
+        return not (before.settings.get("profile") or any(folder.glob(f"trials/*/{TRIAL_FILE}")))
 
     def carry_over(self, before: D, folder: Path) -> None:
         super().carry_over(before, folder)
-        if any(folder.glob(f"trials/*/{_TRIAL_FILE}")):
+        if any(folder.glob(f"trials/*/{TRIAL_FILE}")):
             self.require_same_inputs(before, folder)
 
     @cached_property
     def saved(self) -> dict[str, SavedTrial]:
         """Invalid trials at the end may be what stopped the study. They run again, once that is mended."""
         stored = [
-            read_document(file, SavedTrial) for file in sorted(self.folder.glob(f"trials/*/{_TRIAL_FILE}"))
+            read_document(file, SavedTrial) for file in sorted(self.folder.glob(f"trials/*/{TRIAL_FILE}"))
         ]
         for saved in stored:
             saved.trial.invalid |= saved.trial.verdict == "invalid"
@@ -265,7 +265,7 @@ class TrialRunner:
         if purpose in ("search", "tuning", "sweep") and trial.passed and too_short:
             trial.purpose = "pilot"
         saved = SavedTrial(key=key, trial=trial, origin=run.manifest.origin, endpoints=run.manifest.endpoints)
-        write_document(folder / _TRIAL_FILE, saved)
+        write_document(folder / TRIAL_FILE, saved)
         self._study.saved[key] = saved
         note(f"  {trial}")
         return saved

@@ -10,7 +10,7 @@ from migload.common.files import Document, Record
 from migload.common.units import format_seconds
 from migload.common.wording import ABSENT, duration, number, percent
 from migload.results.manifest import EndpointInfo, Origin
-from migload.results.summary import BoundResult, Interval, Percentiles, TimeSplit, Verdict
+from migload.results.summary import BoundResult, Interval, Percentiles, TimeSplit, Verdict, deciding_pair
 from migload.scenario.chains import once_for_each_chain
 
 Purpose = Literal["reference", "search", "alone", "tuning", "pilot", "sweep"]
@@ -19,6 +19,7 @@ Range = tuple[float | None, float | None]
 
 # A trial of streams lasts at least this many of its answers.
 ANSWERS_IN_A_TRIAL = 3
+TRIAL_FILE = "trial.json"
 
 
 def lies_below(lower: Range | None, upper: Range | None) -> bool:
@@ -209,8 +210,7 @@ class Trial(Observation):
     @property
     def deciding(self) -> tuple[str, BoundResult] | None:
         """The workload and the bound that were missed by the most, or else came closest to the limit."""
-        bounds = ((name, bound) for name, point in self.workloads.items() for bound in point.bounds)
-        return max(bounds, key=lambda pair: pair[1].tightness, default=None)
+        return deciding_pair({name: point.bounds for name, point in self.workloads.items()})
 
     def tightest_bound(self) -> str:
         """The bound that was closest to being missed, or missed by the most."""

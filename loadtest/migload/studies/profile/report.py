@@ -5,6 +5,7 @@ from pathlib import Path
 from migload.common.files import FORMAT, PROFILE_FILE
 from migload.profiles.report import print_profile, write_profile_report
 from migload.profiles.rows import ProfileRow
+from migload.report.conditions import setup_grid
 from migload.studies.kinds import StudyKind
 from migload.studies.profile.document import ProfileStudy
 
@@ -15,7 +16,11 @@ def profile_json(rows: list[ProfileRow], warnings: list[str], path: Path, *, com
 
 
 def _write(study: ProfileStudy, folder: Path) -> None:
-    write_profile_report(study.rows, _warnings(study), folder / "report.html", complete=study.complete)
+    setup = setup_grid({"Started": study.started_at, "Hardware": study.hardware, "Versions": study.versions})
+    made_by = study.command, study.scenario, setup
+    write_profile_report(
+        study.rows, _warnings(study), folder / "report.html", *made_by, complete=study.complete
+    )
 
 
 def _print(study: ProfileStudy, folder: Path) -> None:
