@@ -63,7 +63,10 @@ COMMANDS = {
 
 def write_inputs(folder):
     place = {"model": "chat", "gpu_type": "a100-80gb", "slice": "1g.10gb", "origin": "made-up"}
-    rows = [*read_profile(EXAMPLES / "made-up-profile.csv"), ProfileRow(**place | columns() | TIMES._asdict())]
+    rows = [
+        *read_profile(EXAMPLES / "made-up-profile.csv"),
+        ProfileRow(**place | columns() | TIMES._asdict()),
+    ]
     write_profile(folder / "profile.csv", rows)
     for name, content in {"tensors": TENSORS, "tokens": TOKENS}.items():
         (folder / f"{name}.yaml").write_text(dump_yaml(content))
