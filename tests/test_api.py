@@ -60,3 +60,16 @@ def test_capacity_searches_live_servers(file, tmp_path):
     result = migload.capacity(file, emulate=PROFILE, max_rate="50/s", max_time=20, out=tmp_path / "capacity")
     assert (result.complete, result.rps) == (True, pytest.approx(50))
     assert list(result.to_pandas().p99_ms) == [trial.workloads["resnet50"].p99_ms for trial in result.trials]
+
+
+def test_servers_that_share_a_cpu_slice_are_named_and_drawn_as_one(tmp_path):
+    (tmp_path / "p.csv").write_text(
+        "format,model,gpu_type,slice,batch,latency_ms,origin\n1,m,cpu,1cpu,1,2,made-up\n"
+    )
+    (tmp_path / "s.yaml").write_text(
+        "layouts: {two: [{slice: 1cpu, servers: 2}, 1cpu]}\nworkloads: [{model: m, rate: 20}]\n"
+    )
+    run = migload.simulate(tmp_path / "s.yaml", tmp_path / "p.csv", duration="2s", out=tmp_path / "run")
+    page = (tmp_path / "run" / "report.html").read_text()
+    assert all("The servers 1cpu-0 and 1cpu-1 share one 1cpu slice." in text for text in (repr(run), page))
+    assert page.count('<div class="slice"') == 2

@@ -95,14 +95,16 @@ def report(
 
 @app.command()
 def init(
-    host: options.Host = None,
+    host: Annotated[str | None, option("HOST:PORT", "Running servers to ask.", "--host", "-H")] = None,
+    model_repository: Annotated[
+        Path | None, option("DIR", "A Triton repository. Default: model_repository, if it is there.")
+    ] = None,
     out: Annotated[Path, option("FILE", "A new file to write.")] = Path("scenario.yaml"),
 ) -> None:
-    """Write a commented scenario, from a live server if -H names one."""
+    """Write a commented scenario for the models of a repository, or of a running server."""
     from migload.cli.init import write_first_scenario
 
-    write_first_scenario(host, out)
-    print(f"Wrote {out}. Set its rates and SLOs, then run: migload run {out}")
+    write_first_scenario(host, model_repository, out)
 
 
 @app.command()

@@ -34,6 +34,7 @@ _BACKEND_OF_SUFFIX = {
 DEFAULT_MAX_BATCH = 8
 
 _TYPE_NAMES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
+_TYPE_NAMES |= {"float": "FP32", "double": "FP64"}
 
 
 def read_config(path: Path) -> ModelConfig:
@@ -114,12 +115,16 @@ def exported_config(
     return config
 
 
+def data_type(name: str) -> str:
+    """Triton's name for one of NumPy's or ONNX's."""
+    return f"TYPE_{_TYPE_NAMES.get(name, name.upper())}"
+
+
 def _declared(tensor: Tensor, is_batched: bool) -> dict[str, Any]:
     dims = [dim if isinstance(dim, int) else -1 for dim in tensor.dims[is_batched:]]
-    data_type = f"TYPE_{_TYPE_NAMES.get(tensor.dtype, tensor.dtype.upper())}"
     # Triton has no empty `dims`: a scalar is declared as one element, and reshaped.
     shape: dict[str, Any] = {"dims": dims} if dims else {"dims": [1], "reshape": {"shape": []}}
-    return {"name": tensor.name, "data_type": data_type} | shape
+    return {"name": tensor.name, "data_type": data_type(tensor.dtype)} | shape
 
 
 def _note_inputs(config: ModelConfig, signature: Signature) -> None:

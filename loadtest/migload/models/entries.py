@@ -67,6 +67,9 @@ def _read_entry(repository: Path, name: str, role: str) -> Entry:
     if config.name not in ("", name):
         raise BadInput(f"{path} names the model '{config.name}'. Triton needs the folder to have that name.")
     backend = backend_of(config, folder)
+    for loose in (folder / file for file in _DEFAULT_FILE.values()):
+        if loose.exists() and not has_versions(folder):
+            raise BadInput(f"Triton needs a folder for each version. Move {loose} into {folder / '1'}.")
     if not backend:
         raise BadInput(
             f"{folder} holds no 1/model.onnx, and no {CONFIG_FILE} that names a backend. {_how_to_add(name)}"
@@ -74,7 +77,8 @@ def _read_entry(repository: Path, name: str, role: str) -> Entry:
     if backend in _DEFAULT_FILE:
         file = config.default_model_filename or _DEFAULT_FILE[backend]
         if not any((version / file).exists() for version in folder.glob("[0-9]*/")):
-            raise BadInput(f"{folder / '1' / file} is missing. {_how_to_add(name)}")
+            fix = _how_to_add(name) if backend == ONNX_BACKEND else "Put it there."
+            raise BadInput(f"{folder / '1' / file} is missing. {fix}")
     return Entry(name, folder.resolve(), config, backend)
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 
+from migload.common.wording import plural
 from migload.gpu.catalogue import GPU_TYPES, GpuType
 from migload.gpu.notation import slice_size
 from migload.report.blocks import BarSlice, GpuBar
 from migload.results.manifest import EndpointInfo
+from migload.serving.layout import who_shares
 
 
 def gpu_bars(endpoints: Iterable[EndpointInfo], label: str = "") -> list[GpuBar]:
@@ -22,6 +24,13 @@ def gpu_bars(endpoints: Iterable[EndpointInfo], label: str = "") -> list[GpuBar]
         parts = (label, name, f"GPU {number + 1} of {len(by_gpu)}" if len(by_gpu) > 1 else "")
         bars.append(_bar(", ".join(filter(None, parts)), kind, servers))
     return bars
+
+
+def shared_slices(endpoints: Iterable[EndpointInfo]) -> str | None:
+    """Servers are named after their slices, and would otherwise read as a slice each."""
+    sentences = who_shares((endpoint.name, vars(endpoint)) for endpoint in endpoints)
+    more = [f"In all, {plural(len(sentences), 'slice')} are shared."] * (len(sentences) > 4)
+    return " ".join(sentences[:4] + more) or None
 
 
 def _bar(label: str, kind: GpuType | None, servers: list[EndpointInfo]) -> GpuBar:

@@ -12,7 +12,7 @@ from migload.report import run_sentences as sentences
 from migload.report import run_tables as tables
 from migload.report.blocks import Cell, Facts, Grid, Linked, Notices, Toned, verdict_tone
 from migload.report.conditions import setup_grid
-from migload.report.gpus import gpu_bars
+from migload.report.gpus import gpu_bars, shared_slices
 from migload.report.junit import OUTCOME_OF_VERDICT, Case, write_junit
 from migload.report.page import Page, plotly_script
 from migload.report.terminal import print_grids, say, say_path, say_warnings
@@ -71,6 +71,8 @@ def print_run(run: Run) -> None:
         tables.bounds(summary, wide=False),
     )
     say()
+    if shared := shared_slices(summary.endpoints.values()):
+        say(shared)
     say(sentences.power(summary), label="Power: ")
     say_warnings(summary.warnings)
     say()
@@ -121,6 +123,7 @@ def run_page(run: Run) -> Page:
     page.section(
         "Servers",
         *gpu_bars(summary.endpoints.values()),
+        shared_slices(summary.endpoints.values()),
         tables.servers(summary, wide=True),
         tables.server_metrics(summary),
         *_unknowns(summary),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from migload.common.errors import BadInput
 from migload.common.files import safe_name
-from migload.common.progress import step
+from migload.common.progress import note, step
 from migload.common.signals import shielded
 from migload.common.wording import listing, plural
 from migload.gpu.partition import preview_partition
@@ -21,7 +21,7 @@ from migload.serving.commands import own_launcher
 from migload.serving.factory import ServerFactory
 from migload.serving.fleet_warnings import gpu_warnings
 from migload.serving.launchers import Embedded, Launcher, Recipe, check_args
-from migload.serving.layout import Slice, servers_on, triton_models
+from migload.serving.layout import Slice, servers_on, triton_models, who_shares
 from migload.serving.round_trip import ensure_round_trip
 from migload.serving.server import Server
 from migload.serving.slices import GpuRequest, Reservation, reserve_slices
@@ -97,6 +97,8 @@ def serve_on(
             for (triton, name), count in kinds.items()
         ]
         with step(f"Starting {listing(starting)}"):
+            for sentence in who_shares((server.name, server.where.as_recorded) for server in servers):
+                note(f"  {sentence}")
             for server in servers:
                 server.launch()
             for server in servers:

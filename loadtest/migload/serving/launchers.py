@@ -1,5 +1,6 @@
 """The ways to start a `tritonserver`: embedded, from the PATH, or in NVIDIA's image."""
 
+import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -25,6 +26,7 @@ from migload.serving.logs import find_cause
 
 EMULATED_BACKEND = "emulated"
 _OUR_BACKENDS = {ONNX_BACKEND: "onnx_runtime.py", EMULATED_BACKEND: "emulated.py"}
+EMBEDDED_BACKENDS = (ONNX_BACKEND, "python", "ensemble")
 _OWN_FLAGS = ("--id", "--grpc-port", "--allow-grpc", "--grpc-use-ssl", "--model-repository", "--model-store")
 
 
@@ -131,10 +133,18 @@ class Embedded(Launcher):
         if reason := embedded.obstacle():
             raise CannotMeasure(reason)
         for model, backend in backends.items():
-            if backend not in (*_OUR_BACKENDS, "python", "ensemble"):
+            if backend not in (*EMBEDDED_BACKENDS, EMULATED_BACKEND):
                 raise CannotMeasure(
                     f"'{model}' needs Triton's {backend} backend, and the embedded server has only ONNX "
                     "Runtime and Python. Use `server: {launcher: docker}`, with an 'image' that has it."
+                )
+            # Its Python backend puts the name into a shell's command line, unquoted.
+            # It also imports a model's own Python only from a path in ASCII.
+            signs = r"[^\w.+@%=,:-]" if backend == "python" else r"[^\w.+@%=,:\x80-\U0010ffff-]"
+            if backend != "ensemble" and (sign := re.search(signs, model, re.ASCII)):
+                raise CannotMeasure(
+                    f"The embedded Triton cannot load '{model}', whose name holds '{sign[0]}'. Rename the "
+                    "model with the letters a to z, digits, dots and dashes."
                 )
         if ONNX_BACKEND in backends.values():
             require("Serving an ONNX model", "onnxruntime")
@@ -222,7 +232,7 @@ def choose_launcher(spec: ServerSpec, backends: Collection[str], *, on_gpu: bool
         return Embedded() if spec.launcher == "embedded" else Local()
     if spec.image or spec.launcher != "auto":
         return InImage(spec.image, image_kind(spec.image, spec.launcher))
-    if on_gpu or embedded.obstacle() or set(backends) - {ONNX_BACKEND, "python", "ensemble"}:
+    if on_gpu or embedded.obstacle() or set(backends) - set(EMBEDDED_BACKENDS):
         if shutil.which("tritonserver"):
             return Local()
         for kind in (DockerImage, ApptainerImage):

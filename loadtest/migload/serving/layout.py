@@ -1,10 +1,13 @@
 """A layout, expanded to one record for each GPU and one for each slice. Nothing here needs the hardware."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, Self
 
 from migload.common.errors import BadInput
+from migload.common.wording import listing
 from migload.gpu import catalogue
 from migload.gpu.geometry import place
 from migload.gpu.notation import WHOLE_GPU, cpu_cores
@@ -37,6 +40,8 @@ class Slice:
     gpu: str | None = None
     gpu_type: str | None = None
     uuid: str | None = None
+    first_core: int | None = None
+    """A CPU slice's place among the cores of its layout, which tells it from others of its size."""
     cpus: tuple[int, ...] | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     """With `cpus`, what confines a process to the slice."""
@@ -59,7 +64,8 @@ class Slice:
     @property
     def as_recorded(self) -> dict[str, Any]:
         """What a result says of the place of each of its servers."""
-        place = {"slice": self.name, "start": self.start, "gpu": self.gpu, "gpu_type": self.gpu_type}
+        start = self.first_core if self.start is None else self.start
+        place = {"slice": self.name, "start": start, "gpu": self.gpu, "gpu_type": self.gpu_type}
         traffic = {"only_workloads": self.spec.workloads, "weight": self.server_weight}
         return {**place, **traffic, "sharing": self.sharing}
 
@@ -69,6 +75,19 @@ class Slice:
 
     def with_spec(self, **keys: Any) -> Self:
         return replace(self, spec=self.spec.model_copy(update=keys))
+
+
+def who_shares(servers: Iterable[tuple[str, Mapping[str, Any]]]) -> list[str]:
+    """A sentence for each slice with several servers, from their names and their places as recorded."""
+    names = defaultdict(list)
+    for name, at in servers:
+        if at["start"] is not None or at["sharing"]:
+            names[at["slice"], at["gpu"], at["start"]].append(name)
+    return [
+        f"The servers {listing(own, 8)} share one {'GPU' if kind == WHOLE_GPU else f'{kind} slice'}."
+        for (kind, *_), own in names.items()
+        if own[1:]
+    ]
 
 
 def triton_models(specs: Sequence[SliceSpec], scenario: Scenario) -> list[str]:
@@ -92,8 +111,10 @@ def servers_on(spec: SliceSpec, scenario: Scenario) -> list[tuple[list[str], Mod
 
 def cpu_slices(layout: Layout) -> list[Slice]:
     _check_size(layout)
-    specs = (spec for group in layout.gpus for spec in _each(group.slices) * group.count)
-    return [Slice(spec, spec.slice, cpu_cores(spec.slice) or 1) for spec in specs]
+    specs = [spec for group in layout.gpus for spec in _each(group.slices) * group.count]
+    sizes = [cpu_cores(spec.slice) or 1 for spec in specs]
+    places = zip(specs, sizes, accumulate(sizes, initial=0), strict=False)
+    return [Slice(spec, spec.slice, size, first_core=first) for spec, size, first in places]
 
 
 def gpu_layouts(

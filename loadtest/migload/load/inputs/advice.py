@@ -24,7 +24,8 @@ def lines_to_add(workload: Workload, model: ModelInfo) -> str:
     """The `inputs:` block that would settle a workload's requests, with a guess for each open size."""
     lines = ["    inputs:"]
     for info in wanted_inputs(workload, model):
-        values = ", range: [0, 100]" if "INT" in info.datatype and implied_value(info) is None else ""
+        is_random = "INT" in info.datatype and implied_value(info) is None
+        values = f", range: {list(info.usual_range or (0, 100))}" * is_random
         keys = f"{_declaration(info, workload)}shape: {_guess(info, workload)}{values}"
         lines.append(f"      {_key(info.name)}: {{{keys}}}    # {info.datatype} {list(info.dims)}")
     return "\n".join(lines)
@@ -78,7 +79,8 @@ def _declaration(info: TensorInfo, workload: Workload) -> str:
 
 
 def _guess(info: TensorInfo, workload: Workload) -> list[int]:
-    shape = [_GUESSED_SIZE if size == -1 else size for size in info.usual_shape or info.dims]
+    guess = 1 if info.datatype == "BYTES" else _GUESSED_SIZE
+    shape = [guess if size == -1 else size for size in info.usual_shape or info.dims]
     return [workload.batch, *shape[1:]] if info.leads_with_batch else shape
 
 

@@ -6,7 +6,6 @@ Triton's dynamic batcher hands over a list of requests. They are joined, run onc
 import json
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -86,7 +85,7 @@ def _open_session(config: dict[str, Any], *, on_gpu: bool, optimise: bool = True
     if on_gpu:
         onnxruntime.preload_dlls()
         tuning["cudnn_conv_algo_search"] = _CONV_SEARCHES[_parameter(config, "cudnn_conv_algo_search")]
-    session = onnxruntime.InferenceSession(str(_model_file(config)), options, providers=[(provider, tuning)])
+    session = onnxruntime.InferenceSession(_model_file(config), options, providers=[(provider, tuning)])
     if session.get_providers()[0] != provider:
         raise RuntimeError(
             "ONNX Runtime could not use the GPU and fell back to the CPU. Run `migload doctor`."
@@ -110,10 +109,11 @@ def _report_cpu_nodes(model: str, session: Any) -> None:
     print(f"\nmigload.cpu_nodes {json.dumps({'model': model, 'nodes': nodes})}", flush=True)
 
 
-def _model_file(config: dict[str, Any]) -> Path:
+def _model_file(config: dict[str, Any]) -> str:
     # For a backend written in Python, Triton's "model dir" is the folder of the version.
-    path = Path(pb_utils.get_model_dir(), config.get("default_model_filename") or "model.onnx")
-    return (path / "model.onnx" if path.is_dir() else path).resolve()
+    path = f"{pb_utils.get_model_dir()}/{config.get('default_model_filename') or 'model.onnx'}".encode()
+    # In bytes, since the stub's Python takes file names for ASCII in any locale.
+    return os.path.realpath(path + b"/model.onnx" * os.path.isdir(path)).decode()  # noqa: PTH112
 
 
 def _tensors(config: dict[str, Any]) -> list[dict[str, Any]]:

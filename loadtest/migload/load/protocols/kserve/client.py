@@ -100,20 +100,10 @@ class KServeClient(Client):
                 raise self._missing(name, version) from None
             return standard_model_info(name, described)
         info = model_info(described, config)
-        members = [self.model(member) for member in info.members]
         # Triton's default is a second.
         idle_s = (config.sequence_batching.max_sequence_idle_microseconds or 1e6) / 1e6
-        return replace(
-            info,
-            sequence_idle_s=min(
-                [idle_s if info.stateful else math.inf, *(m.sequence_idle_s for m in members)]
-            ),
-            members=tuple(dict.fromkeys([*info.members, *(name for m in members for name in m.members)])),
-            stateful=info.stateful or any(member.stateful for member in members),
-            caches=info.caches or any(member.caches for member in members),
-            text_ids=info.text_ids or any(member.text_ids for member in members),
-            decoupled=info.decoupled or any(member.decoupled for member in members),
-        )
+        info = replace(info, sequence_idle_s=idle_s if info.stateful else math.inf)
+        return with_members(info, [self.model(member) for member in info.members])
 
     def build_pool(
         self, workload: Workload, model: ModelInfo, seed: int, region: Region | None = None
@@ -164,6 +154,20 @@ class KServeClient(Client):
             )
         hint = did_you_mean(name, ready) or " Check the name, and that the server has loaded it."
         return NoSuchModel(f"{self.url} has no model '{name}' ready.{hint}")
+
+
+def with_members(info: ModelInfo, members: list[ModelInfo]) -> ModelInfo:
+    """An ensemble has the traits of its steps."""
+    models = [info, *members]
+    return replace(
+        info,
+        sequence_idle_s=min(model.sequence_idle_s for model in models),
+        members=tuple(dict.fromkeys(name for model in models for name in model.members)),
+        stateful=any(model.stateful for model in models),
+        caches=any(model.caches for model in models),
+        text_ids=any(model.text_ids for model in models),
+        decoupled=any(model.decoupled for model in models),
+    )
 
 
 def lone_step(model: ModelInfo) -> SequenceStep:
