@@ -187,14 +187,16 @@ def diff(
         bool, typer.Option("--require-conclusive", help="Exit with 4 if the noise could hide a regression.")
     ] = False,
     markdown: Annotated[Path | None, option("FILE", "Also write the result for a pull request.")] = None,
+    html: Annotated[Path | None, option("FILE", "Also write it as a page that links to both.")] = None,
     junit: Annotated[Path | None, option("FILE", "Also write it as JUnit XML.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Compare two runs, capacities, comparisons or plans. Exits with 1 on a regression."""
+    from migload.common.files import write_atomically
     from migload.studies.diff.folders import diff_folders
-    from migload.studies.diff.report import print_diff, write_cases, write_markdown
+    from migload.studies.diff.report import diff_page, print_diff, write_cases
 
-    for file in filter(None, (markdown, junit)):
+    for file in filter(None, (markdown, html, junit)):
         if not file.parent.is_dir() or (file.exists() and not file.is_file()):
             raise BadInput(f"Cannot write {file}. Name a plain file, in a folder that exists.")
     result = diff_folders(before, after, parse_share(tolerance))
@@ -203,7 +205,9 @@ def diff(
     else:
         print_diff(result)
     if markdown:
-        write_markdown(result, markdown)
+        write_atomically(markdown, diff_page(result, markdown).markdown())
+    if html:
+        diff_page(result, html).write(html)
     if junit:
         write_cases(result, junit, require_conclusive=require_conclusive)
     raise typer.Exit(result.exit_status(require_conclusive=require_conclusive))

@@ -1,6 +1,7 @@
 """`diff` on capacities, comparisons and plans."""
 
 import json
+import shutil
 from xml.etree import ElementTree
 
 import pytest
@@ -8,13 +9,15 @@ import pytest
 from migload import api
 from migload.common.errors import BadInput
 from migload.common.files import write_document
+from migload.profiles.rows import read_profile, write_profile
 from migload.results.manifest import Origin
 from migload.studies.capacity.document import Capacity, CapacityStudy, size
 from migload.studies.diff.folders import diff_folders
+from migload.studies.diff.report import diff_page
 from support.commands import ROOT, migload
 
 PROFILE = ROOT / "examples" / "made-up-profile.csv"
-SCENARIO = {"workloads": [{"model": "bert", "rate": 150, "slo": "p99=100ms"}]}
+BERT = {"model": "bert", "rate": 150, "slo": "p99=100ms"}
 
 
 @pytest.fixture
@@ -32,7 +35,7 @@ def capacity(tmp_path):
     ):
         found = Capacity(rps=rps, low_rps=rps * (1 - reach), high_rps=rps * (1 + reach), limit="slo")
         found = found.model_copy(update=figures)
-        scenario = {"workloads": [SCENARIO["workloads"][0] | {"slo": slo}]}
+        scenario = {"workloads": [BERT | {"slo": slo}]}
         study = CapacityStudy(**dict(found), base_rps=150, scenario=scenario, origin=Origin(kind=kind))
         study.complete, study.sizing = complete, size(found, gpus, target_rps, None)
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
@@ -101,22 +104,60 @@ def test_what_cannot_be_told_is_said_with_the_smallest_change_that_would_show(ca
     assert statuses(before, capacity(101 - smallest, 0.3))[0] == 0
 
 
-@pytest.mark.slow
-def test_a_layout_that_loses_its_slo_and_a_plan_that_needs_more_gpus(tmp_path, capacity):
-    def results(name, slices, rate):
-        workload = SCENARIO["workloads"][0] | {"rate": rate}
-        file = tmp_path / f"{name}.yaml"
-        file.write_text(json.dumps({"duration": 10, "workloads": [workload], "layouts": {"one": slices}}))
-        api.compare(file, profile=PROFILE, max_time=20, out=tmp_path / f"{name}-compare")
-        assert migload("plan", file, "--profile", PROFILE, "--out", tmp_path / f"{name}-plan").returncode == 0
+def test_a_capacity_that_is_only_a_floor_is_shown_as_one(capacity, tmp_path):
+    diff = diff_folders(capacity(600, high_rps=None, limit="max-rate"), capacity(700), 0.1)
+    assert diff.changes[0].before_is == "at-least"
+    assert "| \\>600 | 700 |" in diff_page(diff, tmp_path / "diff.md").markdown()
+    assert diff.changes[0].outcome != "better"
 
-    results("a", "7x1g", 300)
-    results("b", "1g", 3000)
-    for kind, expected in (("compare", {"slo_met", "capacity_rps"}), ("plan", {"gpus"})):
-        before, after = tmp_path / f"a-{kind}", tmp_path / f"b-{kind}"
-        assert {
-            c.metric for c in diff_folders(before, after, 0.1).changes if c.outcome == "worse"
-        } == expected
-        assert [statuses(after, before)[0], statuses(before, before)[0]] == [0, 0]
+
+def scenario(folder, *workloads, **keys):
+    file = folder / f"{len(list(folder.iterdir()))}.yaml"
+    file.write_text(json.dumps({"duration": 5, "workloads": workloads} | keys))
+    return file
+
+
+def worse(before, after):
+    return {change.metric for change in diff_folders(before, after, 0.1).changes if change.outcome == "worse"}
+
+
+@pytest.mark.slow
+def test_a_layout_that_loses_its_slo_is_a_regression_only_at_the_same_rate(tmp_path):
+    for name, slices, rate in (("a", "7x1g", 500), ("b", "1g", 500), ("c", "1g", 100)):
+        file = scenario(tmp_path, BERT | {"rate": rate}, layouts={"one": slices})
+        api.compare(file, profile=PROFILE, max_time=20, out=tmp_path / name)
+    a, b, c = (tmp_path / name for name in "abc")
+    assert worse(a, b) == {"slo_met", "capacity_rps"}
+    assert [each.topic for each in diff_folders(a, b, 0.1).differences] == ["layout"]
+    assert [statuses(*pair)[0] for pair in ((a, b), (b, a), (a, a))] == [1, 0, 0]
+
+    done = migload("diff", c, b, "--junit", tmp_path / "diff.xml", "--require-conclusive")
+    assert done.returncode == 3 and "The traffic differs: bert rate is 100/s in A" in done.stdout
+    totals = ElementTree.parse(tmp_path / "diff.xml").getroot().attrib
+    assert (totals["failures"], totals["errors"]) == ("0", "1")
+
+
+@pytest.mark.slow
+def test_plans_show_their_cuts_and_are_compared_only_for_the_same_demand(tmp_path, capacity):
+    def plan(*workloads, profile=PROFILE, **flags):
+        file = scenario(tmp_path, *workloads)
+        api.plan(file, profile, out=file.with_suffix(""), **flags)
+        return file.with_suffix("")
+
+    def topics(before, after):
+        return {each.topic for each in diff_folders(before, after, 0.1).differences}
+
+    resnet = {"model": "resnet50", "rate": 100, "slo": "p99=100ms"}
+    both, rows = plan(BERT, resnet), read_profile(PROFILE)
+    write_profile(whole := tmp_path / "whole.csv", [row for row in rows if row.slice.startswith("7g")])
+    uncut = plan(BERT, resnet, profile=whole)
+    assert worse(both, uncut) == {"gpus"} and topics(both, uncut) == {"models", "cuts", "slices"}
+    assert (statuses(both, both), topics(both, both)) == ((0, 0), set())
+
+    alone = plan(BERT)
+    assert "resnet50 is only in A" in diff_folders(both, alone, 0.1).obstacles[0]
+    assert statuses(alone, plan(BERT, survive_gpu_loss=True)) == (3, 3)
+    shutil.rmtree(alone / "inputs")
+    assert statuses(both, alone) == (3, 3)
     with pytest.raises(BadInput, match=r"is a plan, and .* is a capacity"):
-        diff_folders(tmp_path / "a-plan", capacity(1), 0.1)
+        diff_folders(both, capacity(1), 0.1)

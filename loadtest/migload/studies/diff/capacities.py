@@ -6,12 +6,18 @@ from pathlib import Path
 from statistics import NormalDist
 
 from migload.common.errors import BadInput
-from migload.results.manifest import Origin
+from migload.common.files import read_document
+from migload.results.folder import MANIFEST_NAME
+from migload.results.manifest import Manifest, Origin
 from migload.scenario.files import stored_scenario
+from migload.scenario.layout import Layout
 from migload.studies.capacity.document import Capacity, CapacityStudy, SearchStudy, Sizing
 from migload.studies.capacity.drift import between_searches
 from migload.studies.compare.document import Comparison, LayoutResult
 from migload.studies.diff.document import Change, Diff, Finding, Kind, slo_change
+from migload.studies.diff.sides import Fact, Side, diff_of
+from migload.studies.inputs import Inputs
+from migload.studies.trial import WorkloadPoint
 
 # The chance of calling an unchanged capacity worse, were its ranges no wider than they need to be.
 # Luck seldom makes a large loss, so that needs less proof. benchmarks/capacity.py has the real chances.
@@ -26,12 +32,11 @@ Folders = tuple[Path, Path]
 
 def diff_capacities(before: CapacityStudy, after: CapacityStudy, folders: Folders, tolerance: float) -> Diff:
     known = before.rps is not None and after.rps is not None
-    changes = [capacity_change(before, after, tolerance)] if known else []
-    changes += _gpus(before.sizing, after.sizing, before, after) if known else ()
+    changes = _capacity_changes(before, after, before.sizing, after.sizing, tolerance) if known else []
     unknown = [
         f"{at} found no capacity." for at, it in zip(folders, (before, after), strict=True) if it.rps is None
     ]
-    return _diff("capacity", before, after, folders, changes, unknown, [])
+    return _diff("capacity", before, after, folders, changes, unknown, [], tolerance)
 
 
 def diff_comparisons(before: Comparison, after: Comparison, folders: Folders, tolerance: float) -> Diff:
@@ -55,7 +60,7 @@ def diff_comparisons(before: Comparison, after: Comparison, folders: Folders, to
         warnings += [
             f"The layout '{n}' is only in {folder}, so it is left out." for n in names if n not in shared
         ]
-    return _diff("comparison", before, after, folders, changes, unknown, warnings)
+    return _diff("comparison", before, after, folders, changes, unknown, warnings, tolerance)
 
 
 def capacity_change(old: Capacity, new: Capacity, tolerance: float, among: int = 1) -> Change:
@@ -112,6 +117,30 @@ def _per_gpu(found: Capacity, gpus: float) -> Capacity:
     return found.model_copy(update={key: rps and rps / gpus for key, rps in rates.items()})
 
 
+def _capacity_changes(
+    old: Capacity, new: Capacity, was: Sizing | None, now: Sizing | None, tolerance: float, among: int = 1
+) -> list[Change]:
+    """A search that found no limit gives a capacity of at least so much, and so at most so many GPUs."""
+    capacity, counts = capacity_change(old, new, tolerance, among), list(_gpus(was, now, old, new))
+    floors = [bool(found.rps) and found.high_rps is None for found in (old, new)]
+    capacity.before_is, capacity.after_is = ("at-least" if floor else None for floor in floors)
+    capacity.readings = _limit(old), _limit(new)
+    for count in counts:
+        count.before_is, count.after_is = (
+            "at-most" if floor and sizing and sizing.copies > 1 else None
+            for floor, sizing in zip(floors, (was, now), strict=True)
+        )
+    return [capacity, *counts]
+
+
+def _limit(found: Capacity) -> str:
+    return f"first to miss: {found.workload} {found.bound}" if found.workload else ""
+
+
+def _reading(point: WorkloadPoint) -> str:
+    return ", ".join(bound.reading for bound in point.bounds)
+
+
 def _layout_changes(old: LayoutResult, new: LayoutResult, tolerance: float, among: int) -> list[Change]:
     if not new.workloads:
         failed = new.verdict == "failed"
@@ -119,17 +148,20 @@ def _layout_changes(old: LayoutResult, new: LayoutResult, tolerance: float, amon
     changes = [
         slo_change(
             was.verdict == "met", now.verdict == "met", sure=was.conclusive and now.conclusive, workload=name
-        )
+        ).model_copy(update={"readings": (_reading(was), _reading(now))})
         for name, was in old.workloads.items()
         if (now := new.workloads.get(name)) and "none" not in (was.verdict, now.verdict)
     ]
     if old.capacity.rps is not None and new.capacity.rps is not None:
-        changes.append(capacity_change(old.capacity, new.capacity, tolerance, among))
-        changes += _gpus(old.sizing, new.sizing, old.capacity, new.capacity)
+        changes += _capacity_changes(old.capacity, new.capacity, old.sizing, new.sizing, tolerance, among)
     elif old.capacity.rps and new.capacity.high_rps:
         # No trial passed, and so its capacity lies under the lowest rate that was tried.
         ceiling = new.capacity.model_copy(update={"rps": new.capacity.high_rps})
-        changes.append(capacity_change(old.capacity, ceiling, tolerance, among))
+        (change,) = _capacity_changes(old.capacity, ceiling, None, None, tolerance, among)
+        change.after_is = "at-most"
+        if change.outcome != "worse":
+            change.outcome, change.conclusive = "noise", False
+        changes.append(change)
     return [change.model_copy(update={"layout": old.name}) for change in changes]
 
 
@@ -141,31 +173,37 @@ def _diff(
     changes: list[Change],
     obstacles: list[str],
     warnings: list[str],
+    tolerance: float,
 ) -> Diff:
     pairs = zip(folders, (before, after), strict=True)
     obstacles += [
         f"{at} is partial, so finish it with --resume." for at, study in pairs if not study.complete
     ]
-    if _traffic(before) != _traffic(after):
-        obstacles.append(
-            "The two differ in their mix of workloads or their SLOs, which alone changes a capacity. "
-            "Make the baseline again from B's scenario."
-        )
-    return Diff(
-        kind=kind,
-        before=str(folders[0]),
-        after=str(folders[1]),
-        before_origin=before.origin or Origin(),
-        after_origin=after.origin or Origin(),
-        trusted=bool(changes) and not obstacles,
-        changes=changes,
-        warnings=obstacles + warnings,
-    )
+    sides = _side(before, folders[0]), _side(after, folders[1])
+    return diff_of(kind, *sides, tolerance, changes, obstacles, warnings)
 
 
-def _traffic(study: SearchStudy) -> dict[str, object]:
-    """Each workload's share of the mix, how far its trace peaks above its mean, and its SLO."""
-    workloads = stored_scenario(study.scenario).workloads
-    total = sum(workload.rate or 0 for workload in workloads) or 1
-    peaks = {name: round(t.peak_rps / t.mean_rps, 1) for name, t in study.traffic.items() if t.mean_rps}
-    return {w.name: (round((w.rate or 0) / total, 3), w.share, peaks.get(w.name), w.slo) for w in workloads}
+def _side(study: SearchStudy, folder: Path) -> Side:
+    """A capacity is that of a mix. A comparison also judges its layouts at the scenario's own rate."""
+    scenario = stored_scenario(study.scenario)
+    side = Side(folder, study.origin or Origin(), study.command, scenario)
+    mix_rps = study.base_rps if isinstance(study, CapacityStudy) else None
+    side.add_scenario(scenario, mix_rps)
+    side.add_traces(study.traffic, mix_rps)
+    if isinstance(study, CapacityStudy):
+        side.layouts = [study.layout or ""]
+        side.add_servers(study.endpoints)
+        if layout := scenario.layouts.get(study.layout or ""):
+            side.add_layout(layout)
+    elif isinstance(study, Comparison):
+        side.add_servers(endpoint for each in study.layouts for endpoint in each.endpoints)
+        for each in study.layouts:
+            side.add_layout(Layout.model_validate(each.layout, context={"stored": True}), each.name)
+    if trial := min(folder.glob(f"trials/*/{MANIFEST_NAME}"), default=None):
+        side.add_machine(read_document(trial, Manifest))
+    traces = {workload.arrivals.trace.file for workload in scenario.workloads if workload.arrivals.trace}
+    sent = set(map(str, Inputs(scenario).traffic_files()))
+    for name, content in (study.input_hashes or {}).items():
+        if Path(name) not in traces:
+            side.add_hashes(Fact("traffic" if name in sent else "models", Path(name).name), [content])
+    return side

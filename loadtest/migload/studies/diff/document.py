@@ -1,14 +1,58 @@
 """What `migload diff` found. `--json` prints it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, get_args
+
+from pydantic import Field, SkipValidation
 
 from migload.common.errors import Exit
 from migload.common.files import Document, Record
 from migload.results.manifest import Origin
+from migload.scenario.schema import Scenario
 
 Kind = Literal["run", "capacity", "comparison", "plan"]
-Finding = Literal["worse", "better", "noise"]
+Finding = Literal["worse", "better", "noise", "not-compared"]
+Limit = Literal["at-least", "at-most"]
+Topic = Literal[
+    "traffic",
+    "slo",
+    "sizing",
+    "models",
+    "layout",
+    "cuts",
+    "slices",
+    "servers",
+    "versions",
+    "host",
+    "settings",
+]
+TOPICS: dict[Topic, str] = {topic: topic for topic in get_args(Topic)} | {
+    "slo": "SLOs",
+    "sizing": "sizing rules",
+}
+
+
+class Difference(Record):
+    """In how the two results came about, or in the fleets of two plans."""
+
+    topic: Topic
+    layout: str | None = None
+    workload: str | None = None
+    subject: str
+    """Empty where it is the workload or the layout as a whole."""
+    before: str | None
+    after: str | None
+    """Null where that side has no such thing."""
+
+    @property
+    def label(self) -> str:
+        return " ".join(filter(None, (self.layout, self.workload, self.subject)))
+
+    @property
+    def sentence(self) -> str:
+        if self.before and self.after:
+            return f"{self.label} is {self.before} in A and {self.after} in B"
+        return f"{self.label} is only in {'A' if self.before else 'B'}"
 
 
 class Change(Record):
@@ -17,8 +61,15 @@ class Change(Record):
     layout: str | None = None
     """In a comparison."""
     metric: str
+    bound: str | None = None
+    """Of an attainment."""
     before: float
     after: float
+    before_is: Limit | None = None
+    after_is: Limit | None = None
+    """These two are set where the figure only bounds the true one."""
+    readings: tuple[str, str] | None = None
+    """What lies behind it on each side: an SLO's percentiles, or the bound that ends a capacity."""
     outcome: Finding
     conclusive: bool = True
     """False if it is within noise, and the noise could hide a regression beyond the tolerance."""
@@ -38,18 +89,27 @@ class Diff(Document):
     after: str
     before_origin: Origin
     after_origin: Origin
+    before_command: list[str]
+    after_command: list[str]
+    tolerance: float
     regression: bool = False
     conclusive: bool = True
     """There is a regression, or there is surely none beyond the tolerance."""
-    trusted: bool
+    trusted: bool = True
     """Both are complete and valid, of the same traffic, and made the same way."""
+    obstacles: list[str]
+    """Why it is not trusted. `warnings` has them too."""
+    differences: list[Difference]
     changes: list[Change]
     warnings: list[str]
+    scenario: SkipValidation[Scenario | None] = Field(exclude=True)
+    layouts: Sequence[str] | None = Field(exclude=True)
+    """These two are B's, for the page."""
 
     def model_post_init(self, context: object) -> None:
-        if self.before_origin != self.after_origin:
-            self.warnings.append(f"A is {self.before_origin}, and B is {self.after_origin}.")
-            self.trusted &= self.kind == "plan" or self.before_origin.kind == self.after_origin.kind
+        self.trusted = not self.obstacles
+        for change in self.changes if self.obstacles else ():
+            change.outcome, change.conclusive, change.detectable = "not-compared", False, None
         self.regression = any(change.outcome == "worse" for change in self.changes)
         sure = self.regression or all(change.conclusive for change in self.changes)
         self.conclusive = self.trusted and sure

@@ -6,7 +6,7 @@ interval only covers the luck within a run; the tolerance stands for what a host
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +15,15 @@ from migload.common.errors import BadInput
 from migload.common.units import NS_PER_MS
 from migload.common.wording import number
 from migload.results.confidence import assess, percentile_intervals
+from migload.results.figures import nearest_rank_ms
 from migload.results.folder import Run
 from migload.results.summary import WorkloadResult
-from migload.scenario.slo import REQUEST_METRICS
+from migload.scenario.slo import LATENCY, METRICS, REQUEST_METRICS, Bound
 from migload.scenario.workload import Workload
-from migload.studies.diff.document import Change, Diff, stale_profile
+from migload.studies.diff.document import Change, Diff, slo_change, stale_profile
+from migload.studies.diff.sides import Fact, Side, diff_of
 
-_LEVELS = ("p50", "p90", "p95", "p99")
+_LEVELS = (50, 90, 95, 99)
 # A share of requests that is smaller than this has not changed.
 _LEAST_SHARE = 0.001
 _LEAST_MS = 0.25
@@ -55,72 +57,83 @@ def diff_runs(before: Run, after: Run, tolerance: float) -> Diff:
             changes += _latencies(name, before, after, tolerance)
             changes += _shares(name, before, after, tolerance)
     changes += _energy(before, after, tolerance)
-    obstacles = list(_obstacles(before, after))
-    return Diff(
-        before=str(before.folder),
-        after=str(after.folder),
-        before_origin=before.summary.origin,
-        after_origin=after.summary.origin,
-        trusted=not obstacles,
-        changes=changes,
-        warnings=[*obstacles, *_notes(before, after)],
-    )
+    sides = _side(before), _side(after)
+    return diff_of("run", *sides, tolerance, changes, _obstacles(before, after), _notes(before, after))
+
+
+def _side(run: Run) -> Side:
+    manifest, layout = run.manifest, run.scenario.layouts.get(run.manifest.layout or "")
+    side = Side(run.folder, run.summary.origin, manifest.command, run.scenario, [manifest.layout or ""])
+    side.add_scenario(run.scenario)
+    side.add_traces(manifest.traffic)
+    if layout:
+        side.add_layout(layout)
+    side.add_servers(manifest.endpoints)
+    side.add_machine(manifest)
+    side.given[Fact("settings", "workers")] = str(manifest.workers)
+    for model, hashes in manifest.model_hashes.items():
+        side.add_hashes(Fact("models", f"{model} files"), hashes)
+    return side
 
 
 def _latencies(name: str, before: Run, after: Run, tolerance: float) -> Iterator[Change]:
-    old_times, new_times = _times(before, name), _times(after, name)
-    for scope, level in itertools.product([scope for scope in old_times if scope in new_times], _LEVELS):
-        old, new = old_times[scope][level], new_times[scope][level]
-        if old and new:
+    bounds = (*_workload(before, name).bounds, *_workload(after, name).bounds)
+    old_times, new_times = _times(before, name, bounds), _times(after, name, bounds)
+    for (metric, level), old in old_times.items():
+        if new := new_times.get((metric, level)):
             least_ms = max(tolerance * old.value, _LEAST_MS)
-            if scope not in ("tpot_", "gap_"):
+            if METRICS[metric].from_schedule:
                 # The generator's own lateness is in the latency, and a change in that is not the server's.
-                lags_ms = [getattr(run.summary.generator.send_lag_ms, level) or 0 for run in (before, after)]
+                near = f"p{min(_LEVELS, key=lambda usual: abs(usual - level))}"
+                lags_ms = [getattr(run.summary.generator.send_lag_ms, near) or 0 for run in (before, after)]
                 least_ms += abs(lags_ms[1] - lags_ms[0])
-            yield _change(name, f"{scope}{level}_ms", old, new, least_ms)
+            scope = "" if metric == LATENCY else f"{metric}_"
+            yield _change(name, f"{scope}p{level:.10g}_ms", old, new, least_ms)
 
 
-def _times(run: Run, name: str) -> dict[str, dict[str, _Estimate | None]]:
-    """By the start of the metric's name, then by level."""
-    result = run.summary.workloads[name]
-    times = {"": (result.latency_ms, result.latency_interval_ms)}
-    times |= {f"{metric}_": (own.figures, own.interval_ms) for metric, own in result.end_to_end().items()}
-    for metric in REQUEST_METRICS:
-        figures = getattr(result, f"{metric}_ms")
-        if figures and (values_ns := run.measured(name).observed_ns(metric)) is not None:
-            ranges = percentile_intervals(values_ns / NS_PER_MS, [float(level[1:]) for level in _LEVELS])
-            times[f"{metric}_"] = figures, dict(zip(_LEVELS, ranges, strict=True))
-    return {
-        scope: {
-            level: None if (ms := getattr(figures, level)) is None else _Estimate(ms, *ends.get(level, _OPEN))
-            for level in _LEVELS
-        }
-        for scope, (figures, ends) in times.items()
-    }
+def _times(run: Run, name: str, bounds: Sequence[Bound]) -> dict[tuple[str, float], _Estimate]:
+    """By metric and percentile: the usual ones, and those of `bounds`."""
+    result, records = run.summary.workloads[name], run.measured(name)
+    times = {}
+    for metric in (LATENCY, *REQUEST_METRICS):
+        values_ns = records.observed_ns(metric) if getattr(result, f"{metric}_ms") else None
+        if values_ns is not None and len(values_ns):
+            levels = sorted({*_LEVELS, *(bound.percentile for bound in bounds if bound.metric == metric)})
+            sessions = None if records.session is None else records.session[records.observed(metric)]
+            figures_ms = nearest_rank_ms(np.sort(values_ns), [level / 100 for level in levels])
+            ranges = percentile_intervals(values_ns / NS_PER_MS, levels, sessions)
+            for level, figure_ms, ends in zip(levels, figures_ms, ranges, strict=True):
+                times[metric, level] = _Estimate(figure_ms, *ends)
+    for (metric, own), level in itertools.product(result.end_to_end().items(), _LEVELS):
+        if (ms := getattr(own.figures, f"p{level}")) is not None:
+            times[metric, level] = _Estimate(ms, *own.interval_ms.get(f"p{level}", _OPEN))
+    return times
 
 
 def _shares(name: str, before: Run, after: Run, tolerance: float) -> Iterator[Change]:
     old, new = before.summary.workloads[name], after.summary.workloads[name]
     if not (old.scheduled and new.scheduled):
         return
-    same_slo = _workload(before, name).headline == _workload(after, name).headline
-    if same_slo and old.attainment is not None and new.attainment is not None:
-        first, second = (_Estimate(r.attainment or 0, *(r.attainment_interval or _OPEN)) for r in (old, new))
-        least = max(tolerance * (1 - old.attainment), _LEAST_SHARE)
-        change = _change(name, "attainment", first, second, least, more_is_better=True)
+    later = {bound.label: bound for bound in new.bounds}
+    for was in old.bounds:
+        if (now := later.get(was.label)) and was.attainment is not None and now.attainment is not None:
+            first, second = (_Estimate(b.attainment or 0, *(b.interval or _OPEN)) for b in (was, now))
+            least = max(tolerance * (1 - was.attainment), _LEAST_SHARE)
+            change = _change(name, "attainment", first, second, least, more_is_better=True)
+            change.bound = was.name
+            change.conclusive |= now.met and now.conclusive
+            yield change
+    if (slo := _workload(before, name).slo) and slo == _workload(after, name).slo:
         sure = old.conclusive and new.conclusive
-        if (old.verdict, new.verdict) == ("met", "missed"):
-            change.outcome = "worse" if sure else change.outcome
-            change.conclusive = change.outcome == "worse"
-        else:
-            change.conclusive |= new.verdict == "met" and new.conclusive
-        yield change
+        yield slo_change(old.verdict == "met", new.verdict == "met", sure=sure, workload=name)
     if old.ok < old.scheduled or new.ok < new.scheduled:
         first, second = _failed(before, name), _failed(after, name)
         yield _change(name, "failed_share", first, second, max(tolerance * first.value, _LEAST_SHARE))
     if old.closed_loop and new.closed_loop:
-        first, second = _throughput(old), _throughput(new)
-        yield _change(name, "ok_rps", first, second, tolerance * old.ok_rps, more_is_better=True)
+        for metric in ("ok_rps", "output_tokens_per_s"):
+            if (rates := (getattr(old, metric), getattr(new, metric)))[0] and rates[1] is not None:
+                first, second = map(_throughput, (old, new), rates)
+                yield _change(name, metric, first, second, tolerance * first.value, more_is_better=True)
 
 
 def _energy(before: Run, after: Run, tolerance: float) -> Iterator[Change]:
@@ -159,10 +172,10 @@ def _failed(run: Run, name: str) -> _Estimate:
     return _Estimate(float(failed.mean()), *(assess(failed, 0.5).interval or _OPEN))
 
 
-def _throughput(result: WorkloadResult) -> _Estimate:
+def _throughput(result: WorkloadResult, rate: float) -> _Estimate:
     """In a closed loop the rate is the latency turned over, so it is as sure as that is."""
     middle_ms, ends_ms = result.latency_ms.p50 or 0, result.latency_interval_ms.get("p50", _OPEN)
-    return _Estimate(result.ok_rps, *(result.ok_rps * middle_ms / ms if ms else None for ms in ends_ms[::-1]))
+    return _Estimate(rate, *(rate * middle_ms / ms if ms else None for ms in ends_ms[::-1]))
 
 
 def _joules(run: Run, joules: float) -> _Estimate:
@@ -189,31 +202,27 @@ def _obstacles(before: Run, after: Run) -> Iterator[str]:
             yield f"{run.folder} is {'invalid' if run.summary.complete else 'partial'}, so run it again."
     for name, old in before.summary.workloads.items():
         if not (new := after.summary.workloads.get(name)):
-            yield f"'{name}' is only in {before.folder}. Make a baseline without it."
-        elif _other_load(_workload(before, name), _workload(after, name), old, new):
+            continue
+        if _other_load(_workload(before, name), _workload(after, name), old, new):
             rates = f"{number(old.offered_rps, '/s')} and then {number(new.offered_rps, '/s')}"
-            yield f"'{name}' was offered {rates}, which alone changes its latency. Run both at one load."
+            yield f"The traffic differs: '{name}' was offered {rates}. Run both at one load."
         elif after.summary.origin.kind == "simulated" and new.latency_ms == old.latency_ms:
             hashes = (run.manifest.model_hashes.get(new.model, ()) for run in (before, after))
             yield from stale_profile(new.model, *hashes)
 
 
 def _notes(before: Run, after: Run) -> Iterator[str]:
-    for name in after.summary.workloads:
-        if name not in before.summary.workloads:
-            yield f"'{name}' is only in {after.folder}, so it is left out."
-        elif _workload(before, name).headline != _workload(after, name).headline:
-            yield f"'{name}' has another SLO in each run, so its attainment is left out."
+    for name in before.summary.workloads:
+        if name in after.summary.workloads and _workload(before, name).slo != _workload(after, name).slo:
+            yield f"'{name}' has another SLO in each run, so only the bounds that both have are compared."
     backends = [{server.backend for server in run.manifest.endpoints} - {None} for run in (before, after)]
     if all(backends) and backends[0] != backends[1]:
         yield "The runs used different ONNX Runtime backends, which differ in speed."
 
 
 def _other_load(was: Workload, now: Workload, old: WorkloadResult, new: WorkloadResult) -> bool:
-    """The rate of a closed loop, or of a chain's later step, follows the servers."""
-    if was.concurrency or now.concurrency or now.after:
-        return (was.concurrency, was.share) != (now.concurrency, now.share)
-    if was.rate and was.rate == now.rate:
+    """Where the scenarios do not tell. The rate of a closed loop, or of a later step, follows the servers."""
+    if now.after or any(each.concurrency or each.rate for each in (was, now)):
         return False
     luck = 3 * (1 / max(old.scheduled, 1) + 1 / max(new.scheduled, 1)) ** 0.5
     return abs(new.offered_rps - old.offered_rps) > max(0.05, luck) * old.offered_rps
