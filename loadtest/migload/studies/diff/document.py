@@ -62,7 +62,7 @@ class Change(Record):
     """In a comparison."""
     metric: str
     bound: str | None = None
-    """Of an attainment."""
+    """The SLO's percentile that it is about, if any."""
     before: float
     after: float
     before_is: Limit | None = None

@@ -18,7 +18,7 @@ from migload.results.confidence import assess, percentile_intervals
 from migload.results.figures import nearest_rank_ms
 from migload.results.folder import Run
 from migload.results.summary import WorkloadResult
-from migload.scenario.slo import LATENCY, METRICS, REQUEST_METRICS, Bound
+from migload.scenario.slo import LATENCY, METRICS, REQUEST_METRICS, Bound, figure_name
 from migload.scenario.workload import Workload
 from migload.studies.diff.document import Change, Diff, slo_change, stale_profile
 from migload.studies.diff.sides import Fact, Side, diff_of
@@ -88,7 +88,10 @@ def _latencies(name: str, before: Run, after: Run, tolerance: float) -> Iterator
                 lags_ms = [getattr(run.summary.generator.send_lag_ms, near) or 0 for run in (before, after)]
                 least_ms += abs(lags_ms[1] - lags_ms[0])
             scope = "" if metric == LATENCY else f"{metric}_"
-            yield _change(name, f"{scope}p{level:.10g}_ms", old, new, least_ms)
+            change = _change(name, f"{scope}p{level:.10g}_ms", old, new, least_ms)
+            if any((bound.metric, bound.percentile) == (metric, level) for bound in bounds):
+                change.bound = figure_name(metric, level)
+            yield change
 
 
 def _times(run: Run, name: str, bounds: Sequence[Bound]) -> dict[tuple[str, float], _Estimate]:
