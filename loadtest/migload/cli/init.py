@@ -195,7 +195,9 @@ def _from_servers(host: str) -> str:
 def _with_apis(client: Client, models: list[ModelInfo], url: str) -> list[ModelInfo]:
     """A list of models does not say what each is for, so each API is tried with a request of one token."""
     if len(models) > _MOST_TRIED:
-        raise BadInput(f"{url} has {len(models)} models. Name one with `migload run -H {url} --model NAME`.")
+        raise BadInput(
+            f"{url} has {len(models)} models. Name one with `migload run -H {url} --model NAME --rate 1`."
+        )
 
     def tried(model: ModelInfo) -> ModelInfo:
         refusals = []

@@ -16,7 +16,7 @@ def check_uncapped() -> None:
     if cap := _mps_cap() or _hami_cap():
         raise CannotMeasure(
             f"This job has only part of its GPU or slice, since {cap}. To test such a share, start the "
-            "server yourself, and name it with -H."
+            "server yourself, and load it with `migload run -H HOST:PORT`."
         )
 
 

@@ -47,7 +47,10 @@ def read_parted(
         targets = [(index, index, catalogue.gpu_type(gpu_type).pci_ids) for index in indexes]
     else:
         if reason := why_no_gpu():
-            raise BadInput(f"What '{config}' in {path} means depends on the GPU. {reason} Give --gpu-type.")
+            raise BadInput(
+                f"What '{config}' in {path} means depends on the GPU. {reason} `migload layouts`, "
+                "`migload simulate` and `migload deploy` take --gpu-type in its place."
+            )
         with session():
             targets = [(c.gpu.uuid, c.gpu.index, [c.gpu.pci_id]) for c in choose(devices)]
     specs: dict[int | str, GpuSpec] = {}

@@ -105,7 +105,7 @@ def _pretrained(source: str, pooled: bool) -> ServedTransformer:
     elif listed_modules(source):
         served.notes.append(
             "It leaves out the model's sentence-transformers pooling, and so returns a vector for each "
-            "token. For one embedding, add --pooling, or `pooling: true` under 'models'."
+            "token. For one embedding, add --pooling to `migload export`, or `pooling: true` under 'models'."
         )
     return served
 
@@ -136,7 +136,8 @@ def _main_inputs(served: ServedTransformer) -> dict[str, str]:
         decoder = " --input decoder_input_ids:int64:batch,target_seq=16" * config.is_encoder_decoder
         raise BadInput(
             "migload does not know the shape of its inputs. Name them, with the sizes that its processor "
-            f"gives, like --input {main}:float32:batch,frames=1000,80{decoder}"
+            f"gives, under the model's 'inputs', or like "
+            f"`migload export SOURCE --input {main}:float32:batch,frames=1000,80{decoder}`."
         )
     length = min(DEFAULT_LENGTH, getattr(config, "max_position_embeddings", DEFAULT_LENGTH))
     specs = dict.fromkeys(("input_ids", "attention_mask"), f"int64:batch,seq={length}")

@@ -119,7 +119,7 @@ class Profile:
     def of(cls, scenario: Scenario, path: str | os.PathLike[str] | None) -> Self:
         """The one at `path`, or else the scenario's own."""
         if (path := path or scenario.profile) is None:
-            raise BadInput("This needs batch times. Give --profile FILE, from `migload profile`.")
+            raise BadInput("This needs batch times. Give --profile FILE. `migload profile run` makes one.")
         profile = cls.load(path)
         check_measured(profile.rows, scenario, profile.name)
         return profile
@@ -131,7 +131,8 @@ class Profile:
             return gpus[0]
         if name is None and gpus:
             raise BadInput(
-                f"{self.name} covers {', '.join(gpus)}. Choose one with --gpu-type or a layout's 'type'."
+                f"{self.name} covers {', '.join(gpus)}. Choose one as a layout's 'type', or with the "
+                "--gpu-type of `migload plan`, `migload simulate` or `migload compare`."
             )
         if name is None or type_name(name) not in self.gpu_types:
             raise BadInput(
@@ -231,7 +232,7 @@ def _length_weights(
     if length > _FURTHEST_LENGTH * lengths[-1]:
         raise BadInput(
             f"{model} gets inputs of length {length}, and the profile ends at {lengths[-1]}. Profile it with "
-            f"--length {length}, or cut its inputs with `pad: {lengths[-1]}`."
+            f"`migload profile run --length {length}`, or cut its inputs with `pad: {lengths[-1]}`."
         )
     if length > lengths[-1]:
         warning = (

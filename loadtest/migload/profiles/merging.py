@@ -27,7 +27,7 @@ def merge_profiles(paths: Sequence[Path]) -> tuple[list[ProfileRow], list[str]]:
         if _USEFULNESS[row.status] == _USEFULNESS["ok"]:
             raise BadInput(
                 f"{first_file} and {file} both measured {point}. Leave one out. To add rounds to a profile, "
-                "use `migload profile run --resume`."
+                "repeat its `migload profile run` with --resume and more --rounds."
             )
         warnings.append(f"The {row.status} row of {point} in {file} gave way to that in {first_file}.")
     _check_alike([(row, file) for row, file in kept.values() if row.status != "failed"])

@@ -1,5 +1,6 @@
 """A run's result in words."""
 
+import math
 from collections.abc import Iterator
 
 from migload.common.warning_codes import WarningCode
@@ -98,7 +99,10 @@ def _doubts(name: str, workload: WorkloadResult) -> Iterator[str]:
 
 def _remedy(summary: Summary) -> str:
     workloads = summary.workloads.values()
-    live = "" if summary.origin.kind == "simulated" else ", or add --until-conclusive"
+    limit = f"{math.ceil(min(2 * (summary.duration_s + (summary.more_s or 0)), _LONGEST_ADVISED_S) / 60)}m"
+    live = f", or give `migload run` or Locust --until-conclusive {limit}" * (
+        summary.origin.kind != "simulated"
+    )
     if summary.more_s is None and any(workload.queue_growing for workload in workloads):
         return f"Run for longer{live}."
     if summary.more_s is None or any(workload.doubt == "speed" for workload in workloads):

@@ -143,7 +143,7 @@ def workload_warnings(workload: Workload, records: Records, result: WorkloadResu
     if result.closed_loop and not workload.after:
         warnings.append(
             f"{name} is a closed loop: a slow server lowers its load, so its latency looks better than it "
-            "would under real traffic. Give it a 'rate' to test an SLO."
+            "would under real traffic. To test an SLO, replace its 'concurrency' with a 'rate'."
         )
     if result.queue_growing and not result.unsustained:
         warnings.append(

@@ -33,7 +33,9 @@ class RunOptions:
         if not self.emulate:
             return ServerFactory()
         if scenario.endpoints:
-            raise BadInput("--emulate is about servers that migload starts. Give the scenario 'layouts'.")
+            raise BadInput(
+                "--emulate is about servers that migload starts. Replace 'endpoints' with 'layouts'."
+            )
         for workload in (w for w in scenario.workloads if w.api or w.model in scenario.own_servers):
             raise BadInput(
                 f"'{workload.name}' cannot be emulated, since only Triton's models can. Predict it with "

@@ -29,7 +29,7 @@ _STUB = "triton_python_backend_stub"
 _NUMPY_FIX = Path(__file__).with_name("backends") / "numpy2.py"
 _ELSEWHERE = (
     "Use NVIDIA's container with `server: {launcher: docker}` or `server: {launcher: apptainer}`, "
-    "or test a Triton that already runs with `-H HOST:PORT`."
+    "or test a Triton that already runs with `migload run -H HOST:PORT`."
 )
 
 

@@ -68,7 +68,8 @@ def plan_slices(scenario: Scenario, layout_name: str | None) -> SlicePlan:
         if layout or devices:
             raise CannotMeasure(
                 f"{f'The layout {layout_name!r}' if layout else 'devices'} needs a GPU. {reason} "
-                "Without one, use CPU slices such as 2x1cpu, or rehearse the layout with --emulate PROFILE."
+                "Without one, use CPU slices such as 2x1cpu, or rehearse the layout: `migload run`, "
+                "`migload capacity` and `migload compare` take --emulate PROFILE."
             )
         return _pinned(Layout.model_validate(f"{max(1, len(usable_cpus()) - 1)}cpu"))
     request = GpuRequest(layouts, devices)

@@ -27,7 +27,7 @@ def check_simulable(scenario: Scenario) -> None:
         kind_of(scenario, workload)
         if not workload.rate and (workload.concurrency or workload.rate_per_user):
             key = "concurrency" if workload.concurrency else "rate_per_user"
-            raise BadInput(f"'{workload.name}' has '{key}', which needs a live run. Give it a 'rate'.")
+            raise BadInput(f"'{workload.name}' has '{key}', which needs a live run. Replace it with 'rate'.")
 
 
 def check_request_count(count: float, effort: int = 1, fix: str | None = None) -> None:

@@ -42,6 +42,15 @@ class StudyDocument(Document):
     def read(cls, folder: Path) -> Self:
         return read_document(folder / cls.FILE, cls)
 
+    @property
+    def is_demo(self) -> bool:
+        """That command has none of a study's flags, so its messages must advise none."""
+        return self.command[1:2] == ["demo"]
+
+    @property
+    def resumable(self) -> bool:
+        return not self.is_demo
+
     def exit_status(self) -> Exit:
         if self.interrupted:
             return Exit.INTERRUPTED
@@ -76,7 +85,7 @@ class StudyKind(Generic[D]):
             print_json(self.to_json(document, folder))
             return
         self.print_report(document, folder)
-        if not document.complete:
+        if not document.complete and document.resumable:
             say_path("To continue, repeat the command with", f"--resume --out {shlex.quote(str(folder))}")
 
 

@@ -119,7 +119,7 @@ class Study(Generic[D]):
         out = self._out
         if self._resume and out is None:
             raise BadInput("--resume continues the study in a folder. Name it with --out.")
-        if out is None or not (out / self.document.FILE).is_file():
+        if out is None or not (self.document.resumable and (out / self.document.FILE).is_file()):
             check_unused(out)
             return None
         before = self.document.read(out)

@@ -1,6 +1,7 @@
 """Lines for users to paste into a workload whose requests cannot be built, or are refused."""
 
 import json
+import shlex
 
 from migload.load.inputs.generated import implied_value
 from migload.load.inputs.model_info import ModelInfo, TensorInfo
@@ -38,7 +39,7 @@ def shape_flag(workload: Workload, model: ModelInfo) -> str:
         for info in wanted_inputs(workload, model)
         if -1 in info.dims
     ]
-    return f"--shape {shapes[0] if len(shapes) == 1 else repr(' '.join(shapes))}"
+    return f"--shape {shlex.quote(' '.join(shapes))}"
 
 
 def after_refusal(workload: Workload, model: ModelInfo, sent: InputsUnderstood | None) -> str:

@@ -61,8 +61,8 @@ def shape_of(
     if -1 in shape:
         raise BadInput(
             f"Input '{info.name}' of '{model.name}' has the open shape {list(info.dims)}, and its size sets "
-            f"the cost of a request. Pass {shape_flag(workload, model)}, or add these lines to the workload, "
-            f"with your own sizes:\n{lines_to_add(workload, model)}"
+            f"the cost of a request. With no scenario file, pass {shape_flag(workload, model)}, and with "
+            f"one, add these lines to the workload. Put in your own sizes:\n{lines_to_add(workload, model)}"
         )
     _check_size(info, shape, workload)
     return shape

@@ -157,7 +157,9 @@ def arrival_times(
 
 def _require_open_loop(workload: Workload) -> None:
     if workload.concurrency:
-        raise BadInput(f"'{workload.name}' is a closed loop, which has no rate of its own. Give it a 'rate'.")
+        raise BadInput(
+            f"'{workload.name}' is a closed loop, with no rate. Replace 'concurrency' with a 'rate'."
+        )
 
 
 def _shape_length_s(workload: Workload) -> float:

@@ -73,7 +73,7 @@ def plan_spot_serving(plan: Plan, market: SpotMarket, target: float) -> SpotServ
     if len(types := sorted({gpu.type for gpu in plan.gpus})) > 1:
         raise BadInput(
             f"The plan mixes {' and '.join(types)}, and the prices and losses are those of one type. "
-            "Plan again with one --gpu-type."
+            "Give `migload plan` one --gpu-type."
         )
     if plan.missed or plan.confirmed is False:
         raise BadInput(

@@ -93,7 +93,7 @@ def search_limits(scenario: Scenario, options: SearchOptions, usual_time_s: floa
     if not options.rates and not any(workload.slo for workload in scenario.workloads):
         raise BadInput(
             "Capacity is the most traffic within an SLO. "
-            "Give a workload one: slo: {p99: 50ms}, or --slo p99=50ms."
+            "Give a workload one: `slo: {p99: 50ms}`, or `migload capacity --slo p99=50ms`."
         )
     if scenario.preemption:
         raise BadInput("A search needs servers that stay up. Remove 'preemption', or use `migload run`.")

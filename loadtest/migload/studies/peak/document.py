@@ -40,5 +40,9 @@ class PeakStudy(StudyDocument):
     layouts: list[LayoutAtPeak] = Field(default_factory=list)
     """The best first."""
 
+    @property
+    def resumable(self) -> bool:
+        return False
+
     def final_status(self) -> Exit:
         return Exit.OK if any(layout.verdict == "met" for layout in self.layouts) else Exit.MISSED
