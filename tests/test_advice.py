@@ -51,6 +51,7 @@ REACHED_BY = {
 # These are other programs' flags, or reach only the command that has them.
 EXCUSED = {
     ("profiles/analyzers.py", "--gpus"),
+    ("profiles/curves.py", "--profile"),
     ("scenario/model_server.py", "--port"),
     ("serving/deploy/gpu_operator.py", "--format"),
     ("serving/deploy/kubernetes.py", "--host"),

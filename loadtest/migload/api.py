@@ -13,7 +13,8 @@ from migload.common.progress import given_warnings, keeping_warnings
 from migload.common.units import parse_seconds
 from migload.notebook.advice import in_python
 from migload.notebook.results import OpenCapacity, OpenComparison, OpenPeaks, OpenPlan, OpenRun
-from migload.planning.plan import Objective, Plan
+from migload.planning.format.rules import Objective
+from migload.planning.plan import Plan
 from migload.profiles.curves import Profile
 from migload.results.folder import save_run
 from migload.run.options import RunOptions

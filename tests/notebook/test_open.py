@@ -83,6 +83,7 @@ def test_the_rows_are_trials_layouts_and_slices(stored):
         ("large", "pending", None),
     ]
     plan = migload.open(stored / "format1-second" / "plan")
+    assert migload.Plan.model_validate_json(plan.model_dump_json()) == plan
     slices = plan.to_pandas()
     assert len(slices) == sum(len(gpu.slices) for gpu in plan.gpus)
     assert list(slices.p99_ms) == [plan.predicted[name].latency_ms.p99 for name in slices.workloads]

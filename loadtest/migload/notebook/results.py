@@ -96,6 +96,10 @@ class OpenDocument(Shown, Document):
         """The same for Polars."""
         return _frame("polars", rows.as_table(type(self).ROWS(self)))
 
+    def __eq__(self, other: object) -> bool:
+        """By content, wherever it was stored."""
+        return isinstance(other, Document) and dict(self) == dict(other)
+
     def _leads_somewhere(self, path: object) -> bool:
         return self._folder is not None and super()._leads_somewhere(path)
 

@@ -14,7 +14,8 @@ from migload.report.blocks import Cell, Grid, Tone, Toned
 
 _STYLES: dict[Tone, str] = {"good": "green", "bad": "red", "warn": "yellow", "plain": ""}
 
-console = Console(markup=False, emoji=False, highlight=False)
+# In a notebook, rich would show an empty output for each text that it captures.
+console = Console(markup=False, emoji=False, highlight=False, force_jupyter=False)
 
 
 class Said(NamedTuple):
