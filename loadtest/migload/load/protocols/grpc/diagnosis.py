@@ -1,6 +1,6 @@
 """What is at an address that gRPC cannot use, found by trying one layer after another.
 
-grpcio reports a wrong CA, a missing one and a dead upstream all as UNAVAILABLE.
+A wrong CA, a missing one and a dead upstream all end a call as UNAVAILABLE.
 """
 
 import socket

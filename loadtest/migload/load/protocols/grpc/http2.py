@@ -72,10 +72,7 @@ class Connection(Generic[T]):
         on_retire: Callable[[bool], None] = lambda _: None,
     ) -> None:
         self._on_end, self._on_retire = on_end, on_retire
-        # Literals leave the server's table empty, so one block suits every request and table size.
-        self._block: bytes = hpack.Encoder().encode([(*header, True) for header in headers], huffman=False)
-        self._headers_word = len(self._block) << 8 | HEADERS
-        self._pack_heads = struct.Struct(f">IBI{len(self._block)}sIBI").pack
+        self.set_headers(headers)
         self._short_bytes = 0
         """The longest body that takes the short way through `submit`."""
         self._decoder = hpack.Decoder()
@@ -98,6 +95,17 @@ class Connection(Generic[T]):
             frame(SETTINGS, 0, 0, b"".join(_SETTING.pack(*setting) for setting in ours.items())),
             frame(WINDOW_UPDATE, 0, 0, _WORD.pack(MAX_WINDOW - DEFAULT_WINDOW)),
         ]
+
+    def set_headers(self, headers: Sequence[tuple[str, str]]) -> None:
+        """Those of each stream that opens from now on."""
+        # Literals leave the server's table empty, so one block suits every request and table size.
+        self._block: bytes = hpack.Encoder().encode([(*header, True) for header in headers], huffman=False)
+        self._headers_word = len(self._block) << 8 | HEADERS
+        self._pack_heads = struct.Struct(f">IBI{len(self._block)}sIBI").pack
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open or self._unopened)
 
     def submit(self, stream: Stream[T]) -> None:
         size, stream_id = len(stream.body), self._next_id
