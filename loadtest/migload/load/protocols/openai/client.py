@@ -17,9 +17,10 @@ from migload.load.inputs.payloads import PayloadPool
 from migload.load.protocols.base import Client, NoSuchModel
 from migload.load.protocols.http1.client import HttpCaller, HttpReply
 from migload.load.protocols.http1.wire import HttpSite
+from migload.load.protocols.openai.asker import NOT_UNDERSTOOD
 from migload.load.protocols.openai.limits import read_limits
 from migload.load.protocols.openai.pool import prompt_pool
-from migload.load.protocols.openai.probing import NOT_UNDERSTOOD, Prober, answers_to, fetch
+from migload.load.protocols.openai.probing import Prober, answers_to, fetch
 from migload.load.protocols.openai.prompts import Dialect, TokenScale
 from migload.load.protocols.server_limits import ServerLimits, Startup
 from migload.scenario.workload import Api, Workload
