@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import platformdirs
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ConfigDict, ValidationError
 
 from migload.common.errors import BadInput, CannotMeasure
 from migload.common.progress import note
+from migload.common.serialisable import Serialisable
 from migload.common.validation import problem
 
 FORMAT = 1
@@ -26,10 +27,10 @@ PROFILE_FILE = "profile.csv"
 LOCK_FILE = ".lock"
 
 
-class Record(BaseModel):
+class Record(Serialisable):
     """A stored value. Unknown keys are ignored, so that adding one is no change of format."""
 
-    model_config = ConfigDict(extra="ignore", defer_build=True)
+    model_config = ConfigDict(extra="ignore")
 
 
 class Document(Record):

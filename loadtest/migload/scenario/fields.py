@@ -6,7 +6,6 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -17,6 +16,7 @@ from pydantic import (
 )
 
 from migload.common.errors import BadInput, did_you_mean
+from migload.common.serialisable import Serialisable
 from migload.common.units import (
     format_seconds,
     format_share,
@@ -43,7 +43,7 @@ def is_stored(info: ValidationInfo) -> bool:
     return bool(info.context and info.context.get("stored"))
 
 
-class Section(BaseModel):
+class Section(Serialisable):
     """A frozen part of a scenario. Keys are read in any letter case, and unknown ones are refused."""
 
     model_config = ConfigDict(
@@ -51,8 +51,6 @@ class Section(BaseModel):
         extra="forbid",
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
-        defer_build=True,
     )
 
     TEXT_KEY: ClassVar[str | None] = None

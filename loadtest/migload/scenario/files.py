@@ -9,7 +9,6 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from migload.common.errors import BadInput
-from migload.common.signals import shielded
 from migload.common.validation import problem
 from migload.common.yaml_files import Place, dump_yaml, read_yaml
 from migload.scenario.fields import UnknownKey
@@ -56,10 +55,8 @@ def stored_scenario(content: Mapping[str, Any]) -> Scenario:
 
 def scenario_content(scenario: Scenario) -> dict[str, Any]:
     """The plain values from which `build_scenario` makes the same scenario, in any folder."""
-    # pydantic would turn a Ctrl-C in one of our serialisers into an error of its own.
-    with shielded():
-        content = scenario.model_dump(mode="json", exclude_defaults=True)
-        always = scenario.model_dump(mode="json", include={"format", "warmup", "timeout", "seed"})
+    content = scenario.model_dump(mode="json", exclude_defaults=True)
+    always = scenario.model_dump(mode="json", include={"format", "warmup", "timeout", "seed"})
     return always | content
 
 

@@ -14,10 +14,9 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
-from pydantic import BaseModel
-
 from migload.common.errors import BadInput, CannotMeasure, MigloadError
 from migload.common.processes import Will, is_listening
+from migload.common.serialisable import Serialisable
 from migload.common.signals import shielded
 from migload.load.address import Address
 from migload.load.inputs.model_info import ModelInfo
@@ -37,7 +36,7 @@ _PATIENCE_S = 3600.0
 _BALANCED_RELEASES = 64
 
 
-class Sharer(BaseModel):
+class Sharer(Serialisable):
     """A server that takes regions."""
 
     protocol: str
@@ -55,7 +54,7 @@ class Sharer(BaseModel):
             yield client
 
 
-class Holdings(BaseModel):
+class Holdings(Serialisable):
     """Where one owner's regions may be."""
 
     prefix: str
