@@ -27,6 +27,13 @@ def test_a_child_and_its_files_go_when_its_owner_is_killed(tmp_path):
     wait_until(lambda: not leftover.exists())
 
 
+def test_a_child_is_moved_to_other_cores_with_its_descendants():
+    with Child(["sh", "-c", "sleep 600 & wait"]) as child:
+        family = [shell := psutil.Process(child.pid), *wait_until(shell.children)]
+        child.pin(last := shell.cpu_affinity()[-1:])
+        assert [member.cpu_affinity() for member in family] == [last, last]
+
+
 def test_a_missing_program_is_named():
     with pytest.raises(CannotMeasure, match="no-such-program"):
         Child(["no-such-program"])

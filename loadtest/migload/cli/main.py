@@ -1,7 +1,5 @@
 """The entry point: it gathers the commands, and turns errors into messages and exit statuses."""
 
-import atexit
-import gc
 import importlib
 import sys
 from typing import Annotated, Any
@@ -10,6 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 from migload.common.errors import Exit
+from migload.common.imports import collect_rarely
 from migload.common.progress import keeping_warnings, report_failure, warn
 from migload.common.signals import interruptible
 from migload.common.stdout import harden_output
@@ -35,18 +34,6 @@ class _Commands(TyperGroup):
             raise
 
 
-app = typer.Typer(
-    cls=_Commands,
-    name="migload",
-    help="Load-test Triton on partitioned GPUs, compare MIG layouts, and plan a fleet.",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for _name in _COMMAND_MODULES:
-    app.add_typer(importlib.import_module(f"migload.cli.{_name}").app)
-
-
 def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
@@ -55,7 +42,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
@@ -67,15 +53,31 @@ def _options(
         warn(notice)
 
 
-def main() -> None:
+def _app_of(*modules: str) -> typer.Typer:
+    app = typer.Typer(
+        cls=_Commands,
+        name="migload",
+        help="Load-test Triton on partitioned GPUs, compare MIG layouts, and plan a fleet.",
+        callback=_options,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in modules:
+        app.add_typer(importlib.import_module(f"migload.cli.{name}").app)
+    return app
 
-    # Imports make objects that last, which the collector would keep walking, and walk again at exit.
-    gc.set_threshold(20_000)
-    atexit.register(gc.freeze)
+
+app = _app_of(*_COMMAND_MODULES)
+
+
+def main() -> None:
+    collect_rarely()
     harden_output()
     try:
         with interruptible(), keeping_warnings():
-            app()
+            # Typer builds every command that it has, and a run starts sooner without the others.
+            (_app_of("run") if sys.argv[1:2] == ["run"] else app)()
     except KeyboardInterrupt:
         sys.exit(Exit.INTERRUPTED)
     except Exception as error:

@@ -1,29 +1,35 @@
 """What migload is doing, on standard error, so that standard output holds results alone."""
 
 import errno
+import sys
 import time
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from rich.console import Console
-
 from migload.common.errors import Exit, MigloadError
 from migload.common.text import printable
 from migload.common.wording import listing
 
-_console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 _given: list[list[str]] = []
 """A list for each open `keeping_warnings`, of which the outermost is filled."""
 
 
 def note(message: str) -> None:
-    _console.print(printable(message))
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def _in_colour(message: str, colour: str) -> None:
+    """Most runs have no use for rich until their end, and Locust has none."""
+    from rich.console import Console
+
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    console.print(printable(message), style=colour)
 
 
 def warn(message: str) -> None:
     """Show a warning now. The command's result stores it too, from `given_warnings`."""
-    _console.print(printable(f"Warning: {message}"), style="yellow")
+    _in_colour(f"Warning: {message}", "yellow")
     if _given:
         _given[0].append(message)
 
@@ -59,7 +65,7 @@ def report_failure(error: Exception) -> Exit:
     else:
         traceback.print_exception(error)
         message, status = "this is a bug in migload. Please report the lines above.", Exit.NOT_MEASURED
-    _console.print(printable(f"Error: {message}"), style="red")
+    _in_colour(f"Error: {message}", "red")
     return status
 
 
@@ -70,4 +76,4 @@ def step(title: str) -> Iterator[None]:
     note(f"{title} ...")
     yield
     if (elapsed_s := time.monotonic() - started) >= 2:
-        _console.print(f"  done in {elapsed_s:.0f} s", style="dim")
+        note(f"  done in {elapsed_s:.0f} s")

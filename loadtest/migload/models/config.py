@@ -5,8 +5,6 @@ import re
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from google.protobuf import text_format
-
 from migload.common.errors import BadInput, did_you_mean
 from migload.common.text import read_text
 from migload.models.protobufs import model_config_pb2
@@ -38,6 +36,8 @@ _TYPE_NAMES |= {"float": "FP32", "double": "FP64"}
 
 
 def read_config(path: Path) -> ModelConfig:
+    from google.protobuf import text_format
+
     text = read_text(path, MAX_CONFIG_BYTES).replace("\N{NO-BREAK SPACE}", " ")
     try:
         return text_format.Parse(text, pb.ModelConfig())
@@ -48,6 +48,8 @@ def read_config(path: Path) -> ModelConfig:
 
 
 def format_config(config: ModelConfig) -> str:
+    from google.protobuf import text_format
+
     return str(text_format.MessageToString(config, as_utf8=True, use_short_repeated_primitives=True))
 
 
@@ -60,7 +62,7 @@ def backend_of(config: ModelConfig, folder: Path) -> str:
     return next((_BACKEND_OF_SUFFIX[file.suffix] for file in files if file.suffix in _BACKEND_OF_SUFFIX), "")
 
 
-def _explain(path: Path, text: str, error: text_format.ParseError) -> str:
+def _explain(path: Path, text: str, error: Any) -> str:
     line = error.GetLine()
     place = f"{path}, line {line}" if line else str(path)
     if line and (blank := re.search(r"\$\{\w+\}", "".join(text.split("\n")[line - 1 : line]))):

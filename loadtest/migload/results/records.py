@@ -1,5 +1,6 @@
 """Per-request records in memory, one array a column."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, reduce
 from typing import Any, Self
@@ -8,7 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from migload.common.units import NS_PER_S
-from migload.load.outcomes import CODES, DROP_MESSAGES, NEVER, PRESENT_WITH, Columns, DropCause, Status
+from migload.load.outcomes import (
+    CODES,
+    DROP_MESSAGES,
+    NEVER,
+    OPTIONAL,
+    PRESENT_WITH,
+    Columns,
+    DropCause,
+    Status,
+)
 from migload.scenario.slo import LATENCY, METRICS, Bound, Slo
 
 Times = NDArray[np.int64]
@@ -18,6 +28,27 @@ ROW = np.dtype([(name, f"<{code}") for name, code in CODES.items()])
 
 # It stands for the messages that a full table of errors has no room for.
 OTHER_ERRORS = "other errors"
+
+
+def narrowed(rows: NDArray[np.void]) -> NDArray[np.void]:
+    """Without the optional columns that no row has. Most runs then need a quarter of the memory."""
+    absent = {name for name in OPTIONAL if (rows[PRESENT_WITH.get(name, name)] == NEVER).all()}
+    return _with_columns(rows, CODES.keys() - absent)
+
+
+def joined(parts: Sequence[NDArray[np.void]]) -> NDArray[np.void]:
+    """Narrowed rows, with each column that any of them has."""
+    names = {name for part in parts for name in part.dtype.names or ()}
+    return np.concatenate([_with_columns(part, names) for part in parts])
+
+
+def _with_columns(rows: NDArray[np.void], names: set[str]) -> NDArray[np.void]:
+    if (own := set(rows.dtype.names or ())) == names:
+        return rows
+    result = np.empty(len(rows), [(name, ROW[name]) for name in CODES if name in names])
+    for name in names:
+        result[name] = rows[name] if name in own else NEVER
+    return result
 
 
 def start_times(scheduled_ns: Times, chain_ns: Times | None) -> Times:

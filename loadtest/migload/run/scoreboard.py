@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import numpy.ma  # NumPy would load it for the first quantile, in the middle of the load.
 from numpy.typing import NDArray
 
 from migload.common.arrays import Floats
@@ -17,7 +18,7 @@ from migload.results.chains import WorkloadRecords, leading_to
 from migload.results.collect import summarise
 from migload.results.figures import percentiles
 from migload.results.manifest import Manifest
-from migload.results.records import ROW, Mask, Records, start_times
+from migload.results.records import ROW, Mask, Records, joined, narrowed, start_times
 from migload.results.summary import Percentiles
 from migload.run.live import Progress, Rows, open_rows
 from migload.run.statuses import bound_status, error_statuses, workload_status
@@ -163,8 +164,8 @@ class Scoreboard:
             for bound in workload.bounds:
                 under = self._under(own, index, bound)
                 missed[mine] |= _decided(under, bound) & ~under.keeps_to(bound)
-        self._sample.parts = [np.concatenate(self._sample.parts)]
-        rows = np.concatenate([*self._sample.parts, self._sample.thinned(waiting[missed])])
+        self._sample.parts = [joined(self._sample.parts)]
+        rows = joined([*self._sample.parts, self._sample.thinned(waiting[missed])])
         so_far = {"complete": True, "duration_s": self._progress.elapsed_s}
         summary = summarise(self._manifest.model_copy(update=so_far), self._progress.as_records(rows))
         # One whose requests are all still open may yet get a verdict.
@@ -181,20 +182,19 @@ class _Sample:
     """A run's requests, thinned at random to a bounded number. The steps of a chain are thinned alike."""
 
     def __init__(self, first_steps: list[int]) -> None:
-        self.parts = [np.empty(0, ROW)]
+        self.parts = [narrowed(np.empty(0, ROW))]
         self._first_steps = np.array(first_steps)
         self._shares = np.ones(len(first_steps))
         self._random = np.random.default_rng(0).random
 
     def thinned(self, rows: Rows) -> Rows:
-        kept: Rows = rows[self._random(len(rows)) < self._shares[rows["workload"]]]
-        return kept
+        return narrowed(rows[self._random(len(rows)) < self._shares[rows["workload"]]])
 
     def add(self, rows: Rows) -> None:
         if len(kept := self.thinned(rows)):
             self.parts.append(kept)
         while sum(map(len, self.parts)) > _MOST_JUDGED:
-            rows = np.concatenate(self.parts)
+            rows = joined(self.parts)
             first_steps = self._first_steps[rows["workload"]]
             busiest = np.bincount(first_steps).argmax()
             self._shares[self._first_steps == busiest] /= 2

@@ -18,7 +18,6 @@ from migload.load.inputs.shapes import with_given_inputs
 from migload.load.inputs.understood import InputsUnderstood
 from migload.load.job import CheckPlan, FlowPlan, Job, SequencePlan
 from migload.load.protocols.base import Refused, load_protocol
-from migload.load.protocols.kserve.sharing import SharedRegions, Sharer
 from migload.load.protocols.places import Places
 from migload.load.protocols.retries import Unanswered, persist
 from migload.load.protocols.server_limits import Startup
@@ -37,6 +36,7 @@ from migload.telemetry.tenants import on_this_host
 from migload.telemetry.triton_stats import StatsSource
 
 if TYPE_CHECKING:
+    from migload.load.protocols.kserve.sharing import SharedRegions, Sharer
     from migload.serving.server import Server
     from migload.serving.warmup import WarmupTraffic
 
@@ -73,7 +73,9 @@ class Targets(ExitStack):
             }
             check_pair_count(sum(len(self._holders(workload)) for workload in scenario.workloads))
             if scenario.shared_memory:
-                self.regions = stack.enter_context(SharedRegions(self._sharers()))
+                from migload.load.protocols.kserve import sharing
+
+                self.regions = stack.enter_context(sharing.SharedRegions(self._sharers()))
             self.push(stack.pop_all())
 
     def model(self, workload: Workload) -> ModelInfo:
@@ -174,7 +176,9 @@ class Targets(ExitStack):
                         "distinct requests."
                     )
 
-    def _sharers(self) -> dict[int, Sharer]:
+    def _sharers(self) -> dict[int, "Sharer"]:
+        from migload.load.protocols.kserve.sharing import Sharer
+
         sharers = {}
         for place, (endpoint, address) in enumerate(zip(self.endpoints, self._addresses, strict=True)):
             if PROTOCOLS[endpoint.protocol].takes_text:

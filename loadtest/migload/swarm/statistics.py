@@ -42,7 +42,8 @@ class StatisticsFeed:
         # One event a request costs more than sending it, so it is fired only if a plugin listens.
         add = self._fire_each if has_request_listeners(self._environment) else self._merge
         for workload, own in by_workload.items():
-            add(*self._labels[workload], own, batch.errors)
+            method, name = self._labels[workload]
+            add(method, name, own, batch.errors)
 
     def _fire_each(self, method: str, name: str, rows: Rows, errors: list[str]) -> None:
         for latency_ms, (_, error, *_) in zip(_latencies_ms(rows), rows, strict=True):

@@ -82,13 +82,14 @@ class PowerMeter(AbstractContextManager["PowerMeter"]):
 
             time_zone(spec.timezone)
             self._log_to_merge = spec.file
+        elif not gpus and not spec:
+            self.absent = (
+                "migload started no server on a GPU. "
+                "For a server that is already running, name its GPU or add `power:` to the scenario."
+            )
         else:
-            from migload.gpu.nvml import why_no_gpu
             from migload.telemetry.power.nvml import NvmlSource
 
-            if not gpus and not spec:
-                fix = "For a server that is already running, name its GPU or add `power:` to the scenario."
-                raise CannotMeasure(f"{why_no_gpu() or 'migload started no server on a GPU.'} {fix}")
             with prefixed("Cannot read power"):
                 self._source = NvmlSource(gpus, own_pids, self._warn)
 
