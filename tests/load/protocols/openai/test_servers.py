@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from migload.common.errors import BadInput
+from migload.common.plain import from_plain
 from migload.load.job import Access
 from migload.load.protocols.base import load_protocol
 from migload.load.protocols.openai.prompts import Prompter, PromptPlan
@@ -51,7 +52,7 @@ def first_request(url, **keys):
         targets.probe(scenario)
         (flow,) = targets.job(scenario, 1).flows
     prompt_tokens, output_tokens, *texts = json.loads(flow.payloads[0])
-    prompter = Prompter(PromptPlan.model_validate(flow.settings))
+    prompter = Prompter(from_plain(PromptPlan, flow.settings))
     sent = prompter.dialect.body(prompter.prompt(prompt_tokens, texts), output_tokens)
     return json.loads(sent.partition(b"\r\n\r\n")[2])
 
