@@ -10,12 +10,13 @@ from migload.common.errors import Exit, MigloadError
 from migload.common.files import Document, Record, read_document
 from migload.load.schedules.description import TrafficSummary
 from migload.planning.format.existing import Changes
+from migload.planning.format.explanation import Explanation
 from migload.planning.format.fleet import (
     LeftOut,
+    OfModel,
     PlannedChain,
     PlannedGpu,
     PlannedModel,
-    PlannedSlice,
     PlannedTokens,
     WorkloadPool,
 )
@@ -38,6 +39,7 @@ from migload.results.manifest import Origin
 
 PLAN_FILE = "plan.json"
 LAYOUT = "plan"
+INPUTS = "inputs"
 
 
 class NoPlan(MigloadError):
@@ -68,6 +70,7 @@ class Plan(Document):
     gpus_needed: int | None = None
     """With a budget: the smallest fleet that was found for the whole traffic."""
     origin: Origin = Field(default_factory=lambda: Origin(kind="simulated"))
+    command: list[str] = Field(default_factory=list)
     profile: str = ""
     profile_origins: list[str] = Field(default_factory=list)
     """Where the rows that the plan rests on came from."""
@@ -99,6 +102,7 @@ class Plan(Document):
     """By workload."""
     traffic: dict[str, TrafficSummary] = Field(default_factory=dict)
     """By workload."""
+    explanation: Explanation | None = None
     what_if: list[WhatIf] = Field(default_factory=list)
     hourly: Hourly | None = None
     growth: list[GrowthMonth] = Field(default_factory=list)
@@ -118,7 +122,7 @@ class Plan(Document):
     def margin_assumed(self) -> bool:
         return self.speed_margin is not None and self.speed_margin.origin == "assumed"
 
-    def workloads_of(self, entry: PlannedSlice) -> list[str]:
+    def workloads_of(self, entry: OfModel) -> list[str]:
         return [name for name, prediction in self.predicted.items() if prediction.group == entry.group]
 
     def exit_status(self, *, confirming: bool = False) -> Exit:
@@ -134,9 +138,14 @@ class Plan(Document):
         return whole | {name: pool.size for name, pool in self.pools.items() if pool.size}
 
     @property
+    def fewest_gpus(self) -> int:
+        """Of the smallest fleet that was found for the whole traffic, where the plan's is a budget."""
+        return self.gpus_needed or self.lower_bound
+
+    @property
     def unpadded_gpus(self) -> int:
         """What the traffic needs as it is, whatever the budget."""
-        return self.lower_bound if self.rules.gpu_budget else self.gpu_count
+        return self.fewest_gpus if self.rules.gpu_budget else self.gpu_count
 
     @property
     def missed(self) -> list[str]:

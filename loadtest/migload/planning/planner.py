@@ -16,6 +16,7 @@ from migload.planning.demand.minutes import check_windows
 from migload.planning.format.rules import MOST_HEADROOM, Rules
 from migload.planning.outlook.autoscaling import autoscaled, check_autoscaling
 from migload.planning.outlook.coverage import spikes_of, uncovered_time
+from migload.planning.outlook.explanation import explained
 from migload.planning.outlook.growth import add_growth, check_growth
 from migload.planning.plan import ModelBasis, Planned
 from migload.planning.problem import Problem
@@ -70,6 +71,7 @@ def make_plan(scenario: Scenario, profile: Profile, gpu_types: Sequence[str], ru
     fleet = checked_fleet(candidates, chains)
     plan, _ = planned = written_up(candidates, chains, fleet)
     plan.models_measured = {model: _basis(scenario, profile, model) for model in scenario.model_names}
+    plan.explanation = explained(plan, candidates, fleet)
     plan.spikes = spikes_of(candidates, plan)
     plan.uncovered = uncovered_time(candidates, fleet)
     plan.autoscaling = autoscaled(plan, candidates)

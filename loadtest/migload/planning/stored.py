@@ -14,11 +14,12 @@ from migload.common.files import (
     write_atomically,
     write_document,
 )
+from migload.common.processes import own_command
 from migload.common.progress import given_warnings, step
 from migload.common.yaml_files import dump_yaml
 from migload.load.inputs.asks import asks_in
 from migload.planning.folder import BEFORE, earlier_layout, planned_content
-from migload.planning.plan import PLAN_FILE, Plan
+from migload.planning.plan import INPUTS, PLAN_FILE, Plan
 from migload.planning.planner import make_plan
 from migload.planning.problem import Problem
 from migload.planning.report.page import write_plan_report
@@ -29,7 +30,6 @@ from migload.readers.traffic.copies import copy_traces
 from migload.scenario.chains import steps_to
 from migload.scenario.files import build_scenario, scenario_content
 
-INPUTS = "inputs"
 ORDER_FILE = "order.json"
 
 Content = dict[str, Any]
@@ -47,6 +47,7 @@ class Order(Problem):
 
     def fill(self, corrected: Profile | None = None) -> "WholePlan":
         plan, rows = make_plan(self.scenario, corrected or self.profile, self.gpu_types, self.rules)
+        plan.command = own_command()
         plan.warnings = list(dict.fromkeys([*given_warnings(), *plan.warnings]))
         return WholePlan(plan, rows, planned_content(self.scenario, plan), self)
 

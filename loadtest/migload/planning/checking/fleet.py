@@ -79,6 +79,14 @@ def real_share(candidates: Candidates, fleet: CheckedFleet, pool: Pool) -> float
     return min(1, fleet.holds / (1 + candidates.problem.rules.headroom) / fleet.packing.holds)
 
 
+def real_packer(
+    candidates: Candidates, fleet: CheckedFleet, load: float = 1, offers: Sequence[Offer] = ()
+) -> Packer:
+    """For `load` times the traffic, with no more of a chain's capacities than it was seen to use."""
+    loads = {pool.name: load / real_share(candidates, fleet, pool) for pool in candidates.pools}
+    return candidates.packer(loads, offers=offers)
+
+
 def pool_holds(candidates: Candidates, fleet: CheckedFleet, pool: Pool, slices: Slices) -> float:
     """The multiple of its traffic that it takes on these slices."""
     capacity_rps = sum(offer.capacity_rps for offer in slices[pool.name])

@@ -205,7 +205,7 @@ def _badness(prediction: Prediction) -> tuple[bool, bool, float, float]:
 def _predict(workload: Workload, pool: Pool, played: WorkloadRecords, length_s: float) -> Prediction:
     """Answers that time out make a live run invalid, and a plan miss."""
     slo, own = workload.slo, played.own
-    verdict = played.judge(slo, length_s).verdict
+    verdict = (judgement := played.judge(slo, length_s)).verdict
     return Prediction(
         model=pool.model,
         pool=pool.name if pool.apart else None,
@@ -213,6 +213,7 @@ def _predict(workload: Workload, pool: Pool, played: WorkloadRecords, length_s: 
         requests=len(own),
         attainment=float(played.within(slo.headline).mean()) if slo and slo.headline and len(own) else None,
         verdict="missed" if verdict == "invalid" and len(own) else verdict,
+        bounds=judgement.bounds,
         latency_ms=(times := _times(workload, played))["latency_ms"],
     ).model_copy(update=times)
 

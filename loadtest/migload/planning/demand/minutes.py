@@ -35,6 +35,12 @@ def minute_edges_s(scenario: Scenario) -> Floats:
     return np.append(MINUTE_S * np.arange(max(1, math.floor(span_s / MINUTE_S + 1e-6))), span_s)
 
 
+def time_text(scenario: Scenario, at_s: float) -> str:
+    """A time of the run, as a date if the longest trace has dates."""
+    longest = max(replays_of(scenario, scenario.workloads), key=lambda replay: replay.length_s)
+    return longest.date(at_s) or f"{clock(at_s)} into the trace"
+
+
 def by_minute(load: RateCurve, edges_s: Floats, width_s: float = MINUTE_S) -> Floats:
     """Each minute's rate, or the highest over its parts of this width."""
     parts = round(MINUTE_S / width_s) if np.diff(load.times_s).min() < MINUTE_S - 1e-3 else 1

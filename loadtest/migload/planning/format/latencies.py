@@ -2,10 +2,12 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from migload.common.files import Record
 from migload.planning.format.fleet import OfModel
 from migload.results.manifest import Origin
-from migload.results.summary import Interval, Percentiles, Verdict
+from migload.results.summary import BoundResult, Interval, Percentiles, Verdict
 
 Scope = Literal["fleet", "gpu", "slice"]
 """What a live run holds: the whole fleet, or one GPU or slice of a kind with its share of the traffic."""
@@ -19,6 +21,8 @@ class Prediction(OfModel):
     attainment: float | None
     verdict: Verdict
     """At the slow end of the range, as is `attainment`."""
+    bounds: list[BoundResult] = Field(default_factory=list)
+    """At the slow end too."""
     latency_ms: Percentiles
     latency_range_ms: dict[str, Interval] | None = None
     """Null if the speed is taken to be steady."""
@@ -38,6 +42,7 @@ class LiveResult(Record):
     verdict: Verdict
     conclusive: bool
     offered_rps: float
+    bounds: list[BoundResult] = Field(default_factory=list)
     attainment: float | None
     latency_ms: Percentiles
     end_to_end_ms: Percentiles | None = None

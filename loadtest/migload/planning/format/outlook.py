@@ -39,6 +39,7 @@ class Hourly(Record):
     """How many of the plan's GPUs, cut as they are, each hour of the traces needs for its busiest minute."""
     saving: float
     """The share of GPU-hours that turning the others off would save."""
+    busiest_at: str | None = None
 
 
 class GrowthMonth(Record):

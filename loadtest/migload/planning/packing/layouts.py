@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from migload.common.errors import BadInput
 from migload.gpu.catalogue import GPU_TYPES, gpu_type
 from migload.gpu.geometry import maximal_layouts
-from migload.gpu.notation import WHOLE_GPU, cpu_cores
+from migload.gpu.notation import WHOLE_GPU, cpu_cores, slice_size
 
 _MOST_HOST_LAYOUTS = 10_000
 
@@ -24,6 +24,12 @@ def layouts_of(type_name: str, names: set[str], cores: int | None) -> list[tuple
         tuple(sorted((spot.profile.name for spot in layout), reverse=True)) for layout in placed if layout
     }
     return layouts + sorted(mix for mix in mixes if not any(Counter(mix) < Counter(other) for other in mixes))
+
+
+def gpu_share(type_name: str, name: str, cores: int | None) -> float:
+    """A slice's part of its GPU's compute, or of its host's cores."""
+    size = slice_size(name)
+    return size / (cores or gpu_type(type_name).compute_slices) if size else 1.0
 
 
 def of_one_size(layouts: Sequence[tuple[str, ...]]) -> tuple[tuple[str, ...], ...]:

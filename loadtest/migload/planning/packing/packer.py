@@ -99,6 +99,14 @@ class Packer:
         """What the `cheapest` fleet takes of the plan's own goal."""
         return _total(self.cheapest(seconds), _GOALS[self.rules.minimise])
 
+    def most_held(self, count: int, seconds: float) -> float:
+        """The share of the traffic that this many GPUs can be cut for, or 0 if no way was found."""
+        self.seconds = seconds
+        try:
+            return self.holds(self._most_traffic([], {"gpus": count}))
+        except NoPlan:
+            return 0.0
+
     def pack(self) -> Packing:
         budget: dict[Measure, float] = {"gpus": self.rules.gpu_budget} if self.rules.gpu_budget else {}
         gpus, lower_bound = self.fewest()

@@ -150,7 +150,8 @@ def steps(plan: Plan, most: int) -> Grid:
         }
 
     shown = plan.changes.steps[:most] if plan.changes else []
-    return Grid.of(row(number, step) for number, step in enumerate(shown, 1)).without_empty_columns()
+    grid = Grid.of(row(number, step) for number, step in enumerate(shown, 1))
+    return grid.without_empty_columns().decided_by("Action", "GPU", "Host", "Start")
 
 
 def more_steps(plan: Plan, most: int) -> str | None:

@@ -1,7 +1,11 @@
 """A plan's charts, and the pictures of its GPUs."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
+
+import numpy as np
 
 from migload.gpu.catalogue import GPU_TYPES
 from migload.gpu.notation import slice_size
@@ -10,6 +14,8 @@ from migload.planning.plan import Plan
 from migload.planning.report import sentences, tables
 from migload.report.blocks import BarSlice, GpuBar
 from migload.report.charts import Chart, colour
+
+_MOST_POINTS = 360
 
 
 def hourly_chart(plan: Plan) -> Chart | None:
@@ -21,8 +27,11 @@ def hourly_chart(plan: Plan) -> Chart | None:
 def by_hour(plan: Plan, title: str, label: str, gpus: Sequence[float]) -> Chart:
     unit = sentences.unit_heading(plan)
     chart = Chart(sentences.marked(plan, title), "hours since the start", unit, wide=True, height=260)
-    hours, steps = range(len(gpus) + 1), {"shape": "hv"}
-    chart.line(label, hours, [*gpus, gpus[-1]], colour=colour(0), line=steps, fill="tozeroy")
+    firsts = np.arange(0, len(gpus), width := math.ceil(len(gpus) / _MOST_POINTS))
+    highest = np.maximum.reduceat(gpus, firsts)
+    label += f", the highest of each {width} hours" * (width > 1)
+    style: dict[str, Any] = {"line": {"shape": "hv"}, "fill": "tozeroy", "showlegend": width > 1}
+    chart.line(label, [*firsts, len(gpus)], [*highest, highest[-1]], colour=colour(0), **style)
     return chart.limit("the fleet", y=plan.gpu_count)
 
 
@@ -38,12 +47,3 @@ def gpu_bar(gpu: PlannedGpu, count: int, cores: int | None) -> GpuBar:
     sizes = {profile.name: profile.memory_slices for profile in kind.profiles} if kind else {}
     parts = [BarSlice(s.slice, s.start or 0, sizes.get(s.slice, width), [s.group]) for s in gpu.slices]
     return GpuBar(tables.gpu_label(gpu, count), width, parts)
-
-
-def load_chart(plan: Plan) -> Chart:
-    names, models = list(plan.sizes), plan.sizes.values()
-    chart = Chart(
-        sentences.marked(plan, "Traffic and capacity"), "requests/s", wide=True, height=120 + 36 * len(names)
-    )
-    chart.bars("Traffic", names, [model.rate for model in models], colour=colour(0))
-    return chart.bars("Capacity", names, [m.capacity_rps for m in models], colour=colour(1))

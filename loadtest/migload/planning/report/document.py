@@ -102,7 +102,8 @@ def written_up(candidates: Candidates, chains: list[PlannedChain], fleet: Checke
         gpus=gpus,
     )
     if not rules.gpu_budget:
-        plan.what_if, plan.hourly = what_ifs(candidates, plan), hourly_needs(candidates, fleet.packing, plan)
+        plan.what_if = what_ifs(candidates, fleet, plan)
+        plan.hourly = hourly_needs(candidates, fleet.packing, plan)
     plan.padding = best_padding(candidates.problem, plan, candidates.deratings)
     plan.warnings = list(dict.fromkeys(setting_warnings(settings) + _warnings(candidates.problem, plan)))
     return Planned(plan, rows)

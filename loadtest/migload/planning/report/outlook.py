@@ -69,7 +69,11 @@ def months(plan: Plan) -> Grid:
             "Cost for\nthe month": money(_month_cost(month)),
         }
 
-    return Grid.of(map(row, plan.growth)).without_empty_columns()
+    return (
+        Grid.of(map(row, plan.growth))
+        .without_empty_columns()
+        .decided_by("Traffic", marked(plan, unit_heading(plan)), f"{unit_heading(plan)}\nto buy")
+    )
 
 
 def _month_cost(month: GrowthMonth) -> float | None:
@@ -178,7 +182,7 @@ def scaled_workloads(plan: Plan) -> Grid:
             "SLO over\nthe traces": verdict_cell(result.verdict),
         }
         for name, result in (plan.autoscaling.workloads if plan.autoscaling else {}).items()
-    )
+    ).decided_by("SLO over\nthe traces", "Requests\nmissed")
 
 
 def on_scaling(plan: Plan) -> str:

@@ -1,12 +1,15 @@
 """A plan in words."""
 
+import itertools
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 from migload.common.wording import duration, listing, money, number, percent, plural
 from migload.gpu.notation import slice_size
 from migload.planning.format.fleet import PlannedGpu
 from migload.planning.plan import Plan
+from migload.planning.report.latencies import miss
 from migload.profiles.curves import Hardware
 from migload.profiles.rows import CPU
 from migload.readers.traffic.recording import clock
@@ -70,12 +73,17 @@ def _lead(plan: Plan) -> str:
     fleet = listing([f"{count:,} x {name}" for name, count in types.items()])
     after_loss = f" after the loss of any one {rules.lost_unit}" if rules.loss else ""
     if not plan.fits and plan.holds < 1 + rules.headroom:
+        after_loss += f", where its headroom asks for {1 + rules.headroom:.0%}" * bool(rules.headroom)
         return (
             f"The budget is too small: {fleet} can take {percent(plan.holds, 1)} of the traffic{after_loss}. "
             f"{_needed(plan)}"
         )
     if not plan.fits:
-        return f"No fleet was found that meets every SLO in simulation. The last one tried was {fleet}."
+        missed = listing([miss(name, plan.predicted[name]) for name in plan.missed], 3)
+        where = f", on which {missed} missed" * bool(missed)
+        return (
+            f"No fleet was found that meets every SLO in simulation. The last one tried was {fleet}{where}."
+        )
     kinds = f" of type {next(iter(types))}" if len(types) == 1 else f": {fleet}"
     kinds = f" of {plural(rules.cores, 'core')}" if rules.cores else kinds
     size = rules.gpus_per_node
@@ -85,9 +93,9 @@ def _lead(plan: Plan) -> str:
 
 def _needed(plan: Plan) -> str:
     """The lower bound alone may be no more than the budget that failed."""
-    if (needed := plan.gpus_needed or plan.lower_bound) > plan.lower_bound:
-        return f"The smallest fleet that was found for all of it has {plural(needed, plan.unit)}."
-    return f"It needs at least {plural(needed, plan.unit)}."
+    if (needed := plan.fewest_gpus) > plan.lower_bound:
+        return f"The smallest fleet that was found for the whole traffic has {plural(needed, plan.unit)}."
+    return f"The traffic needs {plural(needed, plan.unit)}."
 
 
 def _cause(plan: Plan) -> str:
@@ -101,32 +109,44 @@ def _cause(plan: Plan) -> str:
         sizes[entry.group] += slice_size(entry.slice) or 7
     ((name, size),) = sizes.most_common(1)
     model, rules = plan.sizes[name], plan.rules
+    workloads = [workload for workload, result in plan.predicted.items() if result.group == name]
     unit = "sessions/s" if model.sessions else "/s"
     load = number(model.rate, unit)
     if stretch := model.stretch:
         when = stretch.date or f"{clock(stretch.start_s)} into the trace"
-        timed = any(plan.traffic[w].trace for w, result in plan.predicted.items() if result.group == name)
+        timed = any(plan.traffic[w].trace for w in workloads)
         load = number(stretch.mean_rps, unit) + f" in the {duration(stretch.length_s)} from {when}" * timed
         if stretch.peak_rps > _BURST * stretch.mean_rps:
             load += f", with a burst of {number(stretch.peak_rps, '/s')}"
-    slos = dict.fromkeys(
-        result.slo for result in plan.predicted.values() if result.group == name and result.slo
-    )
+    slos = dict.fromkeys(plan.predicted[w].slo for w in workloads if plan.predicted[w].slo)
     slos |= dict.fromkeys(
         f"its {number(ms, 'ms')} of {chain.bound}"
         for chain in plan.chains
         for step, ms in chain.budgets_ms.items()
         if plan.predicted[step].group == name and step != chain.last
     )
-    needs = [f"within {listing(list(slos), 3)}"] * bool(slos)
+    need = plan.explanation.pools[name] if plan.explanation else None
+    own = {bound.label: bound.label for workload in workloads for bound in plan.predicted[workload].bounds}
+    own |= {
+        str(chain.budget(step)): f"{chain.budget(step)}, its budget in {chain.bound}"
+        for chain in plan.chains
+        for step in chain.budgets_ms.keys() & set(workloads)
+    }
+    deciding = own.get(need.bound or "") if need and len(own) > 1 else None
+    within = f"{deciding}, which is the bound that decides" if deciding else listing(list(slos), 3)
+    needs = [f"within {within}"] * bool(slos)
     needs += [f"with {rules.headroom:.0%} of headroom"] * bool(rules.headroom)
     needs += [f"after the loss of any one {rules.lost_unit}"] * bool(rules.loss)
-    setter = (
-        f"'{name}' sets that number"
-        if len(sizes) == 1
-        else f"'{name}' takes the most, {size / sizes.total():.0%}"
-    )
+    share = f"takes the most, {size / sizes.total():.0%}" if len(sizes) > 1 else "sets that number"
+    setter = f"{named(name, workloads)} {share}"
     return f"{setter}: {', '.join([load, *needs])}."
+
+
+def named(pool: str, workloads: Sequence[str]) -> str:
+    """With its workloads, where they go by other names."""
+    if list(workloads) == [pool]:
+        return f"'{pool}'"
+    return f"'{pool}' (workload{'s' * (len(workloads) > 1)} {listing([repr(name) for name in workloads], 3)})"
 
 
 def margin(plan: Plan) -> str | None:
@@ -134,15 +154,32 @@ def margin(plan: Plan) -> str | None:
     if not plan.fits:
         return None
     rule = "by the --latency-share rule" if rules.latency_share else "within its SLOs"
-    if rules.minimise != "gpus" or rules.gpu_budget or plan.gpu_count > plan.lower_bound:
-        bound = f"The traffic needs at least {plural(plan.lower_bound, plan.unit)}."
-    else:
-        kind = " that is cut alike" * rules.uniform
-        bound = f"No smaller fleet{' of whole nodes' * bool(rules.gpus_per_node)}{kind} is enough."
-    speeds = [f"{name} is {one.speedup:g} times as fast as {one.like}" for name, one in rules.assume.items()]
-    assumed = f" It is assumed that {listing(speeds)}." if speeds else ""
     rule += f", after the loss of any one {rules.lost_unit}" * bool(rules.loss)
-    return f"The fleet can take {percent(plan.holds, 0)} of the traffic {rule}. {bound}{assumed}"
+    rule += f". That uses up its {rules.headroom:.0%} of headroom" * bool(rules.headroom)
+    return f"The fleet can take {percent(plan.holds, 0)} of the traffic {rule}."
+
+
+def least(plan: Plan) -> str | None:
+    """Whether a smaller fleet could do."""
+    rules = plan.rules
+    if not plan.fits:
+        return None
+    if rules.gpu_budget:
+        return _needed(plan)
+    fresh = plan.changes.fresh_gpu_count if plan.changes else plan.gpu_count
+    if rules.minimise != "gpus" or plan.gpu_count > max(fresh, plan.lower_bound):
+        return f"No fleet of under {plural(plan.lower_bound, plan.unit)} is enough."
+    if plan.gpu_count > plan.lower_bound:
+        return f"No smaller fleet was found, though one of {plan.lower_bound:,} is not ruled out."
+    kind = " of whole nodes" * bool(rules.gpus_per_node) + " that is cut alike" * rules.uniform
+    return f"No smaller fleet{kind} is enough{', with one model a slice' * (len(plan.sizes) > 1)}."
+
+
+def assumed(plan: Plan) -> str | None:
+    speeds = [
+        f"{name} is {one.speedup:g} times as fast as {one.like}" for name, one in plan.rules.assume.items()
+    ]
+    return f"It is assumed that {listing(speeds)}." if speeds else None
 
 
 def uniformity(plan: Plan) -> str | None:
@@ -188,6 +225,19 @@ def token_basis(plan: Plan) -> str | None:
     return " ".join([*notes, *dict.fromkeys(absent)])
 
 
+def on_times(plan: Plan) -> str:
+    rules, notes = plan.rules, []
+    if rules.loss or rules.headroom:
+        lost = f" and no {rules.lost_unit} lost" * bool(rules.loss)
+        notes.append(f"All of this is with the scenario's own traffic{lost}.")
+    if any(result.latency_range_ms for result in plan.predicted.values()):
+        notes.append(
+            "Bounds are judged at the slow end of the drift, and the other times are at the usual speed. "
+            "The ranges allow for drift, stalls and one run's chance."
+        )
+    return " ".join(notes)
+
+
 def left_out(plan: Plan) -> list[str]:
     return [
         f"{own.slice}{where} is left out for '{own.group}'. {own.reason}"
@@ -207,16 +257,25 @@ def marked(plan: Plan, label: str) -> str:
 def saving(plan: Plan) -> str | None:
     if not (hourly := plan.hourly):
         return None
-    hours, least = len(hourly.gpus), min(hourly.gpus)
+    hours, fewest, most = len(hourly.gpus), min(hourly.gpus), max(hourly.gpus)
     saving = marked(plan, f"{hourly.saving:.0%}")
-    if least == plan.gpu_count:
+    if fewest == plan.gpu_count:
         return "Every hour needs the whole fleet, so scaling with the traffic would save nothing."
     whole = "node" if plan.rules.gpus_per_node and plan.rules.loss != "gpu" else plan.unit
+    when = f", from {hourly.busiest_at}," if hourly.busiest_at else ""
+    turns = f" No hour needs all {plan.gpu_count:,}, since the models peak at different times."
+    turns *= most < plan.gpu_count and _for_unlike_peaks(plan) >= 0.5
     return (
-        f"The quietest hour needs {plural(least, plan.unit)}. Scaling by the hour would save {saving} of the "
+        f"The busiest hour{when} needs {most:,} of these {plan.unit}s, and the quietest {fewest:,}.{turns} "
+        f"Scaling by the hour would save {saving} of the "
         f"{plan.unit}-hours: {sum(hourly.gpus):,} in place of {hours * plan.gpu_count:,}. That only turns "
-        f"whole {whole}s of this plan off."
+        f"whole {whole}s off, cut as they are."
     )
+
+
+def _for_unlike_peaks(plan: Plan) -> float:
+    steps = itertools.pairwise(plan.explanation.steps if plan.explanation else ())
+    return sum(step.gpus - before.gpus for before, step in steps if step.cause == "apart")
 
 
 def hardware(gpu: PlannedGpu) -> str:
@@ -253,8 +312,8 @@ def method(plan: Plan) -> list[str]:
             "steps are then simulated together, and one that overruns its budget gets more slices. With "
             "traces, scenario.yaml plays one minute for all of them."
         )
-    if plan.what_if:
-        sizing.append("The what-if fleets are sized in the same way, but not simulated again.")
+    if plan.what_if or (plan.explanation and plan.explanation.others):
+        sizing.append("Fleets other than the plan's are sized in the same way, but not simulated again.")
     if plan.changes:
         sizing.append(
             "The steps are simulated with each model on the slices that it has at its lowest point. Any "

@@ -8,6 +8,8 @@ import numpy as np
 from migload.common.errors import BadInput
 from migload.load.schedules.schedule import rate_curve
 from migload.planning.assumptions import sped_up
+from migload.planning.checking.fleet import CheckedFleet, real_packer
+from migload.planning.demand.minutes import time_text
 from migload.planning.demand.peaks import HOUR_S, hourly_shares
 from migload.planning.format.outlook import FreeCutting, Hourly, WhatIf
 from migload.planning.packing.milp import fewest_kept
@@ -26,12 +28,12 @@ _LEAST_SOLVE_S = 0.2
 _MOST_HOURS = 24 * 366
 
 
-def what_ifs(candidates: Candidates, plan: Plan) -> list[WhatIf]:
+def what_ifs(candidates: Candidates, fleet: CheckedFleet, plan: Plan) -> list[WhatIf]:
     problem, pools = candidates.problem, candidates.pools
     rows = (row for row in problem.profile.rows if row.model in problem.scenario.model_names)
     slower = Profile((sped_up(row, 1 / SLOWER_SLICES) for row in rows), problem.profile.name)
     packers = {
-        "traffic": lambda: candidates.packer(MORE_TRAFFIC),
+        "traffic": lambda: real_packer(candidates, fleet, MORE_TRAFFIC),
         "slo": lambda: candidates.varied(problem, [pool.loosened(LOOSER_SLO) for pool in pools]).packer(),
         "speed": lambda: candidates.varied(problem._replace(profile=slower), pools).packer(),
     }
@@ -87,4 +89,6 @@ def hourly_needs(candidates: Candidates, packing: Packing, plan: Plan) -> Hourly
         for level in levels
     ]
     gpus = [counts[level] for level in level_of_hour.ravel()]
-    return Hourly(gpus=gpus, saving=1 - sum(gpus) / (hours * plan.gpu_count))
+    busiest = max(range(hours), key=lambda hour: (gpus[hour], round(shares[hour].sum(), 6)))
+    saving = 1 - sum(gpus) / (hours * plan.gpu_count)
+    return Hourly(gpus=gpus, saving=saving, busiest_at=time_text(scenario, busiest * HOUR_S))

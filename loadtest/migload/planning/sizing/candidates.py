@@ -117,18 +117,21 @@ class Candidates:
                 )
         return varied
 
-    def packer(self, load: float = 1, rules: Rules | None = None) -> Packer:
-        """`load` multiplies the traffic."""
-        choices = [self.option(offer, load) for offer in self.offers.values()]
-        return Packer(choices, self._machines(), rules or self.problem.rules)
+    def packer(
+        self, loads: Mapping[str, float] = {}, rules: Rules | None = None, offers: Sequence[Offer] = ()
+    ) -> Packer:
+        """`loads` multiply the traffic, by pool. It chooses among `offers`, by default all."""
+        offers = offers or list(self.offers.values())
+        choices = [self.option(offer, loads.get(offer.pool.name, 1)) for offer in offers]
+        return Packer(choices, self._machines(offers), rules or self.problem.rules)
 
     def _watts(self, offer: Offer) -> float:
         """What the slice adds to its GPU's draw, at the most that its pool could keep it busy."""
         return max(1e-3, offer.added_w * min(1, offer.pool.rate * offer.slow.work_s)) if self.metered else 0.0
 
-    def _machines(self) -> list[Machine]:
+    def _machines(self, usable: Sequence[Offer]) -> list[Machine]:
         rules, by_hardware = self.problem.rules, dict[Hardware, list[Offer]]()
-        for offer in self.offers.values():
+        for offer in usable:
             by_hardware.setdefault(offer.site.hardware, []).append(offer)
         return [
             Machine(

@@ -73,6 +73,15 @@ class Offer:
     def trial(self, at: int) -> StretchTrial:
         return StretchTrial(self.slow, self.pool.stretches[at], self.limits)
 
+    def deciding_bound(self) -> Bound | None:
+        """The one that stops it from taking more. None if its throughput does."""
+        trial = self.trial(self.deciding)
+        rate = self.capacity_rps * trial.stretch.rate / self.pool.rate
+        if _WORTHWHILE * rate >= self.setting.most_load * trial.ceiling_rps:
+            return None
+        bound, *others = {bound for own in self.limits for bound in own}
+        return trial.tightest(rate, self.screen) if others else bound
+
     def sized(self, count: int, like: "Offer | None", guess: float, low: float = 0) -> "Offer | None":
         """With its highest rate from `low` on: that of the first stretch, and the same share of the others.
 

@@ -18,6 +18,7 @@ from migload.simulation.seam import Setting, SimulatedServer
 _PRECISION = 0.001
 _NEAR = 0.02
 _MOST_SECANTS = 8
+_RISES = (1.01, 1.05, 1.2, 1.5)
 # The records' clock ends a few times later.
 _LONGEST_SAMPLE_S = 2e9
 # A sample lasts this many times as long as its slice takes to fill.
@@ -61,6 +62,14 @@ class StretchTrial:
     def holds(self, rate: float, count: int) -> bool:
         return rate <= self._setting.most_load * self.ceiling_rps and self._excess(rate, count) <= 0
 
+    def tightest(self, rate: float, count: int) -> Bound:
+        """The first bound to be missed from this rate on."""
+        for more in _RISES:
+            worst = max(self._attained(more * rate, count), key=lambda own: _misses(own, count))
+            if _misses(worst, count) > 0:
+                break
+        return worst.bound
+
     def lone_miss(self, count: int) -> Attained | None:
         """A bound that it misses even with hardly any traffic."""
         seen = self._attained(self._least_rps(count), count)
@@ -77,11 +86,7 @@ class StretchTrial:
         return max(_PRECISION * self.ceiling_rps, count / _LONGEST_SAMPLE_S)
 
     def _excess(self, rate: float, count: int) -> float:
-        """The logarithm of its misses over those allowed, so it keeps its margins at 0 and under."""
-        return max(
-            math.log((count * (1 - share) + 1) / (count * (1 - with_margin(bound).target) + 1))
-            for _, bound, share in self._attained(rate, count)
-        )
+        return max(_misses(own, count) for own in self._attained(rate, count))
 
     def _attained(self, rate: float, count: int) -> Iterator[Attained]:
         for workload, own, bounds in zip(
@@ -102,6 +107,11 @@ class StretchTrial:
             self._setting.model.scenario.timeout,
         )
         return SimulatedFleet(flows, [SimulatedServer(self._setting)], timeout_s, cancels=False)
+
+
+def _misses(own: Attained, count: int) -> float:
+    """The logarithm of its misses over those allowed, so it keeps its margin at 0 and under."""
+    return math.log((count * (1 - own.share) + 1) / (count * (1 - with_margin(own.bound).target) + 1))
 
 
 @lru_cache(maxsize=64)

@@ -14,8 +14,8 @@ from migload.common.progress import note
 from migload.common.wording import number
 from migload.load.schedules.schedule import mean_rate, run_length_s
 from migload.planning.demand.peaks import peak_scenario
-from migload.planning.plan import LAYOUT, Plan, read_plan
-from migload.planning.stored import INPUTS, ORDER_FILE, Order, StoredOrder, WholePlan
+from migload.planning.plan import INPUTS, LAYOUT, Plan, read_plan
+from migload.planning.stored import ORDER_FILE, Order, StoredOrder, WholePlan
 from migload.profiles.curves import Profile
 from migload.profiles.rows import read_profile
 from migload.scenario.arrivals import Arrivals

@@ -2,19 +2,47 @@
 
 from pathlib import Path
 
-from migload.common.wording import listing, number, percent, plural
+from migload.common.wording import listing, number, plural
 from migload.planning.plan import Plan, read_plan
-from migload.planning.report.page import print_plan, write_plan_report
-from migload.report.blocks import Cell, Grid, verdict_cell
-from migload.results.summary import Percentiles
-from migload.scenario.slo import METRICS
+from migload.planning.report import latencies
+from migload.planning.report.page import LiveOutcome, print_plan, write_plan_report
+from migload.planning.report.sentences import unit_heading
+from migload.report.blocks import Linked
 from migload.studies.confirm.document import Confirmation
 from migload.studies.kinds import StudyKind
 
 
-def _verdict(plan: Plan, untried: list[str]) -> str | None:
-    if untried:
-        return f"Not confirmed yet: no job has tried {listing(untried)}."
+def _outcome(study: Confirmation, plan: Plan) -> LiveOutcome:
+    results = [
+        (
+            {
+                "Live run": Linked(run.folder.removeprefix("confirm/"), f"{run.folder}/report.html"),
+                f"Plan's\n{unit_heading(plan)}": str(run.gpu_count),
+                "Workload": name,
+                "Offered\n/s": number(result.offered_rps),
+            },
+            result,
+        )
+        for run in plan.live_runs
+        for name, result in run.workloads.items()
+    ]
+    brief = [({key: lead[key] for key in ("Live run", "Workload")}, result) for lead, result in results]
+    return LiveOutcome(
+        verdict=_verdict(study, plan),
+        tone="warn" if plan.fits and plan.confirmed is None else None,
+        badges=["partial"] * (not study.complete),
+        runs=[latencies.bounds(brief, "Measured\nms"), latencies.times(results)],
+        warnings=[*filter(None, [study.stopped_by]), *study.warnings],
+        command=study.command,
+    )
+
+
+def _verdict(study: Confirmation, plan: Plan) -> str | None:
+    if not study.complete and not plan.confirmed:
+        how = "was interrupted" if study.interrupted else "stopped"
+        return f"Not confirmed: it {how} after {plural(len(plan.live_runs), 'live run')}."
+    if study.untried:
+        return f"Not confirmed yet: no job has tried {listing(study.untried)}."
     if not plan.live_runs:
         return "Not confirmed: no live run has ended." if plan.fits else None
     last = plan.live_runs[-1]
@@ -32,45 +60,21 @@ def _verdict(plan: Plan, untried: list[str]) -> str | None:
         return f"Confirmed at the peak, on {where}: SLOs {met}, {last.origin}.{refitted}"
     if plan.confirmed is None:
         return f"Not confirmed: no live run judged this plan.{refitted}"
-    missed = list(dict.fromkeys(f"'{name}'" for name, result in results if result.verdict == "missed"))
+    missed = list(
+        {name: latencies.miss(name, own) for name, own in results if own.verdict == "missed"}.values()
+    )
     return (
         f"Not confirmed: {listing(missed) or 'requests'} missed on {where}, {last.origin}. "
         f"{plural(last.attempt, 'plan')} {'was' if last.attempt == 1 else 'were'} tried.{refitted}"
     )
 
 
-def _grid(plan: Plan) -> Grid:
-    """A row for each workload of each run, and under it one for each further time that it has."""
-
-    def times(figures: Percentiles) -> dict[str, Cell]:
-        return {"P50\nms": number(figures.p50), "P99\nms": number(figures.p99)}
-
-    rows: list[dict[str, Cell]] = []
-    for run, name, result in ((r, *each) for r in plan.live_runs for each in r.workloads.items()):
-        row: dict[str, Cell] = {
-            "Live run": run.folder.removeprefix("confirm/"),
-            "Fleet": str(run.gpu_count),
-            "Workload": name,
-            "Rate\n/s": number(result.offered_rps),
-            **times(result.latency_ms),
-            "Within\nbound": percent(result.attainment),
-            "Verdict": verdict_cell(result.verdict, result.conclusive),
-        }
-        rows.append(row)
-        for metric, facts in METRICS.items():
-            if not facts.bare and (figures := getattr(result, f"{metric}_ms", None)):
-                rows.append(dict.fromkeys(row, "") | {"Workload": f"{name}, {facts.label}"} | times(figures))
-    return Grid.of(rows).without_empty_columns()
-
-
 def _write(study: Confirmation, folder: Path) -> None:
-    plan = read_plan(folder)
-    write_plan_report(plan, folder, _verdict(plan, study.untried), _grid(plan))
+    write_plan_report(plan := read_plan(folder), folder, _outcome(study, plan))
 
 
 def _print(study: Confirmation, folder: Path) -> None:
-    plan = read_plan(folder)
-    print_plan(plan, folder, _verdict(plan, study.untried), _grid(plan))
+    print_plan(plan := read_plan(folder), folder, _outcome(study, plan))
 
 
 KIND = StudyKind("confirm", Confirmation, _write, _print, lambda _, folder: read_plan(folder))

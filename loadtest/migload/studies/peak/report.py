@@ -4,12 +4,15 @@ import math
 from pathlib import Path
 
 from migload.common.wording import ABSENT, count, listing, number, percent
+from migload.planning.report import latencies
+from migload.planning.report.sentences import named
 from migload.readers.traffic.recording import clock
 from migload.report.blocks import Cell, Grid, Notices, Tone, Toned, verdict_cell
 from migload.report.charts import Chart, colour
 from migload.report.page import Page
 from migload.report.terminal import print_grids, say, say_path, say_warnings
 from migload.report.traffic import trace_blocks
+from migload.results.summary import deciding_bound
 from migload.studies.kinds import StudyKind
 from migload.studies.peak.document import LayoutAtPeak, PeakStudy
 
@@ -26,18 +29,20 @@ def write_peak_report(study: PeakStudy, folder: Path) -> None:
         Notices(study.warnings),
         _chart(study),
     )
-    page.section("Predicted", _workloads(study))
+    page.section("Predicted", *_predicted(study))
     page.section("Traffic", *trace_blocks(study.traffic))
     page.section("How to read it", _method(study))
-    page.how_to_repeat(study.command, study.scenario)
+    page.conditions(study.command, study.scenario, layouts=[layout.name for layout in study.layouts])
     page.write(folder / "report.html")
 
 
 def print_peaks(study: PeakStudy, folder: Path) -> None:
-    print_grids(_ranking(study), _spare(study), _workloads(study))
+    print_grids(_ranking(study), _spare(study), *_predicted(study))
+    say()
     for failure in _failures(study):
         say(failure, "bad", label="Failed: ")
     say(_method(study))
+    say()
     say(_answer(study), _tone(study), bold=True)
     say_warnings(study.warnings)
     say(f"Figures: {', '.join(_badges(study))}.")
@@ -52,12 +57,15 @@ def _answer(study: PeakStudy) -> str:
         if "survive" in best.layout
         else ""
     )
+    pool = named(name, model.workloads)
     if best.verdict == "met":
         spare = percent(model.least_spare, 0)
-        own = f"{best.name} meets every SLO at the peaks{loss}. '{name}' has the least to spare: {spare}."
+        own = f"{best.name} meets every SLO at the peaks{loss}. {pool} has the least to spare: {spare}."
     else:
         taken = f"only {percent(1 + model.least_spare, 0)} of its" if best.holds else "none of its"
-        own = f"{best.name} misses at the peaks{loss}: '{name}' can take {taken} traffic within its SLO."
+        bound = deciding_bound(bound for w in model.workloads for bound in best.predicted[w].bounds)
+        within = bound.label if bound and not bound.met else "its SLO"
+        own = f"{best.name} misses at the peaks{loss}: {pool} can take {taken} traffic within {within}."
     if not others:
         return own
     tied = [layout.name for layout in (best, *others) if layout.rank == 1]
@@ -83,33 +91,44 @@ def _shown(study: PeakStudy) -> list[LayoutAtPeak]:
 
 def _ranking(study: PeakStudy) -> Grid:
     ranks = [layout.rank for layout in study.layouts]
-    return Grid.of(
-        {
-            "Rank": f"{layout.rank}{'=' * (ranks.count(layout.rank) > 1)}" if layout.rank else ABSENT,
-            "Layout": layout.name,
-            "GPUs": count(layout.gpus),
-            "SLOs at\nthe peaks": Toned("failed", "bad") if layout.reason else verdict_cell(layout.verdict),
-            "Traffic it\ncan take": percent(layout.holds, 0),
-        }
-        for layout in study.layouts
-        if ranks[1:]
-    ).without_empty_columns()
+    return (
+        Grid.of(
+            {
+                "Rank": f"{layout.rank}{'=' * (ranks.count(layout.rank) > 1)}" if layout.rank else ABSENT,
+                "Layout": layout.name,
+                "GPUs": count(layout.gpus),
+                "SLOs at\nthe peaks": Toned("failed", "bad")
+                if layout.reason
+                else verdict_cell(layout.verdict),
+                "Traffic it\ncan take": percent(layout.holds, 0),
+            }
+            for layout in study.layouts
+            if ranks[1:]
+        )
+        .without_empty_columns()
+        .decided_by("Layout", "SLOs at\nthe peaks", "Traffic it\ncan take")
+    )
 
 
 def _spare(study: PeakStudy) -> Grid:
-    return Grid.of(
-        {
-            "Layout": layout.name * (len(study.layouts) > 1),
-            "Model": name,
-            "Slices": count(model.slices),
-            "Peak": number(model.rate, "sessions/s" if model.sessions else "/s"),
-            "From": (model.stretch.date or clock(model.stretch.start_s)) if model.stretch else "",
-            "Spare": _signed(model.spare),
-            "After\na loss": _signed(model.spare_after_loss),
-        }
-        for layout in _shown(study)
-        for name, model in layout.models.items()
-    ).without_empty_columns()
+    return (
+        Grid.of(
+            {
+                "Layout": layout.name * (len(study.layouts) > 1),
+                "Model": name,
+                "Workloads": ", ".join(model.workloads) * (model.workloads != [name]),
+                "Slices": count(model.slices),
+                "Peak": number(model.rate, "sessions/s" if model.sessions else "/s"),
+                "From": (model.stretch.date or clock(model.stretch.start_s)) if model.stretch else "",
+                "Spare": _signed(model.spare),
+                "After\na loss": _signed(model.spare_after_loss),
+            }
+            for layout in _shown(study)
+            for name, model in layout.models.items()
+        )
+        .without_empty_columns()
+        .decided_by("Model", "Spare", "After\na loss")
+    )
 
 
 def _signed(spare: float | None) -> Cell:
@@ -119,21 +138,13 @@ def _signed(spare: float | None) -> Cell:
     return Toned(f"{math.floor(100 * spare + 1e-7):+,}%", "plain" if spare >= 0 else "bad")
 
 
-def _workloads(study: PeakStudy) -> Grid:
-    return Grid.of(
-        {
-            "Layout": layout.name * (len(study.layouts) > 1),
-            "Workload": name,
-            "SLO": result.slo,
-            "P99\nms": number(result.latency_ms.p99),
-            "End to end\nP99, ms": number(result.end_to_end_ms.p99) if result.end_to_end_ms else "",
-            "First token\nP99, ms": number(result.ttft_ms.p99) if result.ttft_ms else "",
-            "Attainment": percent(result.attainment),
-            "Verdict": verdict_cell(result.verdict),
-        }
+def _predicted(study: PeakStudy) -> list[Grid]:
+    results = [
+        ({"Layout": layout.name * (len(study.layouts) > 1), **lead}, result)
         for layout in _shown(study)
-        for name, result in layout.predicted.items()
-    ).without_empty_columns()
+        for lead, result in latencies.by_workload(layout.predicted)
+    ]
+    return [latencies.bounds(results), latencies.times(results)]
 
 
 def _chart(study: PeakStudy) -> Chart:
