@@ -1,7 +1,7 @@
 """What does it cost to plan from a week of one-minute rates, and is the fleet that of its peak?
-And from a week's log of chat requests, with their lengths?
+And from a week's log of chat requests, with their lengths? And does its report open as fast as an hour's?
 
-    python benchmarks/week.py
+    python benchmarks/week.py [--reports]
 
 Each plan is the real command in a process of its own, from its start to its exit.
 """
@@ -21,8 +21,14 @@ from pyarrow import csv
 from migload.common.yaml_files import dump_yaml
 from migload.planning.plan import read_plan
 from migload.profiles.rows import ProfileRow, write_profile
+from migload.scenario.files import build_scenario
+from support.browser import browse
+from support.brute_force import row
+from support.fleets import by_share
+from support.traffic import series
 
 PROFILE = Path(__file__).resolve().parents[1] / "examples" / "made-up-profile.csv"
+OPENINGS = 7
 PEAK_RPS = 20_000
 MONDAY = np.datetime64("2025-03-03T00:00:00")
 CHAT = {"command": ["vllm", "{port}", "--max-num-seqs", "{max_batch}"], "max_batch": 64}
@@ -102,7 +108,44 @@ def plan(folder, load, profile=PROFILE):
     )
 
 
+def report(folder, models, gpus, hours):
+    """Of a plan for about this many GPUs, whose models peak at different times."""
+    folder = Path(tempfile.mkdtemp(dir=folder))
+    rates = wave(np.arange(60 * hours)) * np.random.default_rng(1).lognormal(0, 0.05, (models, 60 * hours))
+    columns = {
+        f"m{at}": np.roll(own, 70 * at) * 700 * gpus / models / own.max() for at, own in enumerate(rates)
+    }
+    load = {"arrivals": series(folder, **columns), "slo": {"p99": "100ms"}}
+    scenario = build_scenario({"workloads": [{"model": name} | load for name in columns]})
+    by_share(scenario, list(map(row, columns)), gpus_per_node=gpus // 125 or None, out=folder / "plan")
+    return folder / "plan" / "report.html"
+
+
+def opening_s(*files):
+    """The median time until each has drawn its charts, with no network. They take turns."""
+    times_s = []
+    for file in files * OPENINGS:
+        with browse(file) as page:
+            page.wait_for_selector("body[data-drawn]")
+            times_s.append(page.evaluate("performance.now()") / 1000)
+    return np.median(np.reshape(times_s, (OPENINGS, -1)), axis=0)
+
+
+def reports():
+    table = Table("Report", "An hour's", "A week's", "Ratio, at most 1.25")
+    with tempfile.TemporaryDirectory() as folder:
+        for models, gpus in ((2, 7), (30, 1000)):
+            hour_s, week_s = opening_s(*(report(folder, models, gpus, hours) for hours in (1, 168)))
+            cells = (f"{hour_s:.2f} s", f"{week_s:.2f} s", f"{week_s / hour_s:.2f}")
+            table.row(f"{models} models, {gpus:,} GPUs", *cells, met=week_s <= 1.25 * hour_s)
+    print()
+    return table
+
+
 def main():
+    opened = reports()
+    if sys.argv[1:] == ["--reports"]:
+        opened.close()
     with tempfile.TemporaryDirectory() as folder:
         # The first plan on a machine compiles the simulator, once.
         plan(folder, {"rate": 100})
@@ -129,6 +172,7 @@ def main():
     ):
         cells = (str(result.gpu_count), f"{took_s:.1f} s", f"{memory_mb:.0f} MB", target)
         table.row(name, *cells, met=met and result.fits)
+    table.missed |= opened.missed
     table.close()
 
 

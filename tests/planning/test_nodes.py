@@ -6,7 +6,7 @@ from migload import plan
 from migload.common.errors import BadInput
 from migload.planning.folder import planned_content
 from migload.planning.plan import NoPlan
-from migload.planning.report import sentences
+from migload.planning.report import sentences, tables
 from migload.profiles.curves import Profile
 from migload.scenario.files import build_scenario
 from support.brute_force import row
@@ -62,7 +62,13 @@ def test_the_least_energy_does_not_count_the_reserve_as_busy():
 def test_a_budget_that_is_one_short_names_the_fleet_that_would_do():
     result = by_rule({"a": 9900}, gpus=15, survive_gpu_loss=True)
     assert (result.fits, result.gpus_needed) == (False, 16)
-    assert sentences.opening(result).endswith("It needs at least 16 GPUs.")
+    assert sentences.opening(result).endswith("The traffic needs 16 GPUs.")
+    assert dict(tables.facts(result).items)["GPUs needed"] == "16"
+    assert [(step.cause, step.gpus) for step in result.explanation.steps[-3:]] == [
+        ("whole", 15),
+        ("loss", 16),
+        ("budget", 15),
+    ]
 
 
 def test_a_uniform_plan_has_one_cut_and_says_what_it_costs():

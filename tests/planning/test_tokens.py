@@ -13,6 +13,7 @@ from migload.load.schedules.schedule import mean_rate
 from migload.planning.assumptions import sped_up
 from migload.planning.demand.peaks import busiest_stretches
 from migload.planning.plan import NoPlan
+from migload.planning.report import latencies, sentences
 from migload.profiles.curves import Profile
 from migload.profiles.rows import ProfileRow
 from migload.scenario.files import build_scenario
@@ -61,6 +62,16 @@ def azure(folder, *minutes):
         "arrivals": {"trace": {"file": "azure.csv", "kind": "timestamps"}},
         "slo": "p90=5s",
     }
+
+
+@pytest.mark.parametrize(
+    ("ttft", "tpot", "deciding"), [(60, 99, "ttft p95 <= 60ms"), (9000, 16, "tpot p90 <= 16ms")]
+)
+def test_the_headline_names_the_token_bound_that_decides(ttft, tpot, deciding):
+    fleet = planned({"slo": f"ttft.p95={ttft}ms,tpot.p90={tpot}ms"})
+    assert f"within {deciding}, which is the bound that decides" in sentences.opening(fleet)
+    results = latencies.by_workload(fleet.predicted)
+    assert latencies.bounds(results).rows[0][1] == deciding and "P95\nms" in latencies.times(results).header
 
 
 @pytest.mark.parametrize("slo", ["ttft.p90=60ms", "tpot.p90=16ms", "gap.p50=25ms", "p90=350ms"])

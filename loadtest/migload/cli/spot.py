@@ -1,7 +1,6 @@
 """`migload spot`: serving and training on GPUs that can be taken away."""
 
 import math
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -57,6 +56,8 @@ def serve(
     """Find the cheapest mix of on-demand and spot GPUs that keeps a plan within its SLOs."""
     from migload.common.extras import PLANNING, require
     from migload.common.files import check_unused
+    from migload.common.processes import own_command
+    from migload.planning.folder import given_scenario
     from migload.planning.plan import read_plan
     from migload.readers.availability import read_availability
     from migload.spot.serve.fleet import Losses, RateLosses, TraceLosses
@@ -87,7 +88,10 @@ def serve(
         )
     fleet = read_plan(plan)
     result = plan_spot_serving(fleet, SpotMarket(*prices, losses), target)
-    folder = _save(out, "spot-serve", result, spot_serving_page(result, fleet, availability, sys.argv))
+    scenario = given_scenario(plan if plan.is_dir() else plan.parent)
+    folder = _save(
+        out, "spot-serve", result, spot_serving_page(result, fleet, scenario, losses, own_command())
+    )
     if json:
         print_json(result)
     else:
@@ -123,6 +127,7 @@ def train(
 ) -> None:
     """Compare bids and pools of preemptible workers for a training job with a deadline."""
     from migload.common.files import check_unused
+    from migload.common.processes import own_command
     from migload.spot.train.prices import read_prices
     from migload.spot.train.report import lead, print_spot_training, spot_training_page
     from migload.spot.train.strategies import TrainingJob, plan_spot_training
@@ -140,7 +145,7 @@ def train(
         raise BadInput("--absence: workers who are always absent train nothing. Give a share under 100%.")
     history = read_prices(prices, {"instance-type": instance_type, "product": product, "zone": zone})
     result = plan_spot_training(history, job)
-    folder = _save(out, "spot-train", result, spot_training_page(result, history, job, sys.argv))
+    folder = _save(out, "spot-train", result, spot_training_page(result, history, job, own_command()))
     if json:
         print_json(result)
         note(lead(result))

@@ -3,12 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
+from migload.common.files import SCENARIO_FILE
+from migload.common.yaml_files import read_yaml
 from migload.planning.demand.peaks import peak_scenario
 from migload.planning.format.existing import Changes, ExistingFleet, ExistingGpu, ExistingSlice
 from migload.planning.format.fleet import PlannedGpu
-from migload.planning.plan import LAYOUT, Plan
+from migload.planning.plan import INPUTS, LAYOUT, Plan
 from migload.profiles.rows import CPU
 from migload.scenario.files import scenario_content
 from migload.scenario.schema import Scenario
@@ -29,6 +32,12 @@ def planned_content(scenario: Scenario, plan: Plan) -> dict[str, Any]:
     groups = _runs(_gpu_content(plan, gpu) for gpu in plan.gpus)
     layout = _given(gpus=groups, survive=plan.rules.loss)
     return content | {"routing": "random", "layouts": {LAYOUT: layout}}
+
+
+def given_scenario(folder: Path) -> dict[str, Any]:
+    """As the user gave it. Empty for a folder that does not keep it."""
+    file = folder / INPUTS / SCENARIO_FILE
+    return read_yaml(file).content if file.is_file() else {}
 
 
 def earlier_layout(fleet: ExistingFleet, changes: Changes, scenario: Scenario) -> dict[str, Any]:

@@ -95,7 +95,9 @@ def test_the_loop_ends_and_says_how(folder, monkeypatch, hoped_ms, faults, confi
     fleets = [run.gpu_count for run in plan.live_runs]
     assert fleets == sorted(set(fleets)) and (len(fleets), fleets[-1]) == (runs, plan.gpu_count)
     assert read_plan(folder / "out") == plan
-    assert "Not confirmed" in (folder / "out" / "report.html").read_text()
+    page = (folder / "out" / "report.html").read_text()
+    assert "<h1>Not confirmed" in page and f'href="./{plan.live_runs[-1].folder}/report.html"' in page
+    assert ("(P90 " in page or "within p90 &lt;= 250ms)" in page) == (confirmed is False)
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["whole fleet", "steps apart"])

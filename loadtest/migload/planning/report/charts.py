@@ -32,6 +32,8 @@ def by_hour(plan: Plan, title: str, label: str, gpus: Sequence[float]) -> Chart:
     label += f", the highest of each {width} hours" * (width > 1)
     style: dict[str, Any] = {"line": {"shape": "hv"}, "fill": "tozeroy", "showlegend": width > 1}
     chart.line(label, [*firsts, len(gpus)], [*highest, highest[-1]], colour=colour(0), **style)
+    if len(gpus) > 48:
+        chart.layout["xaxis"]["dtick"] = 24 * math.ceil(len(gpus) / (24 * 8))
     return chart.limit("the fleet", y=plan.gpu_count)
 
 

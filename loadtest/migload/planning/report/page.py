@@ -2,13 +2,13 @@
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from migload.common.files import PROFILE_FILE, SCENARIO_FILE
-from migload.common.yaml_files import read_yaml
-from migload.planning.folder import alike_gpus
-from migload.planning.plan import INPUTS, LAYOUT, Plan
+from migload.planning.folder import alike_gpus, given_scenario
+from migload.planning.plan import LAYOUT, Plan
 from migload.planning.report import changes, charts, explanation, latencies, outlook, sentences, tables
 from migload.report.blocks import Code, Grid, Notices, Tone
 from migload.report.page import Page
@@ -69,19 +69,20 @@ def write_plan_report(plan: Plan, folder: Path, live: LiveOutcome = _NOT_RUN) ->
         blocks = (outlook.scaled_workloads(plan), outlook.scaling_chart(plan), outlook.on_scaling(plan))
         page.section("Autoscaling", scaling, *blocks)
     groups = alike_gpus(plan)
-    hidden = len(groups) - _MOST_BARS
-    more = f"The other {hidden:,} layouts are in plan.json." if hidden > 0 else None
     page.section(
         sentences.unit_heading(plan),
         *(charts.gpu_bar(gpu, count, plan.rules.cores) for gpu, count in groups[:_MOST_BARS]),
-        more,
+        _more(len(groups), "layouts"),
     )
-    page.section("Nodes", tables.nodes(plan))
+    nodes = tables.nodes(plan)
+    page.section(
+        "Nodes", replace(nodes, rows=nodes.rows[:_MOST_BARS]), _more(len(nodes.rows), "kinds of node")
+    )
     page.section("Predicted", *_predicted(plan), sentences.on_times(plan), tables.chains(plan))
     page.section("Slices", tables.slices(plan), *sentences.left_out(plan))
     page.section("How it was sized", *sentences.method(plan))
     page.section("Next", *(Code(command) for command in _commands(plan, folder).values()))
-    page.conditions(live.command or plan.command, _scenario(folder), layouts=())
+    page.conditions(live.command or plan.command, given_scenario(folder), layouts=())
     page.write(folder / "report.html")
     outlook.write_budget(plan, folder)
 
@@ -143,6 +144,10 @@ def _joined(*texts: str | None) -> str:
     return " ".join(filter(None, texts))
 
 
+def _more(count: int, things: str) -> str | None:
+    return f"The other {count - _MOST_BARS:,} {things} are in plan.json." if count > _MOST_BARS else None
+
+
 def _cautions(plan: Plan) -> list[str]:
     return [text for text in (outlook.spikes(plan), outlook.uncovered(plan)) if text]
 
@@ -168,12 +173,6 @@ def _predicted(plan: Plan) -> list[Grid]:
     results = latencies.by_workload(plan.predicted, sentences.marked(plan, "Workload"))
     heading = "Assumed range" if plan.margin_assumed else sentences.marked(plan, "95% range")
     return [latencies.bounds(results), latencies.times(results), latencies.ranges(plan.predicted, heading)]
-
-
-def _scenario(folder: Path) -> dict[str, Any]:
-    """As the user gave it. Empty for a folder that does not keep it."""
-    file = folder / INPUTS / SCENARIO_FILE
-    return read_yaml(file).content if file.is_file() else {}
 
 
 def _commands(plan: Plan, folder: Path) -> dict[str, str]:

@@ -1,20 +1,23 @@
 """The result of `migload spot serve`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from migload.common.wording import duration, money, number, percent, plural
+from migload.common.wording import duration, listing, money, number, percent, plural
 from migload.planning.plan import Plan
 from migload.readers.availability import Availability
 from migload.report.blocks import Cell, Facts, Grid, Notices, Toned
 from migload.report.charts import QUIET_COLOUR, Chart, colour
 from migload.report.page import Page
 from migload.report.terminal import print_grid, say, say_path, say_warnings
+from migload.spot.serve.fleet import Losses, TraceLosses
 from migload.spot.serve.mix import Mix, SpotServing
 
 _MONTH_S = 30 * 86400
 _HEADER = ["On\ndemand", "Spot", "Fleet's cost\nper hour", "Attainment", "Short in\n30 days", "Target"]
+_DECIDING = ("Fleet's cost\nper hour", "Attainment", "Target")
 _MEANING = (
     "Attainment is the share of the time in which the worst-off model has the capacity for all its traffic "
     "within its SLO. While it has less, all its requests count as misses."
@@ -48,7 +51,7 @@ def print_spot_serving(result: SpotServing, folder: Path) -> None:
 
 
 def spot_serving_page(
-    result: SpotServing, plan: Plan, trace: Availability | None, command: Sequence[str]
+    result: SpotServing, plan: Plan, scenario: Mapping[str, Any], losses: Losses, command: Sequence[str]
 ) -> Page:
     badges = [str(result.origin), *(f"{origin} profile" for origin in plan.profile_origins)]
     page = Page("Serving on spot GPUs", lead(result), "good", badges)
@@ -58,12 +61,42 @@ def spot_serving_page(
         ("Fleet's cost per hour", _cost(result.best)),
         ("Attainment", percent(result.best.attainment, 3)),
     ]
-    page.section("", Notices(result.warnings), Facts(facts), _options(result), _MEANING)
-    page.section("Cost against risk", _risk(result), Grid(_HEADER, [_row(mix) for mix in result.frontier]))
-    page.section("The trace", _availability(trace) if trace else None, _backtest(result))
-    models = Grid.of({"Model": m, "Attainment": percent(share, 3)} for m, share in result.best.models.items())
-    page.section("What to run", _fleet(result, plan), models)
-    return page.how_to_repeat(command)
+    page.section(
+        "", Notices(result.warnings), Facts(facts), _options(result), _MEANING, _market(result, plan, losses)
+    )
+    page.section(
+        "Cost against risk", _risk(result), Grid(_HEADER, list(map(_row, result.frontier)), _DECIDING)
+    )
+    if isinstance(losses, TraceLosses):
+        page.section("The trace", _availability(losses.trace), _backtest(result))
+    page.section("What to run", _fleet(result, plan), _models(result, plan))
+    return page.conditions(command, scenario, layouts=())
+
+
+def _market(result: SpotServing, plan: Plan, losses: Losses) -> str:
+    if isinstance(losses, TraceLosses):
+        start = f", and one that is added serves after {duration(losses.cold_start_s)}" * bool(
+            losses.cold_start_s
+        )
+        how = f"Spot GPUs come and go as in a trace of {duration(losses.trace.length_s)}{start}."
+    else:
+        together = f" {losses.together:.0%} of the preemptions take all at once." * bool(losses.together)
+        how = (
+            f"Each spot GPU is preempted {24 * losses.per_hour:.3g} times a day, and is then gone for "
+            f"{duration(losses.recovery_s)}.{together}"
+        )
+    return (
+        f"The plan has {plural(plan.gpu_count, 'GPU')}, at {money(result.on_demand_price)} an hour on demand "
+        f"or {money(result.spot_price)} as spot. {how}"
+    )
+
+
+def _models(result: SpotServing, plan: Plan) -> Grid:
+    return Grid.of(
+        {"Model": name, "Workloads": listing(own) * (own != [name]), "Attainment": percent(share, 3)}
+        for name, share in result.best.models.items()
+        for own in [[workload for workload, each in plan.predicted.items() if each.group == name]]
+    ).without_empty_columns()
 
 
 def _cost(mix: Mix) -> str:
@@ -87,7 +120,7 @@ def _named(result: SpotServing) -> dict[str, Mix]:
 
 
 def _options(result: SpotServing) -> Grid:
-    return Grid(["Fleet", *_HEADER], [[name, *_row(mix)] for name, mix in _named(result).items()])
+    return Grid(["Fleet", *_HEADER], [[name, *_row(mix)] for name, mix in _named(result).items()], _DECIDING)
 
 
 def _backtest(result: SpotServing) -> Grid | None:
@@ -97,7 +130,7 @@ def _backtest(result: SpotServing) -> Grid | None:
         ["Chosen on first half", *_row(test.first_half)],
         ["Scored on second half", *_row(test.second_half)],
     ]
-    return Grid(["Backtest on the trace", *_HEADER], rows)
+    return Grid(["Backtest on the trace", *_HEADER], rows, _DECIDING)
 
 
 def _fleet(result: SpotServing, plan: Plan) -> Grid:

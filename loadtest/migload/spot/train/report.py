@@ -54,7 +54,7 @@ def spot_training_page(
 ) -> Page:
     badges = [str(result.origin), *filter(None, [result.market]), f"{duration(result.history_s)} of prices"]
     page = Page("Training on spot workers", lead(result), "good" if result.cheapest else "bad", badges)
-    page.section("", Notices(result.warnings), _strategies(result), _assumptions(result))
+    page.section("", Notices(result.warnings), _job(job), _strategies(result), _assumptions(result))
     page.section("Prices and bids", _prices(result, history), *_by_bid(history, job))
     page.section(
         "Replayed through the history",
@@ -63,6 +63,13 @@ def spot_training_page(
         _replays(result),
     )
     return page.how_to_repeat(command)
+
+
+def _job(job: TrainingJob) -> str:
+    return (
+        f"The job has {plural(job.iterations, 'iteration')} on {plural(job.workers, 'worker')}, and must end "
+        f"within {duration(job.deadline_s)}."
+    )
 
 
 def _title(name: str) -> str:
@@ -89,19 +96,23 @@ def _recipe(each: Strategy) -> str:
 
 
 def _strategies(result: SpotTraining) -> Grid:
-    return Grid.of(
-        {
-            "Strategy": _title(name),
-            "Workers": _workers(each),
-            "Bid, $ a\nworker-hour": ",\n".join(_bid(b) for b in (each.bid, each.low_bid) if b) or ABSENT,
-            "Steps": count(each.iterations),
-            "Cost of\nthe job": money(each.expected_cost),
-            "Time": duration(each.expected_time_s),
-            "Late in\nreplay": percent(each.replay.deadline_missed if each.replay else None, 0),
-            "Misses": Toned(each.reason.removeprefix("misses the "), "bad") if each.reason else "",
-        }
-        for name, each in result.strategies.items()
-    ).without_empty_columns()
+    return (
+        Grid.of(
+            {
+                "Strategy": _title(name),
+                "Workers": _workers(each),
+                "Bid, $ a\nworker-hour": ",\n".join(_bid(b) for b in (each.bid, each.low_bid) if b) or ABSENT,
+                "Steps": count(each.iterations),
+                "Cost of\nthe job": money(each.expected_cost),
+                "Time": duration(each.expected_time_s),
+                "Late in\nreplay": percent(each.replay.deadline_missed if each.replay else None, 0),
+                "Misses": Toned(each.reason.removeprefix("misses the "), "bad") if each.reason else "",
+            }
+            for name, each in result.strategies.items()
+        )
+        .without_empty_columns()
+        .decided_by("Cost of\nthe job", "Late in\nreplay", "Misses")
+    )
 
 
 def _assumptions(result: SpotTraining) -> str:
@@ -128,7 +139,7 @@ def _replays(result: SpotTraining) -> Grid:
         if (replay := each.replay)
     ]
     header = ["Strategy", "Deadline missed", "Mean cost of the job", "Mean time", "P95 time", "Error bound"]
-    return Grid(header, rows).without_empty_columns()
+    return Grid(header, rows).without_empty_columns().decided_by("Deadline missed", "Mean cost of the job")
 
 
 def _prices(result: SpotTraining, history: PriceHistory) -> Chart:
