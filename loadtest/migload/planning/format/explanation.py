@@ -21,7 +21,7 @@ class PoolNeed(Record):
 
     slice: str
     ceiling_rps: float
-    """Of one slice that is never idle, at the profile's speed."""
+    """Of one slice that is never idle, at its fastest setting and the profile's speed."""
     capacity_rps: float
     """Of one slice, within the SLO and the margin."""
     gpus: float

@@ -71,10 +71,11 @@ def _share(offer: Offer, rules: Rules) -> float:
 def _need(offer: Offer, rules: Rules) -> tuple[PoolNeed, list[float]]:
     """Also the GPUs that its heaviest stretch keeps busy, at the profile's speed and at the slow end."""
     share, load = _share(offer, rules), 1 + rules.headroom
+    fastest = offer.fastest or offer
     stretches = [offer.pool.stretches[at] for at in {0, offer.deciding}]
     usual, slow = (
         max(stretch.rate / ceiling_of(setting, stretch) for stretch in stretches)
-        for setting in (offer.setting, offer.slow)
+        for setting in (fastest.setting, fastest.slow)
     )
     bound = None if rules.latency_share else offer.deciding_bound()
     need = PoolNeed(

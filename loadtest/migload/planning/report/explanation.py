@@ -22,7 +22,7 @@ def _causes(plan: Plan) -> dict[Cause, str]:
         "mean": "the mean traffic, on slices that are never idle",
         "peak": f"the busiest minute, at {at}" if at else "the peak of the traffic",
         "margin": f"a margin for {work} up to {slower} slower",
-        "slo": "room for queues and bursts within the SLOs",
+        "slo": "the SLOs: smaller batches, and room for queues and bursts",
         "headroom": f"{rules.headroom:.0%} of headroom",
         "apart": "peaks that do not coincide, as each slice keeps its model",
         "whole": f"whole slices on whole {unit}s",

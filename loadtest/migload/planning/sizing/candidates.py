@@ -77,7 +77,8 @@ class Candidates:
             raise _no_tokens(pool, max(tried, key=lambda own: slice_size(own[0].site.slice) or 7))
         if not any(best):
             raise _impossible(pool, tightest_s, [offer for own in tried for offer in own], rules)
-        return list(filter(None, best))
+        fastest = (max(own, key=lambda offer: offer.capacity_rps, default=None) for own in tried)
+        return [replace(offer, fastest=top) for offer, top in zip(best, fastest, strict=True) if offer]
 
     def offer(self, choice: SliceOption) -> Offer:
         return self.tuned[*choice[:3], choice.tuning] if choice.tuning else self.offers[choice[:3]]

@@ -40,6 +40,8 @@ class Offer:
     """The rate within the bounds, by the short sample."""
     deciding: int = 0
     """Which of its pool's stretches it can take the smallest share of."""
+    fastest: "Offer | None" = None
+    """The setting of this slice with the highest ceiling, which may miss the bounds."""
 
     @property
     def site(self) -> Site:
@@ -74,13 +76,15 @@ class Offer:
         return StretchTrial(self.slow, self.pool.stretches[at], self.limits)
 
     def deciding_bound(self) -> Bound | None:
-        """The one that stops it from taking more. None if its throughput does."""
-        trial = self.trial(self.deciding)
-        rate = self.capacity_rps * trial.stretch.rate / self.pool.rate
-        if _WORTHWHILE * rate >= self.setting.most_load * trial.ceiling_rps:
-            return None
-        bound, *others = {bound for own in self.limits for bound in own}
-        return trial.tightest(rate, self.screen) if others else bound
+        """The one that stops its slice from taking more, with any setting. None if its throughput does."""
+        fastest = self.fastest or self
+        for offer in (self, replace(fastest, pool=self.pool)):
+            trial = offer.trial(self.deciding)
+            rate = self.capacity_rps * trial.stretch.rate / self.pool.rate
+            if _WORTHWHILE**2 * rate < offer.setting.most_load * trial.ceiling_rps:
+                bound, *others = {bound for own in self.limits for bound in own}
+                return trial.tightest(rate, self.screen) if others else bound
+        return None
 
     def sized(self, count: int, like: "Offer | None", guess: float, low: float = 0) -> "Offer | None":
         """With its highest rate from `low` on: that of the first stretch, and the same share of the others.
