@@ -42,6 +42,7 @@ def test_a_sound_host_passes_without_privilege_and_is_left_alone(host, tmp_path)
         "the catalogue has the geometry that nvml reports",
         "every layout is applied and restored",
         "a power limit and a clock are set and restored",
+        "live power reaches the pages of a sweep and of a comparison",
     ]
     assert report["doctor"]["machine"]["gpus"][0]["slices"] == ["3g.40gb"]
 

@@ -29,6 +29,7 @@ from migload.gpu.spec import GpuSpec
 from migload.telemetry.power.meter import PowerMeter
 from support.commands import finish, migload, start
 from support.factories import nets
+from support.metered import tune_and_compare
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 CPU_SLICE = os.getenv("MIGLOAD_TEST_SLICE")
@@ -220,3 +221,18 @@ def test_a_power_limit_and_a_clock_are_set_and_restored(gpu):
         conditions = sensor.conditions()
         sensor.close()
     assert (conditions["power_limit_w"], conditions["sm_clock_mhz"]) == (low_w, mhz)
+
+
+@changes
+def test_live_power_reaches_the_pages_of_a_sweep_and_of_a_comparison(
+    gpu, project, one_slice, tmp_path, found
+):
+    allowed = power_range(gpu)
+    if not allowed.limits_w or allowed.limits_w[0] >= allowed.current_w:
+        pytest.skip("this GPU has no lower power limit")
+    workloads = [{"model": "m", "rate": 50, "slo": {"p90": "500ms"}}]
+    file = scenario(project, workloads=workloads, layouts={"one": one_slice})
+    settings, layouts = tune_and_compare(succeed, file, tmp_path, allowed.limits_w[:1], "--settle", "2s")
+    assert len(settings) == len(layouts) == 2
+    assert all(0 < float(row["W"]) < 1.1 * allowed.current_w for row in settings)
+    found(" and ".join(f"{row['W']} W at {row['Setting']}" for row in settings))

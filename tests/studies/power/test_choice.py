@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import itertools
 import json
 import random
 from collections import Counter
@@ -10,11 +11,13 @@ import pytest
 
 from migload.common.errors import BadInput
 from migload.gpu.limits import PowerRange
+from migload.studies.power.answer import power_answer, power_warnings
+from migload.studies.power.charts import setting_charts
 from migload.studies.power.choice import choose_settings
-from migload.studies.power.document import GpuSetting
+from migload.studies.power.document import GpuSetting, PowerTrial
 from migload.studies.power.study import Goal, recorded_tuning
 from migload.studies.power.sweep import sweep, usual_settings
-from migload.studies.power.table import PowerTrial, read_sweep, write_sweep
+from migload.studies.power.table import read_sweep, write_sweep
 from support.browser import browse, drawn_charts, fits_a_phone
 from support.commands import ROOT, migload
 
@@ -69,7 +72,28 @@ def test_with_no_setting_that_passes_there_is_no_answer(tmp_path, verdict, statu
     assert outcome.best is None
     assert verdict == "invalid" or Counter(t.setting for t in trials)[OTHERS[0]] == 1
     write_sweep(tmp_path / "sweep.csv", trials)
-    assert recorded_tuning(tmp_path, None, Goal(0, 0), tmp_path / "out").run().exit_status() == status
+    study = recorded_tuning(tmp_path, None, Goal(0, 0), tmp_path / "out").run()
+    assert (study.exit_status(), "Lower the load" in power_answer(study)) == (status, verdict == "missed")
+
+
+def test_a_rejected_setting_is_a_cross_beside_the_line_even_if_it_is_the_lowest():
+    _, outcome = run_sweep(interior, lambda visit: "missed" if visit.setting == OTHERS[1] else "met")
+    (chart,) = setting_charts(outcome)
+    drawn = {trace["name"]: trace for trace in chart.traces}
+    assert (drawn[""]["x"], drawn["Best"]["x"], drawn["Rejected"]["x"]) == ([400, 300, 100], [300], [200])
+    assert drawn["Rejected"]["marker"]["symbol"] == "x"
+
+
+def test_a_saving_within_the_noise_is_a_tie_with_no_price_and_advice_that_a_recording_can_take(tmp_path):
+    wobble = itertools.cycle([0, 0.1, 0.05])
+    trials, outcome = run_sweep(lambda visit: 4 - 0.04 * (not visit.default) + next(wobble))
+    assert outcome.best != DEFAULT and outcome.j_per_unit.interval[1] > 0 > outcome.j_per_unit.change
+    write_sweep(tmp_path / "sweep.csv", trials)
+    study = recorded_tuning(tmp_path, None, Goal(0, 0.2), tmp_path / "out").run()
+    page = (tmp_path / "out" / "summary.md").read_text()
+    assert "ties with the default, 400 W" in power_answer(study) and page.count("| tie |") == 2
+    assert "$" not in page and "nvidia-smi" not in page
+    assert power_warnings(study)[-1].endswith("Record a sweep with more runs.")
 
 
 def test_the_savings_interval_covers_the_truth_95_times_in_100():

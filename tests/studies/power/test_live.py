@@ -10,8 +10,9 @@ import pytest
 import yaml
 
 from migload.telemetry.steal import STOLEN
-from support.browser import browse, click_point, drawn_charts, fits_a_phone, table
+from support.browser import browse, click_point, drawn_charts, fits_a_phone
 from support.commands import ROOT, finish, migload, start, wait_until
+from support.metered import tune_and_compare
 from support.nvml import uuid
 from support.queue_server import queue_server
 from support.triton import embedded_command, python_model
@@ -84,26 +85,6 @@ def test_seven_slices_get_seven_servers_and_one_meter(host, tmp_path):
     assert (host.gpu.settings(), host.journals()) == (before, [])
 
 
-def test_a_comparison_shows_each_layouts_power_and_leads_to_its_trials(host, tmp_path):
-    layouts = {"full": "3g", "capped": {"slices": "3g", "power_limit": "200W"}}
-    flags = ["--repeats", 1, "--max-rate", 10, "--max-time", "30s", "--yes", "--out", tmp_path / "out"]
-    workloads = [{"model": "m", "rate": 10, "arrivals": "constant", "slo": "p50=400ms"}]
-    done = migload("compare", scenario(tmp_path, layouts=layouts, workloads=workloads), *flags)
-    assert done.returncode == 0, done.stderr
-    with browse(tmp_path / "out" / "report.html", within=tmp_path / "out") as page:
-        drawn_charts(page)
-        joules = {row["Layout"]: float(row["J per good request"]) for row in table(page)}
-        assert joules == pytest.approx({"capped": 8 + 12, "full": 8 + 30}, rel=0.25)
-        page.get_by_role("link", name="capped").first.click()
-        assert "Power of each physical GPU" in drawn_charts(page)
-        by_row = page.url
-        assert "capped" in by_row
-        page.locator(".kicker a").click()
-        drawn_charts(page)
-        click_point(page, "Attainment by workload and layout", 0)
-        assert page.url == by_row
-
-
 def test_kill_9_of_a_run_leaves_a_layout_that_restore_undoes_and_power_that_report_reads(host, tmp_path):
     before = host.gpu.settings()
     file = scenario(tmp_path, duration="60s", layouts={"capped": {"slices": "3g", "power_limit": "200W"}})
@@ -119,23 +100,49 @@ def test_kill_9_of_a_run_leaves_a_layout_that_restore_undoes_and_power_that_repo
     assert (host.gpu.settings(), host.journals()) == (before, [])
 
 
-def test_the_tuner_finds_the_optimum_and_rejects_a_cheaper_setting_that_misses(host, tmp_path):
-    before = host.gpu.settings()
-    file = scenario(tmp_path, layouts={"half": "3g"})
-    flags = ["--power-limits", "200W,150W,100W", "--settle", "0.2s", "--repeats", "1", "--yes", "--json"]
-    done = migload("power", "tune", file, *flags, "--out", tmp_path / "out")
-    assert done.returncode == 0, done.stderr
-    (job,) = json.loads(done.stdout)["jobs"]
+def test_live_power_reaches_the_pages_of_a_sweep_and_of_a_comparison(host, tmp_path):
+    def run(*words):
+        done = migload(*words)
+        assert done.returncode == 0, done.stderr
+
+    before, file = host.gpu.settings(), scenario(tmp_path, layouts={"half": "3g"})
+    flags = ["--settle", "0.2s", "--repeats", "1"]
+    settings, layouts = tune_and_compare(run, file, tmp_path, [200, 150, 100], *flags)
+    assert (host.gpu.settings(), host.journals()) == (before, [])
+
+    (job,) = json.loads((tmp_path / "tuned/power.json").read_text())["jobs"]
     assert (job["best"]["power_limit_w"], job["confirmed"]) == (200, True)
     cheapest = min(job["points"], key=lambda point: point["mean_w"])
     assert (cheapest["setting"]["power_limit_w"], cheapest["rejected"]) == (100, "misses an SLO")
     assert job["j_per_unit"]["change"] == pytest.approx((8 + 12) / (8 + 30) - 1, abs=0.1)
-    assert (host.gpu.settings(), host.journals()) == (before, [])
-    with browse(tmp_path / "out" / "report.html") as page:
-        assert drawn_charts(page) and "200 W" in page.inner_text("h1")
-        assert "misses an SLO" in page.inner_text("main") and fits_a_phone(page)
-    again = migload("power", "tune", tmp_path / "out", "--json", "--out", tmp_path / "again")
+    missed = f"misses an SLO: the P50 of m is {settings[-1]['m P50 ms']} ms, with 0.00% within 80ms"
+    assert [row["Outcome"] for row in settings] == ["", "best", "", missed]
+    joules = {row["Layout"]: float(row["J per good request"]) for row in layouts}
+    assert joules == pytest.approx({"half@200W": 8 + 12, "half": 8 + 30}, rel=0.25)
+
+    with browse(tmp_path / "tuned" / "report.html", within=tmp_path) as page:
+        assert drawn_charts(page) and page.inner_text("h1").startswith("200 W meets every SLO")
+        stated = [
+            "10.0 requests/s",
+            "p50 <= 80ms",
+            "half, which is 3g",
+            f"-i {uuid(0)} -pl 200",
+            "power tune",
+        ]
+        assert [text for text in stated if text not in page.inner_text("main")] == []
+        assert fits_a_phone(page)
+        page.goto((tmp_path / "compared" / "report.html").as_uri())
+        page.get_by_role("link", name="half@200W").first.click()
+        assert "Power of each physical GPU" in drawn_charts(page)
+        by_row = page.url
+        page.locator(".kicker a").click()
+        drawn_charts(page)
+        click_point(page, "Attainment by workload and layout", 0)
+        assert page.url == by_row
+    again = migload("power", "tune", tmp_path / "tuned", "--json", "--out", tmp_path / "again")
     assert json.loads(again.stdout)["jobs"] == [job]
+    recorded = (tmp_path / "again" / "summary.md").read_text()
+    assert "p50 <= 80ms" in recorded and "report.html" not in recorded and " -t" not in recorded
 
 
 def test_ctrl_c_in_a_sweep_of_a_running_server_restores_the_gpu_and_gives_no_answer(host, tmp_path):

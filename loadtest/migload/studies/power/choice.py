@@ -7,8 +7,14 @@ from statistics import fmean
 import numpy as np
 
 from migload.common.distributions import t_quantile
-from migload.studies.power.document import GpuSetting, Outcome, RelativeChange, SettingResult, Year
-from migload.studies.power.table import PowerTrial
+from migload.studies.power.document import (
+    GpuSetting,
+    Outcome,
+    PowerTrial,
+    RelativeChange,
+    SettingResult,
+    Year,
+)
 
 _HOURS_A_YEAR = 8760
 _FEWEST_FOR_CORRELATION = 4
@@ -54,9 +60,10 @@ def _choose(trials: Sequence[PowerTrial], max_slowdown: float, price_per_kwh: fl
     outcome.j_per_unit = change(_j_per_unit)
     if outcome.unit != "good request":
         outcome.s_per_unit = change(_s_per_unit)
-    for name in best.latency_ms:
-        if found := change(_latency_of(name)):
-            outcome.latency_ms[name] = found
+    for times in ("latency_ms", "bound_ms"):
+        for name in getattr(best, times):
+            if found := change(_time_of(times, name)):
+                getattr(outcome, times)[name] = found
     if outcome.j_per_unit:
         outcome.year = _year(_runs(valid, default, "sweep"), outcome, price_per_kwh)
     return outcome
@@ -78,19 +85,29 @@ def _s_per_unit(trial: PowerTrial) -> float | None:
     return trial.duration_s / trial.units if trial.units else None
 
 
-def _latency_of(workload: str) -> Figure:
-    return lambda trial: trial.latency_ms.get(workload)
+def _time_of(times: str, name: str) -> Figure:
+    return lambda trial: getattr(trial, times).get(name)
+
+
+def counted_runs(trials: Sequence[PowerTrial], setting: GpuSetting) -> list[PowerTrial]:
+    """Those of which a setting's figures are the means. Invalid ones count only if all were."""
+    runs = _runs(trials, setting, "sweep")
+    return [run for run in runs if run.verdict != "invalid"] or runs
+
+
+def _means(runs: Sequence[dict[str, float]]) -> dict[str, float]:
+    names = dict.fromkeys(name for run in runs for name in run)
+    return {name: fmean(run[name] for run in runs if name in run) for name in names}
 
 
 def _point(
     setting: GpuSetting, default: GpuSetting, trials: Sequence[PowerTrial], max_slowdown: float
 ) -> SettingResult:
     valid = [trial for trial in trials if trial.verdict != "invalid"]
-    runs = _runs(valid, setting, "sweep") or _runs(trials, setting, "sweep")
+    runs = counted_runs(trials, setting)
     duration_s, energy_j = sum(run.duration_s for run in runs), sum(run.energy_j for run in runs)
     units = sum(run.units for run in runs)
     energy, time = (_ratio(figure, valid, default, setting, "sweep") for figure in (_j_per_unit, _s_per_unit))
-    names = dict.fromkeys(name for run in runs for name in run.latency_ms)
     rejected, judged = _objection(setting, default, trials, max_slowdown)
     return SettingResult(
         setting=setting,
@@ -100,8 +117,10 @@ def _point(
         units_per_s=units / duration_s,
         saving=None if energy is None else 1 - energy,
         slowdown=None if time is None or runs[0].unit == "good request" else time - 1,
-        latency_ms={n: fmean(run.latency_ms[n] for run in runs if n in run.latency_ms) for n in names},
+        latency_ms=_means([run.latency_ms for run in runs]),
+        bound_ms=_means([run.bound_ms for run in runs]),
         rejected=rejected,
+        missed=next((trial.missed for trial in valid if trial.setting == setting and trial.missed), None),
         judged=judged,
     )
 

@@ -1,5 +1,6 @@
 """`power.json`: what a power sweep found. What was not measured is None."""
 
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -23,6 +24,33 @@ class GpuSetting(Record, frozen=True):
         return str(PowerSetting(self.power_limit_w, self.clock_mhz))
 
 
+@dataclass(frozen=True)
+class PowerTrial:
+    job: str
+    unit: Unit
+    setting: GpuSetting
+    default: bool
+    duration_s: float
+    energy_j: float
+    units: float
+    phase: str = "sweep"
+    """Or `confirm`."""
+    round: int = 1
+    """The runs of one round have the same traffic, and lie close in time."""
+    verdict: str = "none"
+    conclusive: bool = True
+    origin: str = "measured"
+    latency_ms: dict[str, float] = field(default_factory=dict)
+    """By workload, at the highest percentile of its SLO."""
+    bound_ms: dict[str, float] = field(default_factory=dict)
+    """Each time that an SLO bounds, by a name such as `chat first token P95`."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    missed: str = ""
+    """What missed, in words."""
+    folder: str = ""
+    """Its run, from the study's folder. Only a run of requests has one."""
+
+
 class SettingResult(Record):
     """One setting, over its runs in the sweep."""
 
@@ -35,8 +63,11 @@ class SettingResult(Record):
     """The share of the default's energy per unit that it spares."""
     slowdown: float | None
     latency_ms: dict[str, float]
+    bound_ms: dict[str, float] = Field(default_factory=dict)
     rejected: str | None
     """Why it cannot be chosen."""
+    missed: str | None = None
+    """Where that is an SLO: what missed, in the first run that did."""
     judged: bool = True
     """False if it was rejected because its runs were invalid."""
 
@@ -79,10 +110,22 @@ class Outcome(Record):
     s_per_unit: RelativeChange | None = None
     latency_ms: dict[str, RelativeChange] = Field(default_factory=dict)
     """By workload, at the highest percentile of its SLO."""
+    bound_ms: dict[str, RelativeChange] = Field(default_factory=dict)
     year: Year | None = None
     points: list[SettingResult]
     tracks_power: dict[str, float] = Field(default_factory=dict)
     """Each recorded metric's correlation with watts, over the runs."""
+
+    @property
+    def tied(self) -> bool:
+        """The default would do too, and the range of the saving against it holds zero."""
+        interval = self.j_per_unit.interval if self.j_per_unit else None
+        passes = not any(point.rejected for point in self.points if point.setting == self.default)
+        return bool(passes and interval and interval[1] >= 0)
+
+    @property
+    def winners(self) -> list[GpuSetting | None]:
+        return [self.best, self.default] if self.tied else [self.best]
 
 
 class PowerStudy(StudyDocument):
@@ -93,7 +136,15 @@ class PowerStudy(StudyDocument):
     """The sweep is an example whose figures were never measured."""
     max_slowdown: float
     price_per_kwh: float
+    layout: str | None = None
     jobs: list[Outcome] = Field(default_factory=list)
+    trials: list[PowerTrial] = Field(default_factory=list)
+    """The rows of `sweep.csv`."""
+
+    @property
+    def live(self) -> bool:
+        """This command made the runs, and did not read them from a file."""
+        return bool(self.settings)
 
     def final_status(self) -> Exit:
         if not all(any(point.judged for point in job.points) for job in self.jobs):

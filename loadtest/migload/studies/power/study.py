@@ -27,11 +27,11 @@ from migload.scenario.layout import Neighbour
 from migload.scenario.schema import Scenario
 from migload.studies.inputs import Inputs
 from migload.studies.power.choice import choose_settings
-from migload.studies.power.document import GpuSetting, PowerStudy
+from migload.studies.power.document import GpuSetting, PowerStudy, PowerTrial
 from migload.studies.power.report import KIND
 from migload.studies.power.setup import check_tunable, gpus_of
 from migload.studies.power.sweep import SweepStep, planned_runs, sweep, usual_settings
-from migload.studies.power.table import SWEEP_NAME, PowerTrial, read_sweep, write_sweep
+from migload.studies.power.table import SWEEP_NAME, read_sweep, write_sweep
 from migload.studies.power.trials import Measure, serving_trials, training_trials
 from migload.studies.study import Study
 from migload.telemetry.power.meter import PowerMeter
@@ -71,6 +71,7 @@ class PowerTuning(Study[PowerStudy]):
 
     def update(self) -> None:
         study = self.document
+        study.trials = self.trials
         study.jobs = choose_settings(self.trials, study.max_slowdown, study.price_per_kwh)
         if not study.complete:
             # A partial sweep shows its points, but must not look like an answer.
@@ -93,7 +94,12 @@ def recorded_tuning(path: Path, job: str | None, goal: Goal, out: Path | None) -
     origins = {trial.origin for trial in trials}
     origin = Origin(kind="measured" if origins == {"measured"} else "imported", device="gpu")
     study = PowerTuning(PowerStudy(origin=origin, made_up="made-up" in origins, **vars(goal)), out)
-    study.trials = trials
+    # The runs' own reports stay with the sweep that made them.
+    study.trials = [replace(trial, folder="") for trial in trials]
+    if (path / PowerStudy.FILE).is_file():
+        made, document = PowerStudy.read(path), study.document
+        document.scenario, document.traffic, document.layout = made.scenario, made.traffic, made.layout
+        study.warn(*made.warnings)
     return study
 
 
@@ -104,6 +110,7 @@ class LivePowerTuning(PowerTuning):
         check_tunable(scenario, how.training)
         super().__init__(PowerStudy(origin=Origin(device="gpu"), **vars(goal)), out, resume=how.resume)
         self._scenario, self._layout, self._how = scenario, scenario.layout_name(layout), how
+        self.document.layout = self._layout
         self.inputs = Inputs(scenario, trains=how.training.train if how.training else None)
         self.trials, self._stored = [], list[PowerTrial]()
         with session():
@@ -231,8 +238,9 @@ class LivePowerTuning(PowerTuning):
 
 
 def _progress(trial: PowerTrial, done: int, planned: int) -> str:
-    joules = number(trial.energy_j / trial.units if trial.units else None, "J")
+    work = f"{number(trial.energy_j / trial.units, 'J')} per" if trial.units else "and had no"
     watts = number(trial.energy_j / trial.duration_s, "W")
     place = f"{done}/{max(done, planned)}" if trial.phase == "sweep" else "confirming"
     verdict = "" if trial.verdict == "none" else f", {trial.verdict}"
-    return f"[{place}] {trial.setting}: drew {watts}, {joules} per {trial.unit}{verdict}"
+    missed = f" ({trial.missed})" if trial.missed else ""
+    return f"[{place}] {trial.setting}: drew {watts}, {work} {trial.unit}{verdict}{missed}"

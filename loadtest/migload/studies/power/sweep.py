@@ -9,8 +9,7 @@ import numpy as np
 from migload.gpu.limits import PowerRange
 from migload.gpu.spec import PowerSetting
 from migload.studies.power.choice import choose_settings
-from migload.studies.power.document import GpuSetting
-from migload.studies.power.table import PowerTrial
+from migload.studies.power.document import GpuSetting, PowerTrial
 
 _LIMITS, _LIMIT_STEP_W = 6, 25
 _CLOCK_SHARES = (0.9, 0.8, 0.7, 0.55, 0.4)

@@ -1,7 +1,6 @@
 """`sweep.csv`: one row for each run of a power sweep. Zeus's tables are read too."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
@@ -13,46 +12,25 @@ from migload.common.files import FORMAT, check_format
 from migload.readers.tables.columns import Column
 from migload.readers.tables.delimited import name_key
 from migload.readers.tables.reader import Table, read_table
-from migload.studies.power.document import GpuSetting, Unit
+from migload.studies.power.document import GpuSetting, PowerTrial, Unit
 
 SWEEP_NAME = "sweep.csv"
 
 _COLUMNS = (
     *("format", "job", "unit", "phase", "round", "power_limit_w", "clock_mhz", "default"),
-    *("duration_s", "energy_j", "units", "verdict", "conclusive", "origin"),
+    *("duration_s", "energy_j", "units", "verdict", "conclusive", "origin", "missed", "folder"),
 )
-_LATENCY, _METRIC = "latency_ms.", "gpu."
+_FAMILIES = {"latency_ms": "latency_ms.", "bound_ms": "bound_ms.", "metrics": "gpu."}
 _ZEUS_JOB = ("dataset", "network", "optimizer", "batch_size")
-
-
-@dataclass(frozen=True)
-class PowerTrial:
-    job: str
-    unit: Unit
-    setting: GpuSetting
-    default: bool
-    duration_s: float
-    energy_j: float
-    units: float
-    phase: str = "sweep"
-    """Or `confirm`."""
-    round: int = 1
-    """The runs of one round have the same traffic, and lie close in time."""
-    verdict: str = "none"
-    conclusive: bool = True
-    origin: str = "measured"
-    latency_ms: dict[str, float] = field(default_factory=dict)
-    metrics: dict[str, float] = field(default_factory=dict)
 
 
 def write_sweep(path: Path, trials: Sequence[PowerTrial]) -> None:
     rows: list[dict[str, Any]] = [
         {"format": FORMAT, **vars(trial), **trial.setting.model_dump()}
-        | {_LATENCY + name: value for name, value in trial.latency_ms.items()}
-        | {_METRIC + name: value for name, value in trial.metrics.items()}
+        | {prefix + name: x for key, prefix in _FAMILIES.items() for name, x in getattr(trial, key).items()}
         for trial in trials
     ]
-    more = dict.fromkeys(name for row in rows for name in row if name.startswith((_LATENCY, _METRIC)))
+    more = dict.fromkeys(name for row in rows for name in row if name.startswith((*_FAMILIES.values(),)))
     header = [*_COLUMNS, *more]
     write_csv(path, header, ([row.get(name) for name in header] for row in rows))
 
@@ -93,8 +71,8 @@ def _own_trials(table: Table) -> list[PowerTrial]:
         "verdict": _words(table.column("verdict"), ("met", "missed", "invalid", "none")),
         "conclusive": _flags(table.column("conclusive")),
         "origin": _words(table.column("origin"), ("measured", "imported", "made-up")),
-        "latency_ms": _family(table, _LATENCY),
-        "metrics": _family(table, _METRIC),
+        **{key: _family(table, prefix) for key, prefix in _FAMILIES.items()},
+        **{key: column.texts(missing=True) for key in ("missed", "folder") if (column := table.find(key))},
     }
     trials = [PowerTrial(**dict(zip(fields, row, strict=True))) for row in zip(*fields.values(), strict=True)]
     firsts: dict[str, PowerTrial] = {}

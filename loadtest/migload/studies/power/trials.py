@@ -11,10 +11,12 @@ import numpy as np
 from migload.common.errors import CannotMeasure
 from migload.common.files import numbered_folder
 from migload.common.progress import step
+from migload.common.units import format_seconds
 from migload.common.warning_codes import Warned, WarningCode
+from migload.common.wording import number
 from migload.load.schedules.schedule import run_length_s
 from migload.results.folder import Run
-from migload.results.summary import Verdict
+from migload.results.summary import Summary, Verdict, deciding_bound
 from migload.run.options import RunOptions
 from migload.run.testbed import open_testbed
 from migload.run.training import WARM_UP_STEPS, Trainer, training_spec
@@ -25,9 +27,8 @@ from migload.serving.slices import plan_slices, reserve_slices
 from migload.studies.backlog import overload
 from migload.studies.digest import is_steady
 from migload.studies.patience import Patience
-from migload.studies.power.document import PowerStudy
+from migload.studies.power.document import PowerStudy, PowerTrial
 from migload.studies.power.sweep import SweepStep
-from migload.studies.power.table import PowerTrial
 from migload.studies.study import Study
 from migload.telemetry.power.meter import PowerMeter
 
@@ -54,7 +55,7 @@ def serving_trials(
             _require_alone(WarningCode.SHARED_GPU in run.summary.warning_codes, visit)
             hot = WarningCode.THERMAL_THROTTLE in run.summary.warning_codes
             study.warn(*run.manifest.warnings, *([_HOT] if hot else []))
-            return _trial_of(run, visit, "+".join(workload.name for workload in scenario.workloads))
+            return _trial_of(run, visit, str(folder.relative_to(study.folder)))
 
         yield measure
 
@@ -118,7 +119,7 @@ def _steps_between(trainer: Trainer, start_s: float, end_s: float) -> float:
     return float(last - first)
 
 
-def _trial_of(run: Run, visit: SweepStep, job: str) -> PowerTrial:
+def _trial_of(run: Run, visit: SweepStep, folder: str) -> PowerTrial:
     summary = run.summary
     if summary.power is None:
         raise CannotMeasure(f"The run at {visit.setting} has no power reading. {summary.power_absent}")
@@ -127,17 +128,22 @@ def _trial_of(run: Run, visit: SweepStep, job: str) -> PowerTrial:
         tail = max(result.bounds, key=lambda b: precedence(b.metric, b.percentile), default=None)
         if (observed_ms := tail.observed_ms if tail else result.latency_ms.p99) is not None:
             latency_ms[name] = observed_ms
+    bounds = {f"{name} {b.name}": b.observed_ms for name, w in summary.workloads.items() for b in w.bounds}
+    verdict = _verdict(run)
     return PowerTrial(
-        job=job,
+        job="+".join(workload.name for workload in run.scenario.workloads),
         unit="good request",
         **vars(visit),
         duration_s=summary.duration_s,
         energy_j=summary.power.energy_j,
         units=summary.good,
-        verdict=_verdict(run),
+        verdict=verdict,
         conclusive=summary.conclusive,
         latency_ms=latency_ms,
+        bound_ms={name: ms for name, ms in bounds.items() if ms is not None},
         metrics=_pooled(gpu.metrics for gpu in summary.power.gpus.values()),
+        missed=_missed(summary) if verdict == "missed" else "",
+        folder=folder,
     )
 
 
@@ -149,6 +155,18 @@ def _verdict(run: Run) -> Verdict:
     overloaded = overload(scenario.workloads, run.measured(), summary.duration_s, steady=is_steady(scenario))
     unsustained = not run.manifest.faults and any(result.unsustained for result in summary.workloads.values())
     return "missed" if unsustained or (overloaded and summary.verdict == "met") else summary.verdict
+
+
+def _missed(summary: Summary) -> str:
+    for name, result in summary.workloads.items():
+        if result.verdict != "missed":
+            continue
+        if (bound := deciding_bound(result.bounds)) and not bound.met:
+            within = f"{bound.shown(bound.attainment)} within {format_seconds(bound.limit_ms / 1000)}"
+            return f"the {bound.name} of {name} is {number(bound.observed_ms, 'ms')}, with {within}"
+        if not result.queue_growing:
+            return f"too many requests to {name} failed"
+    return "a queue kept growing"
 
 
 def _pooled(metrics: Iterable[Mapping[str, float]]) -> dict[str, float]:
