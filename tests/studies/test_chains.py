@@ -45,7 +45,7 @@ def test_a_study_gives_each_step_its_share_and_each_chain_its_times(tmp_path):
     best = LayoutComparison(scenario, tmp_path / "out", options).run().layouts[0]
     assert (base_rates(scenario), best.capacity_rps) == ({"m": 50, "n": 20}, pytest.approx(100, rel=0.1))
     assert best.interference[1].alone.offered_rps == pytest.approx(20, rel=0.15)
-    assert best.reference.goodput_at_rate == 50
+    assert best.reference.goodput_rps == best.reference.offered_rps
 
     alone = next(trial for trial in best.trials if trial.purpose == "alone")
     sweep = CapacityStudy(scenario=scenario_content(scenario), base_rps=50, rates=[50], rps=50, scale=1)

@@ -7,8 +7,16 @@ import shutil
 import pytest
 
 from migload.common.errors import BadInput
+from migload.profiles.curves import Profile
+from migload.scenario.files import build_scenario, scenario_content
+from migload.simulation.simulate import simulate
+from migload.studies.capacity.answer import capacity_answer
+from migload.studies.capacity.document import CapacityStudy
 from migload.studies.capacity.options import parse_rates
+from migload.studies.capacity.report import write_capacity_report
+from migload.studies.digest import digest
 from support.browser import browse, click_point, drawn_charts, figure, fits_a_phone, table
+from support.brute_force import row
 from support.commands import migload
 from support.queue_server import queue_server
 
@@ -30,6 +38,23 @@ def test_rates_are_a_range_or_a_list(text, rates):
 def test_other_rates_are_refused(text):
     with pytest.raises(BadInput):
         parse_rates(text)
+
+
+def test_each_workload_has_its_own_outcome_when_one_is_overloaded(tmp_path):
+    profile = Profile([row("quick", latency_ms=1), row("slow", latency_ms=10)])
+    workloads = [{"model": model, "rate": 150, "slo": "p97=200ms"} for model in ("quick", "slow")]
+    layouts = {"apart": [{"slice": "1g", "models": [each["model"]]} for each in workloads]}
+    scenario = build_scenario({"workloads": workloads, "layouts": layouts, "duration": 5, "warmup": 0})
+    run = simulate(scenario, profile, "apart", ranged=False)
+    study = CapacityStudy(scenario=scenario_content(scenario), base_rps=300, rates=[300], limit="max-rate")
+    study.trials = [digest("sweep", 1, scenario, run.summary(), run.records, 5)]
+    write_capacity_report(study, tmp_path)
+    lines = [line for line in (tmp_path / "capacity.md").read_text().splitlines() if line.startswith("| ")]
+    header = next(line for line in lines if "Answered" in line).split(" | ")
+    quick, slow = (dict(zip(header, x.split(" | "), strict=True)) for x in lines if x.startswith("| 300 |"))
+    assert (quick["Answered"], quick["Outcome |"], slow["Outcome |"]) == ("100%", "met |", "overloaded |")
+    assert float(slow["Answered"].rstrip("%")) == pytest.approx(100 * 100 / 150, abs=5)
+    assert float(quick["P97 ms"]) < 3 and capacity_answer(study).endswith("Try lower --rates.")
 
 
 @pytest.mark.slow
@@ -78,10 +103,13 @@ class TestASweep:
             line = figure(page, "Goodput").locator(".chart").evaluate("chart => chart.data[0]")
             rows = table(page, "Trials")
             assert line["y"] == pytest.approx([float(row["Goodput/s"]) for row in rows], rel=0.01)
-            assert all(good <= load for load, good in zip(line["x"], line["y"], strict=True))
+            summaries = sorted(swept[0].glob("trials/*/summary.json"))
+            measured = [json.loads(file.read_text())["workloads"]["m"]["goodput_rps"] for file in summaries]
+            assert line["y"] == pytest.approx(measured)
+            assert "--max-time" not in page.inner_text("body") + swept[1]
             assert (rows[0]["Note"], line["marker"]["size"][0]) == ("short", 6)
             assert line["marker"]["symbol"][2] != line["marker"]["symbol"][0]
             assert "going by the low end of the 95% range" in page.inner_text("main")
             assert re.search(r"\$[\d.]+ an hour, or \$[\d.]+ per million requests", page.inner_text("main"))
             assert fits_a_phone(page)
-            assert page.locator(".scroll").first.evaluate("box => box.scrollWidth > box.clientWidth")
+            assert page.locator(".scroll").last.evaluate("box => box.scrollWidth > box.clientWidth")

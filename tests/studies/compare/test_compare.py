@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -8,19 +9,23 @@ import pytest
 
 from migload.common.errors import BadInput
 from migload.common.files import read_document
+from migload.common.wording import number
+from migload.profiles.rows import ProfileRow, write_profile
 from migload.results.summary import TimeSplit
 from migload.scenario.files import build_scenario, load_scenario
 from migload.studies.capacity.options import SearchOptions
 from migload.studies.compare.candidates import with_candidates
 from migload.studies.compare.document import Comparison
-from migload.studies.compare.report import write_comparison_report
+from migload.studies.compare.report import print_comparison, write_comparison_report
 from migload.studies.compare.study import LayoutComparison
 from support.browser import browse, drawn_charts, fits_a_phone, table
 from support.commands import ROOT, finish, migload, start, wait_until
+from support.made_up_engines import TIMES, columns
 from support.nvml import Host
 from support.triton import onnx_model, python_model
 
 PROFILE = ROOT / "examples" / "made-up-profile.csv"
+SLOWER = {"1g.10gb": 4, "2g.20gb": 1}
 TRAFFIC = {
     "duration": 5,
     "warmup": 1,
@@ -107,6 +112,36 @@ def test_interference_shows_on_a_shared_slice_and_not_between_slices(tmp_path):
     costs = {layout.name: layout.interference[0] for layout in study.layouts}
     assert (costs["apart"].beyond_noise, costs["apart"].p99_ratio) == (False, pytest.approx(1, abs=0.05))
     assert costs["shared"].beyond_noise and costs["shared"].p99_ratio > 1.2
+
+
+def test_a_tie_shows_first_tokens_at_the_slos_percentile_as_means_that_lead_to_each_repeat(tmp_path, capsys):
+    rows = [ProfileRow(**columns() | TIMES.slowed(x)._asdict() | {"slice": s}) for s, x in SLOWER.items()]
+    write_profile(tmp_path / "p.csv", rows)
+    chat = {"model": "chat", "api": "chat", "rate": 1, "prompt_tokens": 400, "output_tokens": 8}
+    traffic = {"duration": 30, "workloads": [chat | {"slo": "ttft.p97.5=2s,p50=9s"}]}
+    layouts = {"slow": "1g.10gb", "quick": "2g.20gb"}
+    study = simulated(
+        tmp_path / "out", layouts, traffic, profile=tmp_path / "p.csv", max_rps=1, repeats=2, max_time_s=400
+    )
+    means = {}
+    for layout in study.layouts:
+        first, second = (run.workloads["chat"].bounds[0].observed_ms for run in layout.references)
+        means[layout.name] = number((first + second) / 2)
+        for run in layout.references:
+            run.folder = f"{layout.name}-{run.seed}"
+    assert [layout.rank for layout in study.layouts] == [1, 1]
+    assert (
+        f"mean first token P97.5 of chat is {means['quick']} ms on quick and {means['slow']}" in study.answer
+    )
+    write_comparison_report(study, tmp_path)
+    print_comparison(study, tmp_path)
+    printed, page = capsys.readouterr().out, (tmp_path / "compare.md").read_text()
+    for layout in study.layouts:
+        links = ", ".join(f"[{at}](./{r.folder}/report.html)" for at, r in enumerate(layout.references, 1))
+        (row,) = (line for line in page.splitlines() if line.startswith(f"| 1= | {layout.name} |"))
+        assert f"| {means[layout.name]} |" in row and f"mean of runs {links}" in row
+        assert re.search(rf"1= +{layout.name} +met.* {means[layout.name]}\n", printed)
+    assert "mean first token P97.5 ms" in page and "mean first token P97.5 ms" in printed
 
 
 @pytest.mark.slow

@@ -1,18 +1,25 @@
 import math
+import re
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from migload import compare
+from migload.report.blocks import Toned
 from migload.results.manifest import EndpointInfo, Origin
 from migload.scenario.files import build_scenario
 from migload.studies.capacity.answer import search_warnings
 from migload.studies.capacity.document import Capacity, gpu_count, size
 from migload.studies.capacity.drift import between_searches, widened
+from migload.studies.capacity.interference import interference
+from migload.studies.capacity.report_parts import interference_grid
 from migload.studies.capacity.search import Limits, conclude
 from migload.studies.compare.answer import comparison_answer, comparison_warnings
 from migload.studies.compare.charts import pareto_front
 from migload.studies.compare.document import Comparison, LayoutResult
 from migload.studies.compare.ranking import pooled_capacity, rank
+from migload.studies.compare.report import print_comparison
 from migload.studies.trial import BoundCheck, Observation, Pace, Trial, WorkloadPoint
 from migload.telemetry.steal import STOLEN
 from support.commands import ROOT
@@ -51,7 +58,11 @@ def study(*layouts):
             layout("b", 200, joules=1),
             "50% more than b, where m misses its SLO first",
         ),
-        (layout("a", 200, joules=3, gpus=2), layout("b", 205, joules=4), "on 25% less energy"),
+        (
+            layout("a", 200, joules=3, gpus=2),
+            layout("b", 205, joules=4),
+            "a tie with b, but on 25% less energy",
+        ),
         (layout("a", 200, joules=4), layout("b", 205, joules=4, gpus=2), "on 1 GPU in place of 2"),
     ],
 )
@@ -66,8 +77,56 @@ def test_a_tie_is_called_a_tie_and_does_not_chain():
     result = study(
         *(layout(name, rps, joules=rps**0.1) for name, rps in {"c": 170, "b": 185, "a": 200}.items())
     )
-    assert [(entry.name, entry.rank) for entry in result.layouts] == [("a", 1), ("b", 1), ("c", 3)]
+    assert [(entry.name, entry.rank) for entry in result.layouts] == [("a", 1), ("b", 1), ("c", 2)]
+    assert (result.layouts[2].behind, result.layouts[2].behind_on) == ("a", "capacity")
     assert comparison_answer(result).startswith("a and b tie")
+
+
+@given(st.lists(st.tuples(st.integers(80, 130), st.integers(90, 115), st.booleans()), min_size=1, max_size=8))
+def test_layouts_of_one_rank_overlap_and_every_other_names_one_that_it_does_not_overlap(figures):
+    def apart(a, b):
+        return {
+            "slos": a.slos_met > b.slos_met and b.capacity.low_rps <= 100,
+            "capacity": a.capacity.low_rps > b.capacity.high_rps,
+            "energy": 1.025 * a.j_per_good_request < 0.975 * b.j_per_good_request,
+        }
+
+    ranked = rank([layout(str(n), rps, joules=j, met=met) for n, (rps, j, met) in enumerate(figures)])
+    by_name = {entry.name: entry for entry in ranked}
+    assert [entry.rank for entry in ranked] == sorted(entry.rank for entry in ranked)
+    for entry in ranked:
+        assert not any(any(apart(other, entry).values()) for other in ranked if other.rank == entry.rank)
+        if entry.rank > 1:
+            leader = by_name[entry.behind]
+            assert leader.rank < entry.rank and apart(leader, entry)[entry.behind_on]
+
+
+def test_a_tie_is_priced_by_its_cheapest_layout(tmp_path, capsys):
+    dear, cheap = layout("dear", 205), layout("cheap", 200)
+    dear.capacity.low_rps = 120
+    for entry in (dear, cheap):
+        entry.layout, entry.sizing = {"slices": "7g"}, size(entry.capacity, 1, target_rps=1000, price=2.0)
+    print_comparison(study(dear, cheap), tmp_path)
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "cheap, the cheapest of those that tie: Serving 1,000 requests/s needs 6 GPUs" in printed
+
+
+@pytest.mark.parametrize(
+    ("p50_ms", "p99_ms", "cell", "figure"),
+    [(10, 50, "within noise", "P99"), (20, 49, "x2.00", "P50"), (10, 100, "x2.00", "P99")],
+)
+def test_neighbours_are_red_only_beside_the_figure_whose_ranges_part(p50_ms, p99_ms, cell, figure):
+    def run(purpose, p50_ms, p99_ms):
+        ranges = {"p50_interval_ms": (p50_ms - 1, p50_ms + 1), "p99_interval_ms": (p99_ms - 9, p99_ms + 9)}
+        point = WorkloadPoint.model_construct(
+            p50_ms=p50_ms, p99_ms=p99_ms, attainment_interval=None, **ranges
+        )
+        return Trial.model_construct(purpose=purpose, workloads={"m": point}, folder=purpose)
+
+    trials = [run("alone", 10, 50), run("reference", p50_ms + 0.001, p99_ms)]
+    ((_, cost, name, alone, together),) = interference_grid({"": (interference(trials), trials)}).rows
+    assert (str(cost), name, isinstance(cost, Toned)) == (cell, figure, cell != "within noise")
+    assert (alone.path, together.path) == ("alone/report.html", "reference/report.html")
 
 
 def drifting(name, rps):
@@ -78,17 +137,30 @@ def drifting(name, rps):
 
 
 @pytest.mark.parametrize(("rps", "ranks"), [(132, [1, 2]), (120, [1, 1])])
-def test_slow_spells_that_lower_both_layouts_alike_do_not_make_a_tie(rps, ranks):
+def test_slow_spells_that_lower_both_layouts_alike_do_not_make_a_tie(rps, ranks, tmp_path, capsys):
     fast, slow = drifting("a", rps), drifting("b", 100)
     assert fast.capacity.low_rps < slow.capacity.high_rps
-    assert [entry.rank for entry in rank([slow, fast])] == ranks
+    result = study(slow, fast)
+    assert [entry.rank for entry in result.layouts] == ranks
+    print_comparison(result, tmp_path)
+    (low, _), (_, high) = re.findall(r"([\d.]+) to ([\d.]+) +m\b", capsys.readouterr().out)
+    assert (float(low) > float(high)) == (ranks == [1, 2])
 
 
-@pytest.mark.parametrize(("drift", "advice"), [(0.01, "Raise --max-time"), (0.13, "Use a quieter host")])
-def test_the_warning_of_a_wide_range_names_its_cause(drift, advice):
+@pytest.mark.parametrize(
+    ("drift", "purpose", "advice"),
+    [
+        (0.01, "search", "Raise --max-time."),
+        (0.01, "sweep", "Add --rates between 60.0 and 115."),
+        (0.13, "search", "Use a quieter host."),
+    ],
+)
+def test_the_warning_of_a_wide_range_names_its_cause_and_a_flag_that_applies(drift, purpose, advice):
     found = Capacity(rps=100, low_rps=60, high_rps=115, drift=drift, limit="slo")
-    (warning,) = search_warnings(found, [])
-    assert "range is wide" in warning and advice in warning
+    trials = [Trial.model_construct(purpose=purpose, crashes=["It died."])]
+    wide, crash = search_warnings(found, trials)
+    assert "range is wide" in wide and wide.endswith(advice)
+    assert search_warnings(found, trials, on_range=False) == [crash]
 
 
 def test_a_narrow_miss_that_the_search_refutes_does_not_decide():

@@ -2,21 +2,22 @@
 
 from collections.abc import Sequence
 
+from migload.common.units import format_seconds
 from migload.common.wording import ABSENT, count, money, number, plural
 from migload.studies.capacity.document import Capacity, CapacityStudy, SearchStudy, Sizing
 from migload.studies.trial import Trial
 from migload.telemetry.steal import STOLEN
 
-_LOWER_BOUNDS = {
+LOWER_BOUNDS = {
     "max-rate": "The search stopped at --max-rate, where the SLOs were still met.",
     "generator": "The load generator reached its limit before the servers did.",
-    "time": "The search ran out of time before an SLO was missed. Raise --max-time, or start higher.",
+    "time": "The search ran out of time before an SLO was missed. Raise --max-time.",
     "invalid": "Above that, the trials were invalid.",
     "stopped": "It had found no limit by then.",
 }
 # A lower bound whose range starts under this share of it rests on few requests.
 _SURE = 0.95
-_SWEPT = "The sweep's rates did not reach the limit."
+_SWEPT = "The sweep's rates did not reach the limit. Add higher --rates."
 _WIDE_RANGE = 1.5
 # More than this is most of such a range, and more than is assumed where the trials cannot show it.
 _LARGE_DRIFT = 0.065
@@ -28,15 +29,16 @@ def capacity_answer(study: CapacityStudy) -> str:
     if study.rates and study.trials and not any(trial.checks for trial in study.trials):
         answer = _without_slo(study.trials)
     elif study.limit == "no-rate":
-        lowest = number(min(trial.rps for trial in study.trials if not trial.invalid))
-        missed = f"{first_to_miss(study)} misses {study.bound}"
-        answer = f"No rate meets the SLOs: {missed} even at {lowest} {unit}/s."
+        lowest = min((trial for trial in study.trials if not trial.invalid), key=lambda trial: trial.rps)
+        missed = f"{first_to_miss(study)} misses {missed_bound(study, study.trials)}"
+        point = lowest.workloads.get(study.workload or "")
+        took_ms = bound.observed_ms if point and (bound := point.bound(study.bound)) else None
+        took = f", with {number(took_ms, 'ms')}" if took_ms else ""
+        answer = f"No rate meets the SLOs: {missed} even at {number(lowest.rps)} {unit}/s{took}."
     elif not study.rps:
-        valid = "valid " * any(trial.invalid for trial in study.trials)
-        answer = f"No {valid}trial has met the SLOs, so the capacity is not known."
-        answer += " Raise --max-time, or start at a lower rate." * (study.limit == "time")
+        answer = _not_known(study)
     else:
-        reasons = _LOWER_BOUNDS | ({"max-rate": _SWEPT} if study.rates else {})
+        reasons = LOWER_BOUNDS | ({"max-rate": _SWEPT} if study.rates else {})
         why = reasons.get(study.limit, _what_gives_out(study))
         answer = (
             f"{subject} {capacity_phrase(study, unit)} within the SLOs, "
@@ -45,12 +47,21 @@ def capacity_answer(study: CapacityStudy) -> str:
     return unfinished(study) + " ".join([answer, *study.reasons]) + on_counting(study.trials)
 
 
+def _not_known(study: CapacityStudy) -> str:
+    valid = [trial for trial in study.trials if not trial.invalid]
+    answer = f"No {'valid ' * (valid != study.trials)}trial has met the SLOs, so the capacity is not known."
+    if lightest := min((t for t in valid if t.is_evidence), key=lambda t: t.rps, default=None):
+        answer += f" The lightest was {lightest}."
+    advice = {"max-rate": " Try lower --rates.", "time": " Raise --max-time, or lower the scenario's rates."}
+    return answer + advice.get(study.limit, "")
+
+
 def _what_gives_out(study: CapacityStudy) -> str:
     if all(check.passed for trial in study.trials if not trial.invalid for check in trial.checks):
         return (
             f"Above that the servers do not keep up, and the queue of {first_to_miss(study)} keeps growing."
         )
-    return f"First to miss its SLO: {first_to_miss(study)} ({study.bound})."
+    return f"First to miss its SLO: {first_to_miss(study)} ({missed_bound(study, study.trials)})."
 
 
 def _without_slo(trials: Sequence[Trial]) -> str:
@@ -94,6 +105,14 @@ def first_to_miss(found: Capacity) -> str:
     return found.workload + step + (f" on {found.server}" if found.server else "")
 
 
+def missed_bound(found: Capacity, trials: Sequence[Trial]) -> str:
+    """The bound that gives out first, such as `first token P95 <= 2s`."""
+    for trial in trials:
+        if (point := trial.workloads.get(found.workload or "")) and (bound := point.bound(found.bound)):
+            return f"{bound.name} <= {format_seconds(bound.limit_ms / 1000)}"
+    return found.bound or ""
+
+
 def sizing_sentence(sizing: Sizing, unit: str) -> str:
     rate, hourly = number(sizing.target_rps), f"{money(sizing.price_per_hour)} an hour"
     cost = f"{hourly}, or {money(sizing.cost_per_million)} per million {unit}"
@@ -117,13 +136,17 @@ def unfinished(study: SearchStudy) -> str:
     return f"Stopped early: {study.stopped_by} " if study.stopped_by else "Unfinished. "
 
 
-def search_warnings(capacity: Capacity, trials: Sequence[Trial]) -> list[str]:
+def search_warnings(capacity: Capacity, trials: Sequence[Trial], *, on_range: bool = True) -> list[str]:
+    """`on_range` is for a search that ran to its end, and that its user can lengthen."""
     warnings, trials = [], [trial for trial in trials if not trial.invalid]
-    if capacity.low_rps and capacity.high_rps and capacity.high_rps > _WIDE_RANGE * capacity.low_rps:
+    low, high = capacity.low_rps, capacity.high_rps
+    if on_range and low and high and high > _WIDE_RANGE * low:
+        swept = any(trial.purpose == "sweep" for trial in trials)
+        more = f"Add --rates between {number(low)} and {number(high)}" if swept else "Raise --max-time"
         warnings.append(
             "The 95% range is wide, as the servers' speed varied between trials. Use a quieter host."
             if (capacity.drift or 0) > _LARGE_DRIFT
-            else "The 95% range is wide, as few requests were sent near the boundary. Raise --max-time."
+            else f"The 95% range is wide, as few requests were sent near the boundary. {more}."
         )
     if foreign := sum(trial.foreign_requests for trial in trials):
         warnings.append(

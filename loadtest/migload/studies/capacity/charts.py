@@ -1,10 +1,11 @@
 """Charts of trials against their load, for a capacity search or a comparison."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from migload.report.charts import Chart, colour
-from migload.results.summary import Percentiles
+from migload.results.summary import Percentiles, deciding_bound
 from migload.scenario.slo import LATENCY, METRICS
 from migload.scenario.workload import Workload
 from migload.studies.capacity.answer import counted
@@ -22,15 +23,21 @@ def latency_charts(workload: Workload, trials: Mapping[str, Sequence[Trial]]) ->
 
 
 def _latency_chart(workload: Workload, metric: str, trials: Mapping[str, Sequence[Trial]]) -> Chart:
-    """P99, or the percentile that the SLO bounds where it leaves P99 free."""
+    """At the SLO's own percentile, or at P99 where there is none. Of several, the one that decides most."""
     bounds = [bound for bound in workload.bounds if bound.metric == metric]
-    bound = max(bounds, key=lambda bound: (bound.percentile == 99, bound.percentile), default=None)
+    points = [t.workloads[workload.name] for own in trials.values() for t in own if t.is_evidence]
+    tightest = Counter(
+        own.label for p in points if (own := deciding_bound(b for b in p.bounds if b.metric == metric))
+    )
+    bound = max(bounds, key=lambda b: (tightest[str(b)], b.percentile == 99, b.percentile), default=None)
     named = "" if METRICS[metric].bare else f" {METRICS[metric].label}"
     percentile = bound.percentile if bound else 99
     level = f"P{percentile:g}{named}"
 
     def latency_ms(trial: Trial) -> float | None:
         point = trial.workloads[workload.name]
+        if bound and (seen := point.bound(str(bound))):
+            return seen.observed_ms
         if percentile == 99 and METRICS[metric].bare:
             return point.p99_ms
         if percentile == 99 and isinstance(times := getattr(point, f"{metric}_ms", None), Percentiles):
@@ -56,10 +63,8 @@ def _latency_chart(workload: Workload, metric: str, trials: Mapping[str, Sequenc
 
 
 def goodput_chart(trials: Mapping[str, Sequence[Trial]]) -> Chart:
-    chart = Chart(
-        "Goodput against load", f"Total load ({_unit(trials)})", f"Within the SLO ({_unit(trials)})"
-    )
-    _plot(chart, trials, lambda trial: trial.goodput_at_rate)
+    chart = Chart("Goodput against load", f"Total load ({_unit(trials)})", "Within the SLO (requests/s)")
+    _plot(chart, trials, lambda trial: trial.goodput_rps)
     return chart
 
 

@@ -6,9 +6,10 @@ from typing import Any
 from migload.common.errors import BadInput
 from migload.scenario.layout import Layout
 from migload.scenario.schema import Scenario
+from migload.studies.capacity.contrast import contrast
 from migload.studies.capacity.document import Interference
 from migload.studies.runner import TrialRunner, TrialStudy
-from migload.studies.trial import Trial, WorkloadPoint, lies_below
+from migload.studies.trial import Trial, WorkloadPoint
 
 
 def check_has_neighbours(scenario: Scenario) -> None:
@@ -45,10 +46,7 @@ def _cost(workload: str, alone: WorkloadPoint, together: WorkloadPoint) -> Inter
         alone=alone,
         together=together,
         p99_ratio=together.p99_ms / alone.p99_ms if together.p99_ms and alone.p99_ms else None,
-        beyond_noise=lies_below(alone.p99_interval_ms, together.p99_interval_ms)
-        or lies_below(alone.p50_interval_ms, together.p50_interval_ms)
-        # Alone, a later step has no end-to-end bound to attain.
-        or (not together.first_step and lies_below(together.attainment_interval, alone.attainment_interval)),
+        beyond_noise=contrast(alone, together).worse,
     )
 
 

@@ -12,9 +12,9 @@ from migload.report.junit import Case, Outcome, write_junit
 from migload.report.page import Page
 from migload.report.terminal import print_grids
 from migload.report.traffic import trace_blocks
-from migload.results.summary import Percentiles
+from migload.results.summary import Percentiles, TimeSplit, deciding_bound
 from migload.scenario.files import stored_scenario
-from migload.scenario.slo import CHAIN_METRICS, METRICS
+from migload.scenario.slo import CHAIN_METRICS, METRICS, TOKEN_METRICS
 from migload.studies.capacity import report_parts as parts
 from migload.studies.capacity.answer import counted, sizing_sentence
 from migload.studies.capacity.charts import MOST_CHARTED_WORKLOADS, goodput_chart, latency_charts
@@ -31,11 +31,14 @@ def write_capacity_report(study: CapacityStudy, folder: Path) -> None:
     write_csv(
         folder / "capacity.csv",
         ["format", "trial", "purpose", "total_rps", "duration_s", "workload", *figures, "origin"]
-        + [f"{metric}_p99_ms" for metric in whole],
+        + [f"{metric}_p99_ms" for metric in whole]
+        + ["outcome", "bound", "bound_ms"],
         (
             [study.format, at, trial.purpose, trial.rps, trial.duration_s, name]
             + [getattr(point, figure) for figure in figures]
             + [str(study.origin), *(_p99_ms(point, metric) for metric in whole)]
+            + [parts.own_outcome(trial, point).text]
+            + ([bound.label, bound.observed_ms] if (bound := deciding_bound(point.bounds)) else [None, None])
             for at, trial in enumerate(study.trials, 1)
             for name, point in trial.workloads.items()
         ),
@@ -47,7 +50,7 @@ def write_capacity_report(study: CapacityStudy, folder: Path) -> None:
 
 
 def print_capacity(study: CapacityStudy, folder: Path) -> None:
-    print_grids(_sweep(study), _chains(study), _mix(study), parts.interference_grid({"": study.interference}))
+    print_grids(_loads(study, wide=False), _chains(study), _mix(study), _interference(study))
     sizing = [sizing_sentence(study.sizing, counted(study.trials))] if study.sizing else []
     parts.print_ending(study, _tone(study), folder, *sizing)
 
@@ -68,7 +71,7 @@ def _page(study: CapacityStudy) -> Page:
         _facts(study),
         sizing_sentence(study.sizing, counted(study.trials)) if study.sizing else None,
     )
-    page.section("Latency against load", _sweep(study))
+    page.section("Latency against load" if study.rates else "The nearest trials", _loads(study, wide=True))
     page.section("Traces", *trace_blocks(study.traffic))
     page.section("The traffic mix at capacity", _mix(study))
     page.section("End to end", _chains(study))
@@ -79,12 +82,24 @@ def _page(study: CapacityStudy) -> Page:
         charts = [chart for w in workloads[:MOST_CHARTED_WORKLOADS] for chart in latency_charts(w, trials)]
         page.section(
             "Latency and goodput by load",
-            parts.ON_MARKERS,
+            parts.ON_MARKERS
+            + " The capacity's 95% range is shaded." * bool(study.low_rps and study.high_rps),
             *(_with_range(c, study) for c in (*charts, goodput_chart(trials))),
         )
-        page.section("Trials", parts.ON_RANGES if study.rps else None, parts.trials_grid({"": study.trials}))
-    page.section("Interference", parts.interference_grid({"": study.interference}))
-    return page.how_to_repeat(study.command, study.scenario)
+        on_trials = f"{parts.ON_RANGES} {parts.ON_TRIALS}" if study.rps else parts.ON_TRIALS
+        page.section("Trials", on_trials, parts.trials_grid({"": study.trials}))
+    if study.interference:
+        page.section("Interference", parts.ON_INTERFERENCE, _interference(study))
+    made = (
+        "The sweep scales this load to each of its rates." if study.rates else "Each trial scales this load."
+    )
+    return page.conditions(
+        study.command, study.scenario, made, layouts=[study.layout] if study.layout else ()
+    )
+
+
+def _interference(study: CapacityStudy) -> Grid:
+    return parts.interference_grid({"": (study.interference, study.trials)})
 
 
 def _with_range(chart: Chart, study: CapacityStudy) -> Chart:
@@ -113,7 +128,7 @@ def _mix(study: CapacityStudy) -> Grid:
         for name, rps in study.workload_rps.items()
         if study.scale and len(study.workload_rps) > 1
     ]
-    return Grid(["Workload", "Scenario\n/s", "At capacity\n/s", ""], rows)
+    return Grid(["Workload", "Scenario\n/s", "At capacity\n/s", ""], rows).without_empty_columns()
 
 
 def _p99_ms(point: WorkloadPoint, metric: str) -> float | None:
@@ -121,45 +136,59 @@ def _p99_ms(point: WorkloadPoint, metric: str) -> float | None:
     return times.p99 if times else None
 
 
+def _shown(study: CapacityStudy) -> list[Trial]:
+    """Each load of a sweep. Of a search, the busiest trial that passed, and the next above it."""
+    if study.rates:
+        return [trial for trial in study.trials if trial.purpose == "sweep"]
+    valid = sorted((t for t in study.trials if t.is_evidence and not t.invalid), key=lambda trial: trial.rps)
+    busiest = [trial for trial in valid if trial.passed][-1:]
+    return busiest + [trial for trial in valid if all(trial.rps > passed.rps for passed in busiest)][:1]
+
+
 def _chains(study: CapacityStudy) -> Grid:
-    """At each load of a sweep, or else in the busiest trial that passed."""
-    swept = [trial for trial in study.trials if trial.purpose == "sweep"]
-    passed = sorted((t for t in study.trials if t.passed and t.is_evidence), key=lambda trial: trial.rps)
     rows: list[list[Cell]] = [
-        [number(trial.rps), name, METRICS[metric].label, number(times.p50), number(times.p99)]
-        for trial in swept or passed[-1:]
+        [
+            parts.evidence(number(trial.rps), trial),
+            name,
+            METRICS[metric].label,
+            *map(number, (times.p50, times.p99)),
+        ]
+        for trial in _shown(study)
         for name, point in trial.workloads.items()
         for metric in CHAIN_METRICS
         if (times := getattr(point, f"{metric}_ms"))
     ]
-    return Grid(["Load\n/s", "Chain to", "Measure", "P50\nms", "P99\nms"], rows)
+    header = ["Load\n/s", "Chain to", "Measure", "Chain's\nP50 ms", "Chain's\nP99 ms"]
+    return Grid(header, rows).decided_by("Chain to", "Measure", "Chain's\nP99 ms")
 
 
-def _sweep(study: CapacityStudy) -> Grid:
+def _loads(study: CapacityStudy, *, wide: bool) -> Grid:
     """Latency against load, as perf_analyzer's users know it."""
 
-    def row(trial: Trial, name: str, point: WorkloadPoint) -> dict[str, Cell]:
-        times, split = point.latency_ms or Percentiles(), point.time_split
-        answered = (point.ok or 0) / max(point.scheduled, 1) * (trial.served_share or 1)
-        others = {"First token": point.ttft_ms, "Per token": point.tpot_ms}
-        return (
-            {
-                "Load\n/s": parts.evidence(number(trial.rps), trial),
-                "Workload": name * (len(trial.workloads) > 1),
-            }
-            | {"Answered": percent(answered, 1)}
-            | {
-                f"{level.upper()}\nms": number(getattr(times, level))
-                for level in ("p50", "p90", "p95", "p99")
-            }
-            | {f"{label}\nP99 ms": number(own.p99 if own else None) for label, own in others.items()}
-            | {"Queue\nms": number(split.queue_ms if split else None)}
-            | {"Compute\nms": number(split.compute_ms if split else None)}
-            | {"W": number(trial.mean_w), "Outcome": parts.outcome_cell(trial)}
+    def row(trial: Trial, name: str, times: dict[str, Cell]) -> dict[str, Cell]:
+        point = trial.workloads[name]
+        split = point.time_split or TimeSplit(client_ms=0)
+        answered = (
+            None if point.ok is None else point.ok / max(point.scheduled, 1) * (point.served_share or 1)
         )
+        return {
+            "Load\n/s": parts.evidence(number(trial.rps), trial),
+            "Workload": name * (len(trial.workloads) > 1),
+            "Offered\n/s": number(point.offered_rps) * wide,
+            "Goodput\n/s": number(point.goodput_rps) * wide,
+            "Answered": percent(answered, 1),
+            **times,
+            "Queue\nms": number(split.queue_ms),
+            "Compute\nms": number(split.compute_ms),
+            "W": number(trial.mean_w),
+            "Outcome": parts.own_outcome(trial, point),
+        }
 
-    swept = (trial for trial in study.trials if trial.purpose == "sweep")
-    return Grid.of(row(t, *each) for t in swept for each in t.workloads.items()).without_empty_columns()
+    shown = [(trial, name) for trial in _shown(study) for name in trial.workloads]
+    points = [trial.workloads[name] for trial, name in shown]
+    times = parts.time_cells(points, (50, 90, 95, 99) if study.rates else (50, 99), TOKEN_METRICS)
+    grid = Grid.of(row(*each, own) for each, own in zip(shown, times, strict=True))
+    return grid.without_empty_columns().decided_by("Workload", "Outcome", parts.deciding_heading(points))
 
 
 KIND = StudyKind("capacity", CapacityStudy, write_capacity_report, print_capacity)

@@ -110,5 +110,5 @@ class CapacitySearch(TrialStudy[CapacityStudy]):
         study.workload_rps = {name: rps * found.scale for name, rps in rates.items() if found.scale}
         study.sizing = size(found, gpu_count(study.endpoints), options.target_rps, options.price_per_hour)
         study.interference = interference(study.trials)
-        study.warnings = search_warnings(found, evidence) if study.complete else []
+        study.warnings = search_warnings(found, evidence, on_range=study.complete)
         study.answer = capacity_answer(study)

@@ -1,5 +1,6 @@
 """`compare.json`. Rates are totals over the traffic mix."""
 
+import math
 from typing import Any, Literal
 
 from pydantic import Field
@@ -20,6 +21,9 @@ class LayoutResult(Record):
     """Tied layouts share one. Null for a layout that was not measured."""
     ahead_by: Criterion | None = None
     """What puts it ahead of the next rank."""
+    behind: str | None = None
+    behind_on: Criterion | None = None
+    """These two are the nearest layout that is clearly ahead of it, and why."""
     verdict: Verdict | Literal["failed", "pending"] = "pending"
     """At the scenario's own rate."""
     conclusive: bool = False
@@ -47,9 +51,19 @@ class LayoutResult(Record):
     trials: list[Trial] = Field(default_factory=list)
 
     @property
+    def references(self) -> list[Trial]:
+        """Its runs at the scenario's own rate, one for each repeat."""
+        return [trial for trial in self.trials if trial.purpose == "reference"]
+
+    @property
     def reference(self) -> Trial | None:
-        """Its first run at the scenario's own rate."""
-        return next((trial for trial in self.trials if trial.purpose == "reference"), None)
+        return next(iter(self.references), None)
+
+    @property
+    def price(self) -> float:
+        """What its sizing takes: money if there is a price, and else GPUs or copies."""
+        sizing = self.sizing
+        return (sizing.cost_per_million or sizing.gpus or sizing.copies) if sizing else math.inf
 
 
 class Comparison(SearchStudy):

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from migload.common.files import Record
-from migload.results.summary import Verdict
+from migload.results.summary import BoundResult, Verdict
 from migload.studies.capacity.boundary import overloaded_at, sustained
 from migload.studies.capacity.document import Capacity
 from migload.studies.capacity.drift import between_searches
 from migload.studies.capacity.search import Limits, conclude
 from migload.studies.compare.document import Criterion, LayoutResult
-from migload.studies.trial import Observation, Trial, WorkloadPoint
+from migload.studies.trial import Observation, Trial, WorkloadPoint, lies_below
 
 # Two readings of energy that differ by less are within a power meter's own error.
 _ENERGY_TOLERANCE = 0.05
@@ -54,6 +54,8 @@ def pooled_points(runs: Sequence[Trial]) -> dict[str, WorkloadPoint]:
         for check in (check for run in valid for check in run.checks if check.workload == name):
             spare[check.label] += check.allowed * check.requests - check.misses
         pooled[name] = _pooled([run.workloads[name] for run in valid], min(spare.values(), default=0) >= 0)
+        for bounds in zip(*(run.workloads[name].bounds for run in valid), strict=False):
+            pooled[name].bounds.append(_pooled_bound(bounds, spare[bounds[0].label] >= 0))
         if pooled[name].verdict == "met" and all(run.workloads[name].overloaded for run in valid):
             # A queue kept growing, so a longer run would have missed.
             pooled[name].verdict, pooled[name].conclusive = "missed", False
@@ -81,14 +83,40 @@ def _pooled(points: Sequence[WorkloadPoint], passed: bool) -> WorkloadPoint:
     )
 
 
+def _pooled_bound(repeats: Sequence[BoundResult], passed: bool) -> BoundResult:
+    verdicts = {bound.met for bound in repeats}
+    figures = {
+        "observed_ms": _mean([bound.observed_ms for bound in repeats]),
+        "attainment": _mean([bound.attainment for bound in repeats]),
+        "interval": _hull([bound.interval for bound in repeats]),
+        "met": repeats[0].met if len(verdicts) == 1 else passed,
+        "conclusive": len(verdicts) == 1 and any(bound.conclusive for bound in repeats),
+    }
+    return repeats[0].model_copy(update=figures | {"mlperf": None})
+
+
 def rank(layouts: Sequence[LayoutResult]) -> list[LayoutResult]:
-    """The best first, with `rank` and `ahead_by` set. Layouts that no criterion tells apart share a rank."""
+    """The best first, and in a tie the cheapest. A rank skips only the layouts that are clearly ahead."""
     ordered: list[LayoutResult] = []
+    place = 0
     for group, ahead_by in _groups([layout for layout in layouts if layout.workloads], list(_SCORES), None):
-        for layout in group:
-            layout.rank, layout.ahead_by = len(ordered) + 1, ahead_by
-        ordered += sorted(group, key=lambda layout: -(layout.capacity_rps or 0))
+        leads = [_leads(ordered, layout) for layout in group]
+        place = 1 + max(place, min(map(len, leads), default=0))
+        for layout, own in zip(group, leads, strict=True):
+            layout.rank, layout.ahead_by = place, ahead_by
+            layout.behind, layout.behind_on = next(iter(own.items()), (None, None))
+        ordered += sorted(group, key=lambda layout: (layout.price, -(layout.capacity_rps or 0)))
     return ordered + [layout for layout in layouts if not layout.workloads]
+
+
+def _leads(above: Sequence[LayoutResult], layout: LayoutResult) -> dict[str, Criterion]:
+    """Those whose range lies wholly above this layout's: by the earliest criterion, and the nearest first."""
+    leads: dict[str, Criterion] = {}
+    for criterion, score in _SCORES.items():
+        for other in reversed(above):
+            if lies_below(score(layout), score(other)):
+                leads.setdefault(other.name, criterion)
+    return leads
 
 
 def _groups(
@@ -105,9 +133,9 @@ def _groups(
         return _groups(layouts, criteria[1:], last_ahead_by)
     groups = []
     while left:
-        bar = max(low for _, (low, _) in left)
-        level = [layout for layout, (_, high) in left if high >= bar]
-        left = [(layout, score) for layout, score in left if score[1] < bar]
+        bar = max(score for _, score in left)
+        level = [layout for layout, score in left if not lies_below(score, bar)]
+        left = [(layout, score) for layout, score in left if lies_below(score, bar)]
         groups += _groups(level, criteria[1:], criteria[0] if left else last_ahead_by)
     return groups
 
@@ -123,7 +151,8 @@ def _slos(layout: LayoutResult) -> tuple[float, float]:
     return layout.slos_met, layout.slos_met + unknown
 
 
-def _capacity(layout: LayoutResult) -> tuple[float, float]:
+def capacity_range(layout: LayoutResult) -> tuple[float, float]:
+    """The one that ranks it, and that the ranking shows."""
     found = layout.capacity
     if found.rps and found.drift:
         down, up = between_searches(found)
@@ -145,7 +174,7 @@ def _cost(layout: LayoutResult) -> tuple[float, float] | None:
 # The least and the most that a layout may score, where more is better. None if it was not measured.
 _SCORES: dict[Criterion, Callable[[LayoutResult], tuple[float, float] | None]] = {
     "slos": _slos,
-    "capacity": _capacity,
+    "capacity": capacity_range,
     "energy": _energy,
     "cost": _cost,
 }

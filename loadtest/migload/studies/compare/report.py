@@ -6,30 +6,49 @@ from pathlib import Path
 from migload.common.csv_output import write_named_rows
 from migload.common.errors import Exit
 from migload.common.wording import ABSENT, count, money, number, percent
-from migload.report.blocks import Cell, Grid, Notices, Tone, Toned, verdict_cell
+from migload.report.blocks import Cell, Grid, Linked, Links, Notices, Tone, Toned, verdict_cell
 from migload.report.gpus import gpu_bars
 from migload.report.junit import OUTCOME_OF_VERDICT, Case, write_junit
 from migload.report.layouts import layout_notation
 from migload.report.page import Page
 from migload.report.terminal import print_grids, say
 from migload.report.traffic import trace_blocks
+from migload.results.summary import deciding_bound
 from migload.scenario.files import stored_scenario
 from migload.scenario.layout import Layout
+from migload.scenario.slo import CHAIN_METRICS, TOKEN_METRICS
 from migload.scenario.workload import Workload
 from migload.studies.capacity import report_parts as parts
-from migload.studies.capacity.answer import counted, first_to_miss, sizing_sentence
+from migload.studies.capacity.answer import counted, first_to_miss, missed_bound, sizing_sentence
 from migload.studies.capacity.charts import MOST_CHARTED_WORKLOADS, goodput_chart, latency_charts
 from migload.studies.compare import charts
-from migload.studies.compare.document import Comparison, LayoutResult
+from migload.studies.compare.answer import telling_bounds
+from migload.studies.compare.document import Comparison, Criterion, LayoutResult
+from migload.studies.compare.ranking import capacity_range
 from migload.studies.kinds import StudyKind
 
 _MOST_CHARTED_LAYOUTS = 6
+_MOST_BOUNDS = 2
 
 _ON_RANKS = (
-    "Layouts are ranked by the SLOs they meet at the scenario's rate, then by capacity, energy per good "
-    "request and cost. Capacities whose 95% ranges overlap count as equal, and = marks a tie. For that test, "
-    "a range leaves out its allowance for the host's slow spells, which would lower every layout alike."
+    "Layouts are ranked by the SLOs that they meet at the scenario's rate, then by capacity, energy per good "
+    "request and GPUs. Two figures tie if their ranges overlap, and = marks a tie with the best of those "
+    "left. The range of energy holds every repeat, and 2.5% more at each end for the meter."
 )
+_ON_DRIFT = (
+    "The range for ranks leaves out the allowance for the host's slow spells, which lower every layout alike."
+)
+_FLOORS = {
+    "max-rate": "none up to --max-rate",
+    "generator": "none up to the generator's limit",
+    "invalid": "none in valid trials",
+}
+_CRITERIA: dict[Criterion, str] = {
+    "slos": "SLOs met",
+    "capacity": "capacity",
+    "energy": "energy",
+    "cost": "GPUs",
+}
 _UNTUNED = "Each layout ran with the batching it was given. Add --tune to fit the batching to each slice."
 
 
@@ -41,14 +60,19 @@ def write_comparison_report(study: Comparison, folder: Path) -> None:
 
 
 def print_comparison(study: Comparison, folder: Path) -> None:
-    print_grids(_ranking(study, wide=False), _costs(study), _interference(study))
+    print_grids(*_ranking(study, wide=False), _costs(study), _interference(study))
     for failure in _failures(study):
         say(failure, "bad", label="Failed: ")
-    if not study.tuned:
-        say(_UNTUNED)
-    elif study.complete:
+    for sentence in _untuned(study):
+        say(sentence)
+    if study.tuned and study.complete:
         say(f"The tuned layouts are in {folder / 'tuned.yaml'}")
     parts.print_ending(study, _tone(study), folder, *_sizing(study))
+
+
+def _untuned(study: Comparison) -> list[str]:
+    """The demo takes no flags."""
+    return [_UNTUNED] * (any(layout.rank for layout in study.layouts) and not (study.tuned or study.is_demo))
 
 
 def _tone(study: Comparison) -> Tone:
@@ -68,11 +92,13 @@ def _page(study: Comparison) -> Page:
     page.section(
         "",
         *_sizing(study),
-        _ranking(study, wide=True),
+        *_ranking(study, wide=True),
+        f"{_ON_RANKS} {_ON_DRIFT * _has_drift(study)}" if ranked[1:] else None,
         Notices(_failures(study), "bad"),
-        Notices([*study.warnings, *([] if study.tuned else [_UNTUNED])]),
-        charts.capacities(ranked, study.base_rps, _MOST_CHARTED_LAYOUTS),
+        Notices([*study.warnings, *_untuned(study)]),
+        charts.capacities(ranked, study.base_rps, _MOST_CHARTED_LAYOUTS) if ranked else None,
     )
+    page.section("What limits each layout", parts.ON_RANGES if ranked else None, _limits(study))
     page.section("Layouts", *(bar for layout in ranked for bar in gpu_bars(layout.endpoints, layout.name)))
     page.section("Cost", _costs(study), _on_costs(study))
     page.section("Traces", *trace_blocks(study.traffic))
@@ -81,10 +107,14 @@ def _page(study: Comparison) -> Page:
         page.section("Tuned settings", Grid(["Layout", "Slices"], settings))
     if ranked:
         _add_measurements(page, study, ranked)
-    page.section("Trials", parts.trials_grid({r.name: r.trials for r in ranked[:_MOST_CHARTED_LAYOUTS]}))
-    page.section("Interference", _interference(study))
-    page.section("How to read it", f"{_ON_RANKS} {parts.ON_RANGES}")
-    return page.how_to_repeat(study.command, study.scenario)
+    # A simulated trial leads nowhere, so only those of the charted layouts are worth their rows.
+    listed = ranked[:_MOST_CHARTED_LAYOUTS] if study.settings.get("profile") else study.layouts
+    if (trials := parts.trials_grid({layout.name: layout.trials for layout in listed})).rows:
+        page.section("Trials", parts.ON_TRIALS, trials)
+    if (interference := _interference(study)).rows:
+        page.section("Interference", parts.ON_INTERFERENCE, interference)
+    made = "Each layout ran this load, and a search then scaled it."
+    return page.conditions(study.command, study.scenario, made, layouts=[r.name for r in study.layouts])
 
 
 def _add_measurements(page: Page, study: Comparison, ranked: Sequence[LayoutResult]) -> None:
@@ -94,56 +124,121 @@ def _add_measurements(page: Page, study: Comparison, ranked: Sequence[LayoutResu
         limiting = {layout.capacity.workload for layout in shown}
         workloads = sorted(workloads, key=lambda w: w.name not in limiting)[:MOST_CHARTED_WORKLOADS]
     trials = {layout.name: layout.trials for layout in shown}
-    only = f" The charts show the best {len(shown)} layouts." if len(ranked) > len(shown) else ""
+    only = f" The charts show the first {len(shown)} layouts." if len(ranked) > len(shown) else ""
     page.section(
         "Latency and goodput by load",
         parts.ON_MARKERS + only,
         *(chart for workload in workloads for chart in latency_charts(workload, trials)),
         goodput_chart(trials),
     )
-    energy = charts.energy(ranked, _MOST_CHARTED_LAYOUTS)
+    emulated = study.origin and study.origin.kind == "emulated"
+    unmetered = "Emulated servers draw no power." if emulated else ranked[0].power_absent
+    energy = charts.energy(ranked, _MOST_CHARTED_LAYOUTS, next(iter(telling_bounds(ranked)), None))
     page.section(
         f"At the scenario's {number(study.base_rps, '/s')}",
         charts.attainment(shown, workloads),
         energy,
-        None if energy.traces else f"There is no chart of energy against latency. {ranked[0].power_absent}",
-        _own_rate(shown),
+        None if energy.traces else f"There is no chart of energy against latency. {unmetered}",
+        _own_rate(ranked),
     )
     page.section("Where the time went", *(charts.time_split(shown, workload.name) for workload in workloads))
 
 
-def _ranking(study: Comparison, *, wide: bool) -> Grid:
+def _ranking(study: Comparison, *, wide: bool) -> list[Grid]:
+    """The terminal has no room for the bounds and the capacities side by side, and gets two tables."""
     ranks = [layout.rank for layout in study.layouts]
+    verdict, capacity = f"SLOs at\n{number(study.base_rps, '/s')}", f"Capacity\n{_unit(study)}/s"
+    mean = "mean " * any(layout.references[1:] for layout in study.layouts)
+    notable = [each for each in telling_bounds(study.layouts) if each.notable][:_MOST_BOUNDS]
+    bounds = {f"{each.workload}\n{mean}{each.bound.name} ms": each.by_layout for each in notable}
 
     def row(layout: LayoutResult) -> dict[str, Cell]:
-        slices = layout_notation(Layout.model_validate(layout.layout))
-        named_so = layout.name.replace("+", " + ") == slices
-        return {
+        cells: dict[str, Cell] = {
             "Rank": f"{layout.rank}{'=' * (ranks.count(layout.rank) > 1)}" if layout.rank else ABSENT,
-            "Layout": parts.evidence(layout.name, layout.reference),
-            "Slices": slices if wide and not named_so else "",
-            f"SLOs at\n{number(study.base_rps, '/s')}": Toned("failed", "bad")
+            "Layout": _name(layout),
+            verdict: Toned("failed", "bad")
             if layout.verdict == "failed"
             else verdict_cell(layout.verdict, layout.conclusive),
-            f"Capacity\n{counted([t for each in study.layouts for t in each.trials])}/s": parts.capacity_cell(
-                layout.capacity
-            ),
-            "95% range": parts.range_cell(layout.capacity),
-            "First to miss\nits SLO": first_to_miss(layout.capacity)
+        }
+        for heading, by_layout in bounds.items():
+            own = by_layout.get(layout.name)
+            cells[heading] = parts.time_cell(own.observed_ms, own.met) if own else ABSENT
+        cells[capacity] = parts.capacity_cell(layout.capacity)
+        if _has_drift(study):
+            cells["Range\nfor ranks"] = parts.span(*capacity_range(layout)) if layout.capacity_rps else ABSENT
+        else:
+            cells["95% range"] = parts.range_cell(layout.capacity)
+        criterion = _CRITERIA[layout.behind_on] if layout.behind_on else ""
+        return cells | {
+            "First to miss\nits SLO": ""
             if wide
-            else layout.capacity.workload or ABSENT,
-            "J per good\nrequest": number(layout.j_per_good_request),
-            "J per output\ntoken": number(layout.j_per_output_token),
+            else _limit(layout, layout.capacity.workload, bound=bool(bounds)),
+            f"{mean.title()}J per\ngood request": number(layout.j_per_good_request),
+            f"{mean.title()}J per\noutput token": number(layout.j_per_output_token),
+            "Behind" if wide else "Behind\non": criterion and f"{layout.behind}, on " * wide + criterion,
+            "Runs": _repeats(layout) if wide else "",
         }
 
-    return Grid.of(map(row, study.layouts)).without_empty_columns()
+    rows = list(map(row, study.layouts))
+    if wide or not bounds:
+        return [Grid.of(rows).without_empty_columns().decided_by("Layout", [*bounds, verdict][0], capacity)]
+    first = ["Rank", "Layout", verdict, *bounds]
+    halves = first, ["Layout", *(heading for heading in rows[0] if heading not in first)]
+    return [Grid(half, [[own[h] for h in half] for own in rows]).without_empty_columns() for half in halves]
+
+
+def _limits(study: Comparison) -> Grid:
+    rows = (
+        {
+            "Layout": layout.name,
+            f"Capacity\n{_unit(study)}/s": parts.capacity_cell(layout.capacity),
+            "95% range": parts.range_cell(layout.capacity),
+            "First to miss its SLO": _limit(layout, first_to_miss(layout.capacity), bound=True),
+        }
+        for layout in study.layouts
+        if layout.rank
+    )
+    return Grid.of(rows).without_empty_columns().decided_by("95% range", "First to miss its SLO")
+
+
+def _unit(study: Comparison) -> str:
+    return counted([trial for layout in study.layouts for trial in layout.trials])
+
+
+def _has_drift(study: Comparison) -> bool:
+    """Ranks then go by ranges other than the 95% ones."""
+    ranked = [layout for layout in study.layouts if layout.rank]
+    return len(ranked) > 1 and any(layout.capacity.drift for layout in ranked)
+
+
+def _name(layout: LayoutResult) -> Cell:
+    """It leads to its run at the scenario's rate, if there is only one."""
+    return layout.name if layout.references[1:] else parts.evidence(layout.name, layout.reference)
+
+
+def _repeats(layout: LayoutResult) -> Cell:
+    if not layout.references[1:]:
+        return ""
+    runs = [
+        parts.evidence(f"{at}{' (invalid)' * run.invalid}", run)
+        for at, run in enumerate(layout.references, 1)
+    ]
+    links = [run for run in runs if isinstance(run, Linked)]
+    return Links("mean of runs", links) if links else f"mean of {len(runs)} runs"
+
+
+def _limit(layout: LayoutResult, who: str | None, *, bound: bool) -> str:
+    found = layout.capacity
+    if found.rps and found.high_rps is None:
+        return _FLOORS.get(found.limit, "no limit found")
+    return f"{who}{f' ({missed_bound(found, layout.trials)})' * bound}" if found.workload else ABSENT
 
 
 def _costs(study: Comparison) -> Grid:
     unit = "GPUs" if any(layout.gpus for layout in study.layouts) else "Copies"
-    return Grid.of(
+    rows = (
         {
-            "Layout": parts.evidence(layout.name, layout.reference),
+            "Layout": layout.name,
             "Requests/s": number(sizing.target_rps),
             "Low end of\nits range": ABSENT if sizing.headroom is None else number(sizing.each_rps),
             f"{unit}\nneeded": count(sizing.gpus or sizing.copies),
@@ -153,7 +248,8 @@ def _costs(study: Comparison) -> Grid:
         }
         for layout in study.layouts
         if (sizing := layout.sizing)
-    ).without_empty_columns()
+    )
+    return Grid.of(rows).without_empty_columns().decided_by(f"{unit}\nneeded", "Cost per\nmillion requests")
 
 
 def _on_costs(study: Comparison) -> str | None:
@@ -173,31 +269,29 @@ def _on_costs(study: Comparison) -> str | None:
 
 
 def _own_rate(layouts: Sequence[LayoutResult]) -> Grid:
-    rows: list[list[Cell]] = [
-        [
-            name,
-            parts.evidence(layout.name, layout.reference),
-            verdict_cell(point.verdict, point.conclusive),
-            percent(point.attainment),
-            *map(number, (point.goodput_rps, point.p50_ms, point.p99_ms)),
-            *(
-                number(times.p99) if times else ""
-                for times in (point.end_to_end_ms, point.end_to_end_ttft_ms, point.ttft_ms, point.tpot_ms)
-            ),
-            number(point.output_tokens_per_s) if point.output_tokens_per_s else "",
-        ]
-        for name in layouts[0].workloads
-        for layout in layouts
-        for point in [layout.workloads[name]]
-    ]
-    header = ["Workload", "Layout", "Verdict", "Attainment", "Goodput/s", "P50 ms", "P99 ms"]
-    header += ["End to end\nP99 ms", "End to end,\nfirst token\nP99 ms"]
-    header += ["First token\nP99 ms", "Per token\nP99 ms", "Output\ntokens/s"]
-    return Grid(header, rows).without_empty_columns()
+    shown = [(name, layout) for name in layouts[0].workloads for layout in layouts]
+    points = [layout.workloads[name] for name, layout in shown]
+    times = parts.time_cells(points, (50, 99), (*CHAIN_METRICS, *TOKEN_METRICS))
+    rows = (
+        {
+            "Workload": name,
+            "Layout": _name(layout),
+            "Runs": _repeats(layout),
+            "Verdict": verdict_cell(point.verdict, point.conclusive),
+            "Attainment": percent(point.attainment),
+            "Goodput/s": number(point.goodput_rps),
+            **own,
+            "Output\ntokens/s": number(point.output_tokens_per_s or None),
+        }
+        for (name, layout), point, own in zip(shown, points, times, strict=True)
+    )
+    return (
+        Grid.of(rows).without_empty_columns().decided_by("Layout", "Verdict", parts.deciding_heading(points))
+    )
 
 
 def _interference(study: Comparison) -> Grid:
-    return parts.interference_grid({layout.name: layout.interference for layout in study.layouts})
+    return parts.interference_grid({r.name: (r.interference, r.trials) for r in study.layouts})
 
 
 def _failures(study: Comparison) -> list[str]:
@@ -205,8 +299,13 @@ def _failures(study: Comparison) -> list[str]:
 
 
 def _sizing(study: Comparison) -> list[str]:
-    best = study.layouts[0]
-    return [f"{best.name}: {sizing_sentence(best.sizing, counted(best.trials))}"] if best.sizing else []
+    """Of layouts that tie, the cheapest comes first."""
+    best, *others = study.layouts
+    if not best.sizing:
+        return []
+    cheapest = any(other.rank == best.rank and other.price > best.price for other in others)
+    name = best.name + ", the cheapest of those that tie" * cheapest
+    return [f"{name}: {sizing_sentence(best.sizing, counted(best.trials))}"]
 
 
 def _csv_row(study: Comparison, layout: LayoutResult) -> dict[str, object]:
@@ -219,7 +318,8 @@ def _csv_row(study: Comparison, layout: LayoutResult) -> dict[str, object]:
         | {"j_per_good_request": layout.j_per_good_request, "gpus_needed": sizing and sizing.gpus}
         | {"cost_per_million": sizing and sizing.cost_per_million, "reason": layout.reason}
         | {"origin": str(layout.origin or ""), "tuned": str(study.tuned).lower()}
-        | {"complete": str(study.complete).lower()}
+        | {"complete": str(study.complete).lower(), "limiting_bound": found.bound}
+        | layout.model_dump(include={"behind", "behind_on"})
         | ({"j_per_output_token": layout.j_per_output_token} if layout.j_per_output_token else {})
     )
 
@@ -234,7 +334,9 @@ def _cases(study: Comparison) -> Iterator[Case]:
                 f"migload.{layout.name}", "runs", "error" if layout.reason else "skipped", layout.reason or ""
             )
         for name, point in layout.workloads.items():
-            message = f"attainment {percent(point.attainment)}, P99 {number(point.p99_ms, 'ms')}"
+            bound = deciding_bound(point.bounds)
+            time = bound.reading if bound else f"P99 {number(point.p99_ms, 'ms')}"
+            message = f"attainment {percent(point.attainment)}, {'mean ' * bool(layout.references[1:])}{time}"
             yield Case(
                 f"migload.{layout.name}", f"{name} meets its SLO", OUTCOME_OF_VERDICT[point.verdict], message
             )
