@@ -64,8 +64,8 @@ class _LocustChild(ExitStack):
 
     def __init__(self, options: RunOptions) -> None:
         super().__init__()
-        argv = [sys.executable, "-P", "-m", "locust", "-f", str(LOCUSTFILE), "--headless", "--only-summary"]
-        argv += ["--users", str(options.users), "--spawn-rate", str(options.users)]
+        argv = [sys.executable, "-P", "-m", "migload.swarm", "-f", str(LOCUSTFILE), "--headless"]
+        argv += ["--only-summary", "--users", str(options.users), "--spawn-rate", str(options.users)]
         argv += ["--processes", str(options.processes)] if options.processes > 1 else []
         # The user's Locust settings are for the Locust that they start.
         env = {key: value for key, value in os.environ.items() if not key.startswith("LOCUST_")}

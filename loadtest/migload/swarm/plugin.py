@@ -41,6 +41,15 @@ def _on_init(environment: Any, **_: Any) -> None:
         from migload.swarm.lifecycle import LocustLifecycle
 
         LocustLifecycle(environment)
+        if isinstance(runner, MasterRunner) and environment.parsed_options.processes:
+            _await_forks(runner, environment.parsed_options.expect_workers)
+
+
+def _await_forks(runner: MasterRunner, count: int) -> None:
+    """They connect in a moment, and Locust would look for them only once a second."""
+    with gevent.Timeout(1, False):
+        while len(runner.clients.ready) < count:
+            gevent.sleep(0.01)
 
 
 def _follow_master(environment: Any, worker: Worker) -> None:
