@@ -1,7 +1,10 @@
+import itertools
 import json
+import re
 
 import jsonschema
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,6 +16,7 @@ from migload.run.flags import RunFlags
 from migload.scenario.files import build_scenario, dump_scenario, load_scenario
 from migload.scenario.json_schema import json_schema
 from migload.scenario.overrides import override
+from migload.scenario.slo import Slo
 from support.commands import ROOT
 
 FULL = """\
@@ -73,6 +77,10 @@ def test_a_saved_scenario_reads_back_the_same_anywhere(tmp_path):
     [
         ("duration", "duraton", r"line 1: unknown key 'duraton'. Did you mean 'duration'\?"),
         ("rate: 400", "rat: 400", r"line 12: workloads\[1\]: unknown key 'rat'. Did you mean 'rate'\?"),
+        ("rate: 400", "timeout: 4s", "unknown key 'timeout' here. It belongs at the top level"),
+        ("rate: 400", "max_batch: 4", "It belongs under 'models' or under 'slices'"),
+        ("duration", "p99", "It belongs under 'slo'"),
+        ("rate: 400", "models: a", "Did you mean 'model'"),
         ("20 ms", "20", r"line 10: workloads\[0\].slo: '20' needs a unit: write 20ms or 20s"),
         ("rate: 400", "rate: -4", r"line 12: workloads\[1\].rate: '-4' is not a rate"),
         ("    rate: 400\n", "", "no load. Add `rate"),
@@ -158,3 +166,21 @@ def test_the_shape_flag_keeps_what_else_the_file_says_of_an_input(tmp_path):
 @pytest.mark.parametrize("devices", ["0,1", "0, 1", "0 1"])
 def test_devices_are_parted_by_commas_or_spaces(devices):
     assert read_scenario(RunFlags(model="m", rate="1", devices=devices)).devices == (0, 1)
+
+
+def test_an_slo_key_in_the_wrong_place_is_told_where_it_belongs():
+    """Every nesting of up to three keys. An example that the message gives is itself an SLO."""
+    keys = ("end_to_end", "ttft", "tpot", "gap", "first_response", "max_errors", "p95")
+    told = 0
+    for nesting in (each for depth in (1, 2, 3) for each in itertools.product(keys, repeat=depth)):
+        slo = "1%" if nesting[-1] == "max_errors" else "1s"
+        for key in reversed(nesting):
+            slo = {key: slo}
+        try:
+            Slo.expand(slo)
+        except BadInput as error:
+            told += 1
+            assert re.search("belongs|a percentile", str(error)), nesting
+            for example in re.findall(r"like (.*)\.$", str(error)):
+                assert Slo.expand(yaml.safe_load(f"{{{example}}}"))["bounds"]
+    assert told > 300

@@ -22,7 +22,7 @@ from migload.run.endpoints import access_with
 from migload.scenario.overrides import named_endpoints
 from migload.scenario.protocols import DEFAULT_PROTOCOL, PROTOCOLS
 from migload.scenario.workload import Api, Workload
-from migload.serving.survey import FoundModel, Survey, survey
+from migload.serving.survey import FoundModel, RepositoryContents, survey
 
 SCHEMA_PATH = Path(__file__).parents[1] / "scenario" / "scenario.schema.json"
 _MOST_TRIED = 20
@@ -136,7 +136,7 @@ def _from_repository(repository: Path, out: Path) -> str:
     return text + _LAYOUTS
 
 
-def _show(repository: Path, found: Survey, models: dict[str, FoundModel]) -> None:
+def _show(repository: Path, found: RepositoryContents, models: dict[str, FoundModel]) -> None:
     say(f"{plural(len(models), 'model')} from {repository}:")
     rows = [[name, model.about, _inputs(model.info)] for name, model in models.items()]
     print_grids(Grid(["Model", "Kind", "Inputs"], rows))

@@ -48,4 +48,4 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     names = sorted(by_lower.values())
     if not names:
         return ""
-    return f" Choose from: {', '.join(names[:25])}{', ...' if len(names) > 25 else ''}."
+    return f" Choose from: {', '.join(names[:25])}{' and others' if len(names) > 25 else ''}."

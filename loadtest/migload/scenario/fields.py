@@ -35,7 +35,7 @@ MAX_SECONDS = 31 * 86400
 class UnknownKey(BadInput):
     def __init__(self, key: str, known: list[str]) -> None:
         super().__init__(f"unknown key '{key}'.{did_you_mean(key, known)}")
-        self.key = key
+        self.key, self.known = key, known
 
 
 def is_stored(info: ValidationInfo) -> bool:

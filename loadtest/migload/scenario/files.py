@@ -12,6 +12,7 @@ from migload.common.errors import BadInput
 from migload.common.validation import problem
 from migload.common.yaml_files import Place, dump_yaml, read_yaml
 from migload.scenario.fields import UnknownKey
+from migload.scenario.homes import misplaced
 from migload.scenario.schema import Scenario
 from migload.scenario.unused import warn_unused_keys
 
@@ -70,7 +71,7 @@ def _explain(error: ErrorDetails, source: str, lines: Mapping[Place, int]) -> st
     if error["type"] == "missing" and isinstance(place[-1], str):
         place, message = place[:-1], f"'{place[-1]}' is missing. Add it."
     else:
-        message = problem(error)
+        message = (isinstance(cause, UnknownKey) and misplaced(cause)) or problem(error)
 
     # Short forms add levels that the file does not have, so keep the steps that it does.
     by_lower = {tuple(str(step).lower() for step in key): line for key, line in lines.items()}

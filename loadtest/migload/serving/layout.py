@@ -146,8 +146,8 @@ def planned_slices(layout: GpuLayout, gpu: str) -> list[Slice]:
         return [Slice(layout.slices[0], WHOLE_GPU, size, gpu=gpu, gpu_type=name)]
     if not name:
         raise BadInput(
-            "The layout does not say which GPU it is for. Give it `type: a100-80gb`, or add --gpu-type to "
-            "`migload simulate`, `migload compare` or `migload deploy`."
+            "The layout does not say which GPU it is for. Write it like {type: a100-80gb, slices: 7x1g}, "
+            "or add --gpu-type to `migload simulate`, `migload compare` or `migload deploy`."
         )
     kind = catalogue.gpu_type(name)
     return [

@@ -44,18 +44,18 @@ class FoundModel:
 
 
 @dataclass
-class Survey:
+class RepositoryContents:
     models: dict[str, FoundModel] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     """The reason for each other file or folder."""
 
 
-def survey(repository: Path) -> Survey:
+def survey(repository: Path) -> RepositoryContents:
     if not repository.is_dir():
         raise BadInput(f"There is no folder {repository}. Give the one that holds a folder for each model.")
     if (repository / CONFIG_FILE).exists() or any(repository.glob("[0-9]*/model.*")):
         raise BadInput(f"{repository} is one model. Give the folder above it: {repository.resolve().parent}")
-    result = Survey()
+    result = RepositoryContents()
     for path in sorted(repository.glob("[!.]*")):
         try:
             result.models[path.name] = _examine(path)

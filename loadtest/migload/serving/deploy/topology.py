@@ -202,7 +202,10 @@ def unique_label(text: str) -> str:
 def build_topology(scenario: Scenario, layout_name: str | None, gpu_type: str | None) -> Topology:
     name = scenario.layout_name(layout_name)
     if name is None:
-        raise BadInput("The scenario has no layout to deploy. Add one, like `layouts: {seven: 7x1g.10gb}`.")
+        raise BadInput(
+            "The scenario has no layout to deploy. In place of any 'endpoints', add one like "
+            "`layouts: {seven: {type: a100-80gb, slices: 7x1g}}`."
+        )
     check_args(scenario.server.args)
     layout = scenario.layouts[name]
     kind = catalogue.type_name(gpu_type) if gpu_type else None
