@@ -7,8 +7,7 @@ from pathlib import Path
 from migload.common.files import SCENARIO_FILE
 from migload.common.wording import number, plural
 from migload.common.yaml_files import read_yaml
-from migload.planning.plan import Plan
-from migload.planning.stored import INPUTS
+from migload.planning.plan import INPUTS, Plan
 from migload.report.layouts import layout_notation
 from migload.scenario.files import stored_scenario
 from migload.scenario.layout import GpuGroup, Layout, SliceSpec
@@ -91,7 +90,7 @@ def _given_scenario(folder: Path) -> Scenario | None:
 
 def _side(plan: Plan, folder: Path, scenario: Scenario | None, *, whole: bool) -> Side:
     """Unless both plans have their `whole` folders, what `plan.json` says of the traffic must do."""
-    side = Side(folder, plan.origin, (), scenario)
+    side = Side(folder, plan.origin, plan.command, scenario)
     if scenario and whole:
         side.add_scenario(scenario)
     else:
