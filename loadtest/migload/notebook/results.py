@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import pyarrow as pa
 
@@ -79,7 +79,7 @@ class OpenDocument(Shown, Document):
 
     @classmethod
     def of(cls, document: Document, folder: Path | None) -> Self:
-        opened = cls.model_construct(**dict(document))
+        opened = cast(Self, cls.model_construct(**dict(document)))
         opened._folder = folder
         return opened
 

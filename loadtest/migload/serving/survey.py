@@ -73,8 +73,8 @@ def _examine(path: Path) -> FoundModel:
         move = f" To serve it, move it to {path.with_suffix('') / '1' / 'model.onnx'}."
         raise BadInput("It is not a model's folder." + move * (path.suffix == ".onnx"))
     if config := _awaiting_export(path):
-        about = "built in, and exported at the first run"
-        return FoundModel(_described(path.name, config, None), about, exported=True)
+        built_in = "built in, and exported at the first run"
+        return FoundModel(_described(path.name, config, None), built_in, exported=True)
     entries = read_entries(path.parent, [path.name])
     info, *members = (_described(e.name, e.config, _graph(e)) for e in entries.values())
     info, entry = with_members(info, members), entries[path.name]
