@@ -17,6 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: setup demo test test-quick test-gpu test-cluster servers lint schema pins
 
 setup: $(STAMP)
+	@$(BIN)/python hatch_build.py
 
 $(STAMP): pyproject.toml hatch_build.py constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info[:2] <= (3, 13) else \

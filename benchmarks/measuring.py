@@ -78,7 +78,7 @@ class Measured:
     """The resident memory of them all, once a second while the watched process runs."""
 
 
-def measure(argv, env=None, during=None, limit_s=900, watched="migload.load.engine.loop"):
+def measure(argv, env=None, during=None, limit_s=900, watched="migload.load.engine"):
     # A process counts only once it is waited for, so those that outlive their parents must fall to us.
     if ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         sys.exit("This system cannot count the CPU time of a whole family of processes.")

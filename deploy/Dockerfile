@@ -6,6 +6,7 @@ FROM ${PYTHON_IMAGE} AS build
 WORKDIR /src
 COPY pyproject.toml hatch_build.py constraints.txt README.md LICENSE ./
 COPY loadtest loadtest
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev
 RUN python -m venv /opt/migload \
     && /opt/migload/bin/pip install --no-cache-dir --constraint constraints.txt .
 

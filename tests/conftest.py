@@ -6,11 +6,15 @@ import pytest
 from gevent import monkey
 from hypothesis import HealthCheck, settings
 
+from migload.load.engine.compiled import prefer_compiled
 from support.acceptance import pytest_terminal_summary
 from support.awake import awake_cores
 from support.hosts import host, make_host
 
 __all__ = ["host", "make_host", "pytest_terminal_summary"]
+
+# Compiled code enforces the annotations, so it can fail where the source would not.
+prefer_compiled()
 
 settings.register_profile(
     "seeded",

@@ -26,8 +26,9 @@ def message(values, model="m", name="INPUT"):
 
 
 class Caller:
-    def __init__(self, kind, url, timeout_s=30, access=None, **address):
-        self.poller, self.ended, self.warnings = Poller(), {}, set()
+    def __init__(self, kind, url, timeout_s=30, access=None, patient=False, **address):
+        self.poller, self.ended, self.warnings = Poller(patient), {}, set()
+        self.done_ns = {}
         self.warn = self.warnings.add
         streams = partial(StreamTransport, decoupled=False, sequences=0)
         build = {"direct": DirectTransport, "grpcio": UnaryTransport, "streams": streams}[kind]
@@ -42,6 +43,7 @@ class Caller:
     def failed(self, request, done_ns, status, message):
         assert request not in self.ended and done_ns >= request.sent_ns
         self.ended[request] = (status, message)
+        self.done_ns[request] = done_ns
 
     def send(self, body):
         request = Request(0, 0, time.monotonic_ns())

@@ -46,7 +46,7 @@ def drive(url, *workloads, during=None, **keys):
 def _drive(scenario, targets, during):
     job = targets.job(scenario, run_length_s(scenario))
     ours, theirs = socket.socketpair()
-    command = [sys.executable, "-m", "migload.load.engine.loop", str(theirs.fileno())]
+    command = [sys.executable, "-m", "migload.load.engine", str(theirs.fileno())]
     with subprocess.Popen(command, pass_fds=[theirs.fileno()]) as engine, ours:
         theirs.close()
         channel = Channel(ours)

@@ -16,7 +16,7 @@ _LEAVE_S = 4
 
 
 def _start_engine() -> tuple[subprocess.Popen[bytes], Channel]:
-    return start_module("migload.load.engine.loop", env=NO_BLAS_THREADS)
+    return start_module("migload.load.engine", env=NO_BLAS_THREADS)
 
 
 class Worker:

@@ -1,15 +1,19 @@
 """The engine against a server whose answer is known."""
 
 import os
+import shutil
 import signal
+import sys
 import time
 
 import numpy as np
+import psutil
 import pytest
 import trustme
 from scipy import stats
 
 from migload.common.errors import BadInput, CannotMeasure
+from migload.load.engine import compiled
 from migload.load.messages import Stop
 from migload.load.outcomes import DROP_MESSAGES, DropCause, Status
 from migload.load.schedules.schedule import arrival_times
@@ -96,11 +100,44 @@ def test_a_starved_generator_gives_invalid_and_advice(server):
     assert summary.verdict == "invalid" and "--processes" in summary.reasons[0]
 
 
-def test_a_response_that_we_read_late_is_our_lateness():
+def test_a_response_that_we_read_late_keeps_its_time_or_is_our_lateness():
+    workload = {"model": "m", "concurrency": 1, "slo": {"p99": "0.7s"}}
     with queue_server(0.3, workers=0) as slow:
-        workload = {"model": "m", "concurrency": 1, "slo": {"p99": "0.7s"}}
-        driven = drive(slow.url, workload, during=lambda engine, _: freeze(engine.pid, 0.2, 0.9))
-    assert driven.result.latency_ms.max > 700 and driven.summary.verdict == "invalid"
+        stamped, unstamped = (
+            drive(slow.url, workload, during=lambda engine, _: freeze(engine.pid, 0.2, 0.9), transport=way)
+            for way in ("direct", "grpcio")
+        )
+    assert 0.3e9 <= stamped.records.done_ns[0] - stamped.records.sent_ns[0] < 0.7e9
+    assert unstamped.result.latency_ms.max > 700 and unstamped.summary.verdict == "invalid"
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_the_engine_runs_compiled(server):
+    mapped = []
+    drive(
+        server.url,
+        {"model": "m", "rate": 50},
+        during=lambda engine, _: mapped.extend(
+            part.path for part in psutil.Process(engine.pid).memory_maps()
+        ),
+    )
+    assert str(compiled.library("migload.load.poller")) in mapped, "Run: make setup"
+
+
+def test_a_build_of_other_source_is_not_used(monkeypatch, tmp_path):
+    monkeypatch.setattr(compiled, "FOLDER", tmp_path)
+    monkeypatch.setattr(compiled, "FINGERPRINT_FILE", tmp_path / "fingerprint")
+    monkeypatch.setattr(compiled, "sources", lambda: [tmp_path / "loop.py"])
+    monkeypatch.setattr(sys, "meta_path", finders := list(sys.meta_path))
+    before = list(finders)
+    assert compiled.build() is compiled.Build.MISSING
+    (tmp_path / "loop.py").write_text("a = 1")
+    compiled.library(f"{compiled.GROUP}__mypyc").touch()
+    compiled.FINGERPRINT_FILE.write_text(compiled.fingerprint())
+    assert compiled.build() is compiled.Build.CURRENT
+    (tmp_path / "loop.py").write_text("a = 2")
+    compiled.prefer_compiled()
+    assert compiled.build() is compiled.Build.STALE and finders == before
 
 
 def test_an_overloaded_server_gives_missed():

@@ -14,6 +14,7 @@ from migload.gpu.choice import choose
 from migload.gpu.installed import installed_build
 from migload.gpu.journal import abandoned
 from migload.gpu.nvml import NvmlFailure, driver_versions, gpus, session, why_no_gpu
+from migload.load.engine.compiled import Build, build
 from migload.models.config import ONNX_BACKEND
 from migload.run.provenance import host, versions
 from migload.scenario.servers import ServerSpec
@@ -27,6 +28,7 @@ _CUDA_USERS = ("torch", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 
 
 def examine(devices: Sequence[str]) -> Iterator[Diagnosis]:
+    yield _engine_check()
     yield driver_check()
     has_gpu, can_serve = why_no_gpu() is None, []
     embedded = isinstance(choose_launcher(ServerSpec(), [ONNX_BACKEND], on_gpu=has_gpu), Embedded)
@@ -53,15 +55,24 @@ def machine_facts() -> dict[str, Any]:
     """They name no host, user or device."""
     facts: dict[str, Any] = host() | {"versions": versions(*_CUDA_USERS)}
     facts |= {"driver": None, "cuda": None, "gpus": []}
-    build = installed_build()
-    facts["onnxruntime_build"] = build and {
-        "cuda": ".".join(map(str, build.cuda)),
-        "kernels": sorted(build.kernels),
+    runtime = installed_build()
+    facts["onnxruntime_build"] = runtime and {
+        "cuda": ".".join(map(str, runtime.cuda)),
+        "kernels": sorted(runtime.kernels),
     }
     with suppress(NvmlFailure), session():
         facts |= driver_versions()
         facts["gpus"] = [gpu_facts(gpu) for gpu in gpus()]
     return facts
+
+
+def _engine_check() -> Diagnosis:
+    if (state := build()) is Build.CURRENT:
+        return Diagnosis("Engine", "ok", "compiled")
+    if state is Build.STALE:
+        return Diagnosis("Engine", "note", "runs as Python, since its source has changed", "Run: make setup")
+    fix = "For less CPU, install a C compiler and Python's headers, and then install migload again."
+    return Diagnosis("Engine", "note", "runs as Python", fix)
 
 
 def _embedded_check(*, needed: bool) -> Diagnosis:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from operator import attrgetter
 from time import monotonic_ns
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,14 +27,15 @@ from migload.load.schedules.pacing import Pacer
 from migload.load.schedules.routing import picker
 
 # A request that we are this late for is dropped. Sending the backlog would only flood the server.
-_TOO_LATE_NS = 2 * NS_PER_S
+_TOO_LATE_NS: Final = 2 * NS_PER_S
 # A closed loop waits this long after a failure, or a dead server would make it spin.
-_PAUSE_NS = 10_000_000
-_CONNECT_TIMEOUT_S = 15
-_TIMED_OUT = "no answer within the timeout"
+_PAUSE_NS: Final = 10_000_000
+_CONNECT_TIMEOUT_S: Final = 15
+_TIMED_OUT: Final = "no answer within the timeout"
 # A report tells of this many open requests at most, so that it holds up no send.
-_MOST_SHOWN = 100
-_NOTHING_OBSERVED = pack_optional({})
+_MOST_SHOWN: Final = 100
+_OK: Final = Status.OK
+_NOTHING_OBSERVED: Final = pack_optional({})
 
 
 @dataclass
@@ -185,7 +187,10 @@ class Flow:
             fault = self._checker.fault(request.checked, response or b"")
             self._end(request, done_ns, Status.ERROR if fault else Status.OK, fault)
         else:
-            self._end(request, done_ns, Status.OK, "")
+            self._end(request, done_ns, _OK, "")
+
+    def failed(self, request: Request, done_ns: int, status: Status, message: str) -> None:
+        self._end(request, done_ns, status, message)
 
     def warn(self, warning: str) -> None:
         self._state.warnings[warning] = None
@@ -268,8 +273,6 @@ class Flow:
             heapq.heappush(state.due, (done_ns + (_PAUSE_NS if status else 0), self._index))
         if self._ended:
             self._ended(request, done_ns, status, late_ns)
-
-    failed = _end
 
     def _drop(self, scheduled_ns: int, now_ns: int) -> None:
         """Reaching max_in_flight is the server's fault only if it has held a request past the SLO."""

@@ -5,6 +5,7 @@ import resource
 import sys
 from contextlib import suppress
 from time import monotonic_ns
+from typing import Final
 
 from migload.common.channel import Channel, Closed, Message, encode
 from migload.common.errors import MigloadError
@@ -18,19 +19,21 @@ from migload.load.job import Job
 from migload.load.poller import Poller, ask_for_prompt_wakeups
 from migload.load.schedules.pacing import FAR_NS
 
-_REPORT_NS = 250 * NS_PER_MS
-_SWEEP_NS = 20 * NS_PER_MS
+_REPORT_NS: Final = 250 * NS_PER_MS
+_SWEEP_NS: Final = 20 * NS_PER_MS
 # We notice a stall of our own by waking late. One that ends within a sleep passes as the server's latency.
-_LONGEST_SLEEP_NS = 5 * NS_PER_MS
+_LONGEST_SLEEP_NS: Final = 5 * NS_PER_MS
 # Requests sent between two looks at the responses, when we are behind.
-_BURST = 64
-_MAX_UNSENT_BYTES = 64 << 20
+_BURST: Final = 64
+_MAX_UNSENT_BYTES: Final = 64 << 20
+# Beside a `max_in_flight` of this many, the answers that have yet to be read are nothing.
+_ROOMY: Final = 10_000
 
 
 class Engine:
     def __init__(self, channel: Channel, job: Job, worker: int, workers: int) -> None:
         self._channel = channel
-        self._poller = Poller()
+        self._poller = Poller(patient=not _answers_steer(job))
         self._state = EngineState(
             job, worker, workers, self._poller, Recorder(job.accesses), [0] * len(job.addresses)
         )
@@ -77,6 +80,7 @@ class Engine:
 
     def _sweep(self, now_ns: int) -> bool:
         """Time requests out, and hand records back. True once the run is over."""
+        self._poller.look()
         for flow in self._flows:
             flow.expire(now_ns)
         for chore in self._poller.chores:
@@ -154,6 +158,14 @@ class Engine:
         return self._state.origin_ns + round((warmup_s + duration_s) * NS_PER_S)
 
 
+def _answers_steer(job: Job) -> bool:
+    """Whether an answer may decide when or where a request is sent, or that it is dropped."""
+    return job.max_in_flight < _ROOMY or any(
+        flow.concurrency or flow.after or flow.sessions or flow.routing == "least-outstanding"
+        for flow in job.flows
+    )
+
+
 def main() -> None:
     channel = Channel.inherited(int(sys.argv[1]))
     # The usual soft limit of 1,024 descriptors is there only to protect `select`.
@@ -177,7 +189,3 @@ def _play_next(channel: Channel) -> bool:
         channel.send(messages.Failed(order.worker, str(error)))
         return False
     return True
-
-
-if __name__ == "__main__":
-    main()

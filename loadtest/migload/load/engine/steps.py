@@ -53,8 +53,6 @@ class ChainStep(Flow):
             request.observe(**self._chain_of.pop(request))
             super()._end(request, done_ns, status, message)
 
-    failed = _end
-
     def _drop(self, scheduled_ns: int, now_ns: int) -> None:
         super()._drop(scheduled_ns, now_ns)
         self._tell(Passage(self._chain["chain_id"], 0, failed=True))

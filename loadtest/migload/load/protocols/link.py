@@ -4,23 +4,34 @@ import errno
 import os
 import socket
 import ssl
+import struct
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
-from time import monotonic_ns
+from time import monotonic_ns, time_ns
+from typing import Final
+
+from mypy_extensions import mypyc_attr
 
 from migload.load.access import tls_context
 from migload.load.address import Address
 from migload.load.job import Access
-from migload.load.poller import Poller
+from migload.load.poller import Handler, Poller
 from migload.load.protocols.places import Places
 
-_MAX_BUFFERS = 512
+_MAX_BUFFERS: Final = 512
 # Under glibc's threshold for mmap, which would cost two more system calls for each read.
-_READ_BYTES = 120_000
+_READ_BYTES: Final = 120_000
+# A longer answer might fill the socket's window, and the server would then wait for our read.
+_DEFERRED_BYTES: Final = 8 << 10
+# Linux then says with each read when the last of its bytes arrived, by the wall clock.
+_SO_TIMESTAMPNS: Final = 35
+_TIMESPEC: Final = struct.Struct("ll")
+_CONTROL_BYTES: Final = socket.CMSG_SPACE(_TIMESPEC.size)
 # Encrypting copies, so it keeps only this far ahead of the socket.
-_ENCRYPTED_BYTES = 64 << 10
-_RECORD_BYTES = 16 << 10
+_ENCRYPTED_BYTES: Final = 64 << 10
+_RECORD_BYTES: Final = 16 << 10
 # OpenSSL's X509_V_ERR codes: the wrong host name or IP address; not yet valid, or expired.
 _WRONG_NAME, _WRONG_DATE = (62, 64), (9, 10)
 
@@ -36,6 +47,7 @@ class Dialler:
         self.places = Places(address)
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Link(ABC):
     """A subclass appends to `outgoing` and calls `flush_soon`, even before the connection is made.
 
@@ -48,12 +60,15 @@ class Link(ABC):
         self.reached = False
         """Whether the TCP connection was ever made."""
         self.read_ns = 0
-        """When the bytes that are being received came off the socket."""
+        """When the last of the bytes that are being received reached this machine."""
+        self._deferred = self._stamped = self._bulky = False
         self._dialler, self._poller = dialler, poller
         family, address = self._place = dialler.places.take()
         self._socket = socket.socket(family)
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if sys.platform == "linux":
+            self._socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
         self._connect_error = self._socket.connect_ex(address)
         self._tls = dialler.tls and _Tls(dialler.tls, dialler.server_name)
         self._write_due = self._waits_to_write = True
@@ -71,8 +86,22 @@ class Link(ABC):
 
     def move_to(self, poller: Poller) -> None:
         self._poller.forget(self._socket)
-        self._poller, self._write_due, self._waits_to_write = poller, True, True
+        self._poller, self._write_due, self._waits_to_write, self._deferred = poller, True, True, False
         poller.watch(self._socket, *((self._read, self._write) if self.reached else (None, self._connected)))
+
+    def defer_reads(self, defer: bool) -> None:
+        """A read has only one time, so defer it only while it will hold no more than one thing to time."""
+        if defer == self._deferred or self.closed:
+            return
+        if not defer:
+            self._watch(None)
+        elif self._stamped and not (self._bulky or self._waits_to_write):
+            self._deferred = self._poller.defer(self._socket, self._read)
+
+    def hurry(self) -> None:
+        """Call it after `flush_soon`. What has come is then read before that write can draw an answer."""
+        if self._deferred:
+            self._poller.flushes.append(self._catch_up)
 
     def flush_soon(self) -> None:
         if not self._write_due:
@@ -92,13 +121,23 @@ class Link(ABC):
             self.close()
             self.lost(reason)
 
+    def _catch_up(self) -> None:
+        self._poller.look()
+        self.defer_reads(False)
+
+    def _watch(self, on_write: Handler | None) -> None:
+        if self._deferred:
+            self._deferred = False
+            self._poller.forget(self._socket)
+        self._poller.watch(self._socket, self._read, on_write)
+
     def _connected(self) -> None:
         if self.closed:
             return
         code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or self._connect_error
         if code in (0, errno.EINPROGRESS):
             self.reached = True
-            self._poller.watch(self._socket, self._read, self._write)
+            self._watch(self._write)
             self._write()
             if not self._tls and not self.closed:
                 self.opened()
@@ -120,7 +159,7 @@ class Link(ABC):
         except BlockingIOError:
             if not self._waits_to_write:
                 self._waits_to_write = True
-                self._poller.watch(self._socket, self._read, self._write)
+                self._watch(self._write)
         except OSError as error:
             # The server's last words may say which requests it never took.
             self._read()
@@ -129,13 +168,12 @@ class Link(ABC):
             self._write_due = False
             if self._waits_to_write:
                 self._waits_to_write = False
-                self._poller.watch(self._socket, self._read)
+                self._watch(None)
 
     def _read(self) -> None:
         tls = self._tls
         try:
-            while data := self._socket.recv(_READ_BYTES):
-                self.read_ns = monotonic_ns()
+            while data := self._receive():
                 if tls:
                     if shaking_hands := not tls.secured:
                         self.flush_soon()
@@ -152,6 +190,23 @@ class Link(ABC):
             pass
         except OSError as error:
             self.fail(describe(error))
+
+    def _receive(self) -> bytes:
+        data: bytes
+        data, control, _, _ = self._socket.recvmsg(_READ_BYTES, _CONTROL_BYTES)
+        wall_ns, arrived_ns = time_ns(), monotonic_ns()
+        self._stamped = bool(control)
+        if control:
+            stamp: tuple[int, int] = _TIMESPEC.unpack(control[0][2])
+            age_ns = wall_ns - stamp[0] * 1_000_000_000 - stamp[1]
+            # Otherwise the wall clock was set, or these bytes have waited for a lost packet before them.
+            if 0 <= age_ns <= arrived_ns - self._poller.empty_ns:
+                arrived_ns -= age_ns
+        self.read_ns = max(self.read_ns, arrived_ns)
+        self._bulky = self._bulky or len(data) > _DEFERRED_BYTES
+        if self._bulky or not control:
+            self.defer_reads(False)
+        return data
 
 
 class _Tls:
@@ -195,7 +250,9 @@ def describe(error: OSError) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate was not accepted: {error.verify_message.rstrip('.')}"
     if isinstance(error, ssl.SSLError):
-        return f"TLS failed: {(error.reason or 'connection lost').replace('_', ' ').lower()}"
+        # It may be None, whatever its stated type, which compiled code would enforce.
+        reason = getattr(error, "reason", None) or "connection lost"
+        return f"TLS failed: {reason.replace('_', ' ').lower()}"
     return error.strerror or str(error)
 
 

@@ -1,6 +1,7 @@
 """The pool's decisions, with lanes that do only what a test tells them to."""
 
 from collections import Counter
+from importlib.util import module_from_spec, spec_from_file_location
 from itertools import pairwise
 
 import pytest
@@ -8,12 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from migload.load.address import Address
-from migload.load.protocols.grpc import pool as pools
-from migload.load.protocols.grpc.pool import Lane, LanePool
+from migload.load.protocols import grpc
 from migload.load.protocols.transport import Request
 
+# From the source, since a compiled lane can have no subclass in Python.
+_SPEC = spec_from_file_location("pool", f"{grpc.__path__[0]}/pool.py")
+_SPEC.loader.exec_module(pools := module_from_spec(_SPEC))
 
-class Scripted(Lane):
+
+class Scripted(pools.Lane):
     def __init__(self):
         self.requests, self.closed = [], False
 
@@ -29,7 +33,7 @@ class Bench:
     def __init__(self, connections=1, first=None):
         self.lanes, self.failures, self.warnings = [], {}, set()
         self.warn = self.warnings.add
-        self.pool = LanePool(Address(url="lb:1", connections=connections), self.open, None, self, first)
+        self.pool = pools.LanePool(Address(url="lb:1", connections=connections), self.open, None, self, first)
         self.pool.connect(timeout_s=0)
 
     def open(self):

@@ -19,6 +19,7 @@ from migload.load.poller import Poller
 from migload.load.protocols.http1 import transport as transports
 from migload.load.protocols.http1.client import HttpCaller
 from migload.load.protocols.http1.wire import HttpSite, framed
+from migload.load.protocols.places import Places
 from migload.load.protocols.transport import Request
 from support.http_server import Asked, http_server
 
@@ -104,16 +105,16 @@ def test_requests_take_turns_over_the_connections_asked_for():
 
 
 def test_waiting_for_a_socket_is_our_lateness_and_is_said(monkeypatch):
-    real = transports.HttpConnection
+    real = Places.take
 
     def only_one(*arguments):
-        monkeypatch.setattr(transports, "HttpConnection", none)
+        monkeypatch.setattr(Places, "take", none)
         return real(*arguments)
 
     def none(*arguments):
         raise OSError(errno.EMFILE, "Too many open files")
 
-    monkeypatch.setattr(transports, "HttpConnection", only_one)
+    monkeypatch.setattr(Places, "take", only_one)
     with sending(lambda asked: (time.sleep(0.05), echo(asked))) as (server, sender):
         first, second, third = (sender.send() for _ in range(3))
         sender.transport.cancel(third)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from migload.load.poller import Poller
 from migload.load.protocols.http1.wire import BadResponse
 from migload.load.protocols.openai.client import parse_metrics
-from migload.load.protocols.openai.events import EventSplitter
+from migload.load.protocols.openai.events import EventPattern, EventSplitter
 from migload.load.protocols.openai.readers import TokenReader, UsageReader
 from migload.load.protocols.transport import Request
 
@@ -154,3 +154,38 @@ def test_an_embedding_error_under_status_200_is_a_failure():
 )
 def test_each_servers_metrics(page, expected):
     assert parse_metrics(page) == expected
+
+
+TEXTS = st.text(st.sampled_from('ab :,"\\\né€'), max_size=4) | st.sampled_from(
+    ["stop", "m", "content", "call"]
+)
+
+
+@settings(max_examples=200)
+@given(st.lists(st.tuples(TEXTS, st.sampled_from([None] * 7 + ["stop"])), max_size=12), st.booleans())
+def test_a_text_cut_out_by_its_pattern_is_what_parsing_gives(parts, escaped):
+    quick, parsing = TokenReader(Request(0, 0, 0)), TokenReader(Request(0, 0, 0))
+    parsing._pattern.useful = False
+    for at, (text, reason) in enumerate(parts, 1):
+        event = {"model": "m", "choices": [{"delta": {"content": text}, "finish_reason": reason}]}
+        for reader in (quick, parsing):
+            reader.feed(b"data: %b\n\n" % json.dumps(event, ensure_ascii=escaped).encode(), at)
+    seen = [(r.texts, r._ended_ns, r._arrivals.times, r._arrivals.sizes) for r in (quick, parsing)]
+    assert seen[0] == seen[1]
+
+
+def test_a_pattern_gives_only_plain_text():
+    (pattern := EventPattern()).learn(b'data: {"text":"a","end":null}\n\n', "a")
+    assert pattern.text_of('data: {"text":" café","end":null}\n\n'.encode()) == " café"
+    for inside in (b'a","error":"b', b"\\n", b"\xff", b"a\n\nb", b""):
+        assert not pattern.text_of(b'data: {"text":"%b","end":null}\n\n' % inside)
+
+
+@pytest.mark.parametrize(("gap_ms", "deferred"), [(10, [4, 5, 6, 7, 8]), (3, [])])
+def test_only_the_well_spaced_middle_of_a_stream_is_read_later(gap_ms, deferred):
+    (request := Request(0, 0, 0)).observe(asked_output_tokens=10)
+    reader, after = TokenReader(request), []
+    for number in range(1, 11):
+        reader.feed(b'data: {"choices":[{"text":"a"}]}\n\n', number * gap_ms * 10**6)
+        after += [number] * reader.unhurried()
+    assert after == deferred

@@ -2,6 +2,7 @@
 
 from functools import partial
 from time import monotonic_ns
+from typing import Final
 
 from migload.load.address import Address
 from migload.load.job import Access
@@ -13,16 +14,19 @@ from migload.load.protocols.grpc.pool import Lane, LanePool
 from migload.load.protocols.link import Dialler, Link
 from migload.load.protocols.transport import Request, Sink
 
-_MAX_RESENDS = 3
+_MAX_RESENDS: Final = 3
+# After so many calls in a row that had their connection to themselves, its reads are deferred.
+_LONE_CALLS: Final = 4
 
 
 class DirectTransport(LanePool):
-    prepare = staticmethod(framed)
-
     def __init__(self, address: Address, access: Access, poller: Poller, sink: Sink) -> None:
         dialler, headers = Dialler(address, access, "h2"), request_headers(INFER, address, access)
         open_lane = partial(_Http2Lane, dialler, poller, headers, self, sink)
         super().__init__(dialler.places.address, open_lane, poller, sink)
+
+    def prepare(self, message: bytes) -> bytes:
+        return framed(message)
 
     def cancel(self, request: Request) -> None:
         if not self.withdraw(request):
@@ -37,6 +41,7 @@ class _Http2Lane(Link, Lane):
         self._connection = Connection(headers, self._ended, self._retired)
         self._pool, self._sink = pool, sink
         self._told_limit: int | None = None
+        self._lone_calls = 0
         super().__init__(dialler, poller, self._connection.outgoing)
 
     def start(self, request: Request, body: bytes) -> None:
@@ -44,6 +49,13 @@ class _Http2Lane(Link, Lane):
         request.handle = (self, stream)
         self._connection.submit(stream)
         self.flush_soon()
+        # A body that is held back needs the server's next word at once, as does a lane with no more room.
+        alone = self.used == 1 < self.limit and stream.offset == len(body)
+        self._lone_calls = self._lone_calls + 1 if alone else 0
+        if self._lone_calls >= _LONE_CALLS:
+            self.defer_reads(True)
+        else:
+            self.hurry()
 
     def cancel(self, stream: Stream[Request]) -> None:
         self._connection.cancel(stream)

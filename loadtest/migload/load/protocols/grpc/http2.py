@@ -7,29 +7,33 @@ cheap because every request on a connection has the same headers, encoded once.
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Final, Generic, TypeVar
 
 import hpack
 
 # Frame types, flags, settings and error codes, as RFC 9113 numbers them.
-DATA, HEADERS, RST_STREAM, SETTINGS, PUSH_PROMISE = 0, 1, 3, 4, 5
+DATA: Final = 0
+HEADERS: Final = 1
+RST_STREAM, SETTINGS, PUSH_PROMISE = 3, 4, 5
 PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = 6, 7, 8, 9
-END_STREAM = ACK = 0x1
-END_HEADERS, PADDED, PRIORITY = 0x4, 0x8, 0x20
-_LAST = END_HEADERS | END_STREAM
+END_STREAM: Final = 0x1
+END_HEADERS: Final = 0x4
+ACK, PADDED, PRIORITY = 0x1, 0x8, 0x20
+_LAST: Final = END_HEADERS | END_STREAM
 ENABLE_PUSH, MAX_CONCURRENT_STREAMS, INITIAL_WINDOW_SIZE, MAX_FRAME_SIZE = 2, 3, 4, 5
 REFUSED_STREAM, CANCEL, ENHANCE_YOUR_CALM, INADEQUATE_SECURITY = 7, 8, 11, 12
 
-PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-MAX_STREAM_ID = MAX_WINDOW = 2**31 - 1
-DEFAULT_WINDOW = 65_535
-DEFAULT_FRAME_SIZE = 16_384
-OUR_FRAME_SIZE = 1 << 20
+PREFACE: Final = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+MAX_STREAM_ID: Final = 2**31 - 1
+MAX_WINDOW: Final = 2**31 - 1
+DEFAULT_WINDOW: Final = 65_535
+DEFAULT_FRAME_SIZE: Final = 16_384
+OUR_FRAME_SIZE: Final = 1 << 20
 
 # The 24-bit length and the type share the first word.
-_FRAME = struct.Struct(">IBI")
-_WORD = struct.Struct(">I")
-_SETTING = struct.Struct(">HI")
+_FRAME: Final = struct.Struct(">IBI")
+_WORD: Final = struct.Struct(">I")
+_SETTING: Final = struct.Struct(">HI")
 
 Headers = dict[bytes, bytes]
 T = TypeVar("T")

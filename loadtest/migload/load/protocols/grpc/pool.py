@@ -5,6 +5,9 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from time import monotonic_ns
+from typing import Final
+
+from mypy_extensions import trait
 
 from migload.common.units import NS_PER_MS, NS_PER_S
 from migload.load.address import Address
@@ -13,25 +16,27 @@ from migload.load.poller import Poller
 from migload.load.protocols.places import BUSY
 from migload.load.protocols.transport import Request, SequenceStep, Sink
 
-MAX_POOL_SIZE = 1000
-_RETRY_NS = 100 * NS_PER_MS
+MAX_POOL_SIZE: Final = 1000
+_RETRY_NS: Final = 100 * NS_PER_MS
 # Another connection is opened when the others are this full, so that no request waits for its handshake.
-_FULL_SHARE = 0.8
+_FULL_SHARE: Final = 0.8
 # A server that retires this many connections without taking a request is turning us away.
-_MAX_UNUSED = 20
+_MAX_UNUSED: Final = 20
 # Connections that opened together retire together, and so many handshakes at once would stall the engine.
-_OPENING_AT_ONCE = 4
+_OPENING_AT_ONCE: Final = 4
 # A lane's turn is one request, or as many as come in this time. Those can share a write, at half the CPU.
-_TURN_NS = 400_000
-_COUNTED_NS = 50 * NS_PER_MS
-_MAX_REFUSALS = 5
-_NEXT_LANE_NS = 3 * NS_PER_S
+_TURN_NS: Final = 400_000
+_COUNTED_NS: Final = 50 * NS_PER_MS
+_MAX_REFUSALS: Final = 5
+_NEXT_LANE_NS: Final = 3 * NS_PER_S
 
 
+@trait
 class Lane(ABC):
     """A connection in a pool, which it tells of each change through the pool's methods."""
 
-    limit = used = 0
+    limit: int = 0
+    used: int = 0
     """How many requests it may carry at once, and how many it does. The pool keeps both."""
 
     @abstractmethod
@@ -199,7 +204,7 @@ class LanePool:
             )
 
     def _remove(self, lane: Lane) -> None:
-        lane.limit, self._grow_above = 0, -1
+        lane.limit, self._grow_above = 0, -1.0
         for lanes in (self._opening, self._live, self._retired):
             lanes.discard(lane)
         if lane in self._roomy:
@@ -220,8 +225,8 @@ class LanePool:
         except OSError as error:
             self._failed(f"this machine has no socket to spare ({error.strerror})")
         lanes = live + len(self._opening)
-        share = min(share, BUSY) if lanes < self._enough else share
-        self._grow_above = lanes * share if lanes >= self._least else -1
+        share = min(share, float(BUSY)) if lanes < self._enough else share
+        self._grow_above = lanes * share if lanes >= self._least else -1.0
         self._fail_if_down()
 
     def _failed(self, reason: str) -> None:

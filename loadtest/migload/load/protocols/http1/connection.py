@@ -3,21 +3,23 @@
 import errno
 import os
 from time import monotonic_ns
-from typing import Protocol
+from typing import Final, Protocol
 
 from httptools import HttpParserCallbackError, HttpParserError, HttpParserUpgrade, HttpResponseParser
+from mypy_extensions import mypyc_attr
 
 from migload.load.poller import Poller
 from migload.load.protocols.http1.wire import BadResponse, refusal
 from migload.load.protocols.link import Dialler, Link
 from migload.load.protocols.transport import Request
 
-_MAX_HEAD_BYTES = 64 << 10
-_MAX_ERROR_BYTES = 16 << 10
+_MAX_HEAD_BYTES: Final = 64 << 10
+_MAX_ERROR_BYTES: Final = 16 << 10
 
 Headers = dict[bytes, bytes]
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class ResponseReader:
     """Reads one response with a 2xx status. Its methods raise `BadResponse` to fail the request.
 
@@ -37,6 +39,10 @@ class ResponseReader:
         """Take the next piece of the body. True if the answer is whole, whatever follows."""
         if self.request.checked is not None:
             self._pieces.append(data)
+        return False
+
+    def unhurried(self) -> bool:
+        """Whether the next piece can lie unread until the poller's next look, and still be timed."""
         return False
 
     def finish(self, read_ns: int) -> tuple[int, bytes | None]:
@@ -109,6 +115,7 @@ class HttpConnection(Link):
         except (HttpParserError, HttpParserUpgrade) as error:
             self._break_off(BadResponse(f"BAD_RESPONSE: it is not HTTP/1.1 ({error})"))
         else:
+            self.defer_reads(self.reader is not None and self.reader.unhurried())
             if not self._awaited:
                 self._rest()
             elif self._size > (_MAX_HEAD_BYTES if self._status < 200 else self._max_bytes):

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from random import random
 from time import monotonic_ns
+from typing import Final
+
+from mypy_extensions import mypyc_attr
 
 from migload.common.units import NS_PER_MS, NS_PER_S
 from migload.load.outcomes import Status
@@ -16,16 +19,17 @@ from migload.load.protocols.link import Dialler
 from migload.load.protocols.transport import Request, SequenceStep, Sink
 
 # uvicorn, and so vLLM and SGLang, closes an idle connection after 5 s and does not announce it.
-_USUAL_IDLE_NS = 5 * NS_PER_S
+_USUAL_IDLE_NS: Final = 5 * NS_PER_S
 # A server that closes one sooner than this is stopping, and has no such timeout.
-_SHORTEST_IDLE_NS = 500 * NS_PER_MS
-_IDLE_SHARE = 0.8
+_SHORTEST_IDLE_NS: Final = 500 * NS_PER_MS
+_IDLE_SHARE: Final = 0.8
 # A close that crossed our request on the wire reaches us within one round trip.
-_CROSSING_NS = 300 * NS_PER_MS
+_CROSSING_NS: Final = 300 * NS_PER_MS
 # A `spread` address gets its number of connections one after another, in this time.
-_ROUND_NS = 2400 * NS_PER_MS
+_ROUND_NS: Final = 2400 * NS_PER_MS
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class HttpTransport:
     """A request takes an idle connection or opens one, and the handshake is part of its latency.
 

@@ -13,13 +13,13 @@ from migload.readers.prompts.conversations import Text
 class AnswerReader(TokenReader):
     """It keeps the text that a client sends back, which leaves out any reasoning."""
 
-    __slots__ = ("_parts", "answer", "kept_share")
-
     def __init__(
         self, request: Request, poller: Poller | None = None, dialect: Dialect | None = None
     ) -> None:
         super().__init__(request, poller, dialect)
         self._parts: list[str] = []
+        # It must see in which field each text comes.
+        self._pattern.useful = False
         self.answer: str | None = None
         self.kept_share = 0.0
         """Of its events. These two are set once it has come whole."""
@@ -30,11 +30,11 @@ class AnswerReader(TokenReader):
         self.kept_share = len(self._parts) / max(1, len(self._arrivals.times))
         return ended
 
-    def _read_choice(self, choice: dict[str, Any], read_ns: int) -> None:
-        super()._read_choice(choice, read_ns)
+    def _read_choice(self, choice: dict[str, Any], read_ns: int) -> str:
         delta = choice.get("delta")
         if (text := choice.get("text") if delta is None else delta.get("content")) and isinstance(text, str):
             self._parts.append(text)
+        return super()._read_choice(choice, read_ns)
 
 
 class Transcript:

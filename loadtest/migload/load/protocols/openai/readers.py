@@ -2,16 +2,16 @@
 
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, Final
 
 import orjson
 
 from migload.common.units import NS_PER_S
 from migload.load.outcomes import QUARTERS
-from migload.load.poller import Poller
+from migload.load.poller import LOOK_NS, Poller
 from migload.load.protocols.http1.connection import Headers, ResponseReader
 from migload.load.protocols.http1.wire import BadResponse, error_text, refusal
-from migload.load.protocols.openai.events import EventSplitter
+from migload.load.protocols.openai.events import EventPattern, EventSplitter
 from migload.load.protocols.openai.pace import EventLog
 from migload.load.protocols.openai.prompts import Dialect, PromptPlan
 from migload.load.protocols.transport import Request
@@ -20,6 +20,9 @@ _MAX_COUNT = 2**31 - 1
 _END_BYTES = 1024
 # It stands for a part of an answer that is not plain text.
 _A_TOKEN = "call"
+# After so many texts in a row that came too far apart to share a look, reads are deferred.
+_SPACED_TEXTS: Final = 3
+_SPACED_NS: Final = LOOK_NS * 5 // 4
 
 
 class TokenReader(ResponseReader):
@@ -29,17 +32,14 @@ class TokenReader(ResponseReader):
     server's usage has more tokens than there were texts.
     """
 
-    __slots__ = (
-        *("_arrivals", "_dialect", "_ended_ns", "_events", "_gap_ns", "_gap_unread_ns", "_last_ns"),
-        *("_poller", "_reason", "_reasoned", "_unread_ns", "_usage", "texts"),
-    )
-
     def __init__(
         self, request: Request, poller: Poller | None = None, dialect: Dialect | None = None
     ) -> None:
         self.request, self._poller, self._dialect = request, poller, dialect
         self._events, self._arrivals = EventSplitter(), EventLog()
-        self.texts = self._last_ns = self._gap_ns = self._ended_ns = 0
+        self._pattern = EventPattern()
+        self._asked = (request.observed or {}).get("asked_output_tokens", 1)
+        self.texts = self._last_ns = self._gap_ns = self._ended_ns = self._spaced = 0
         self._unread_ns = self._gap_unread_ns = 0
         """How long the latest text may have lain unread, and the one that ended the longest gap."""
         self._reason = ""
@@ -51,18 +51,23 @@ class TokenReader(ResponseReader):
             raise BadResponse("NOT_A_STREAM: the server answered in one piece of JSON")
 
     def feed(self, data: bytes, read_ns: int) -> bool:
-        had_text = self.texts
-        for kind, text in self._events.feed(data):
+        between = self._events.between
+        if between and (plain := self._pattern.text_of(data)):
+            self._read_text(plain, read_ns)
+            return False
+        had_text, events = self.texts, self._events.feed(data)
+        for kind, text in events:
             if kind == b"error":
                 raise _stream_error(text)
             try:
                 event = orjson.loads(text)
                 if event.get("error") or event.get("object") == "error":
                     raise _stream_error(text)
-                for choice in event.get("choices") or ():
-                    self._read_choice(choice, read_ns)
+                texts = [self._read_choice(choice, read_ns) for choice in event.get("choices") or ()]
                 if usage := event.get("usage"):
                     self._read_usage(dict(usage))
+                elif had_text and between and self._events.between and len(events) == len(texts) == 1:
+                    self._pattern.learn(data, texts[0])
             except (ValueError, AttributeError, TypeError):
                 if text.strip() == b"[DONE]":
                     self._ended_ns = self._ended_ns or read_ns
@@ -72,6 +77,10 @@ class TokenReader(ResponseReader):
         if not had_text:
             self._arrivals.split = self._events.within_event
         return False
+
+    def unhurried(self) -> bool:
+        """The first token and the last that was asked for are read at once, as others may follow closely."""
+        return self._spaced >= _SPACED_TEXTS and not self._ended_ns and not 0 <= self._asked - self.texts <= 1
 
     def finish(self, read_ns: int) -> tuple[int, None]:
         if not self._ended_ns:
@@ -132,10 +141,6 @@ class TokenReader(ResponseReader):
             columns["tpot_ns"] = round(event_ns * len(times) / max(tokens, len(times)))
         return times[-1], columns
 
-    @property
-    def _asked(self) -> int:
-        return (self.request.observed or {}).get("asked_output_tokens", 1)
-
     def _ended_early(self) -> bool:
         """Without a count, from a server that gives one, or that was told not to stop."""
         if not self._dialect or len(self._arrivals.times) >= self._asked:
@@ -147,29 +152,35 @@ class TokenReader(ResponseReader):
         if len(arrivals.counts) == len(arrivals.times) - 1:
             arrivals.counts.append(_counts(usage).get("output_tokens", 0))
 
-    def _read_choice(self, choice: dict[str, Any], read_ns: int) -> None:
+    def _read_choice(self, choice: dict[str, Any], read_ns: int) -> str:
+        """Gives its text, if that is all its news."""
         delta = choice.get("delta")
         text = choice.get("text") if delta is None else delta.get("content")
         if reason := choice.get("finish_reason"):
             if reason in ("error", "abort"):
                 raise BadResponse(f"STREAM_ERROR: its finish reason is '{reason}'")
-            self._reason, self._ended_ns = reason, read_ns
+            self._reason, self._ended_ns = str(reason), read_ns
         if not text and delta:
             thought = delta.get("reasoning_content") or delta.get("reasoning")
             self._reasoned = self._reasoned or bool(thought)
             text = thought or delta.get("refusal") or (_A_TOKEN if delta.get("tool_calls") else text)
         if text:
-            watched_ns = self._poller.watched_ns if self._poller else read_ns
-            last_ns, self._last_ns = self._last_ns, read_ns
-            self._unread_ns = read_ns - watched_ns
-            self.texts += 1
-            self._arrivals.add(read_ns, text if isinstance(text, str) else _A_TOKEN)
-            if not last_ns:
-                self.request.unread_ns = read_ns - max(watched_ns, self.request.sent_ns)
-            elif read_ns - last_ns > self._gap_ns:
-                self._gap_ns, self._gap_unread_ns = read_ns - last_ns, self._unread_ns
+            self._read_text(text if isinstance(text, str) else _A_TOKEN, read_ns)
         elif text == "" and self.texts and not reason:
             self._arrivals.add(read_ns, "")
+        return text if isinstance(text, str) and text != _A_TOKEN and not reason else ""
+
+    def _read_text(self, text: str, read_ns: int) -> None:
+        watched_ns = self._poller.watched_ns if self._poller else read_ns
+        last_ns, self._last_ns = self._last_ns, read_ns
+        self._unread_ns = read_ns - watched_ns
+        self._spaced = self._spaced + 1 if last_ns and read_ns - last_ns > _SPACED_NS else 0
+        self.texts += 1
+        self._arrivals.add(read_ns, text)
+        if not last_ns:
+            self.request.unread_ns = max(0, read_ns - max(watched_ns, self.request.sent_ns))
+        elif read_ns - last_ns > self._gap_ns:
+            self._gap_ns, self._gap_unread_ns = read_ns - last_ns, self._unread_ns
 
 
 class UsageReader(ResponseReader):
