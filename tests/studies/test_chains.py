@@ -32,6 +32,7 @@ def test_layouts_are_ranked_by_the_chains_that_they_hold_and_the_slow_step_is_na
     assert best.workloads["n"].end_to_end_ms.p99 == pytest.approx(12)
     assert {cost.workload: cost.alone.p99_ms for cost in best.interference} == {"m": 10, "n": 2}
     assert "A chain counts as one request" in study.answer
+    assert "where n misses end to end P99 <= 30ms first" in study.answer
     assert "n: P99 end to end against load" in (tmp_path / "out" / "report.html").read_text()
 
 

@@ -56,7 +56,7 @@ def study(*layouts):
         (
             layout("a", 300, joules=9),
             layout("b", 200, joules=1),
-            "50% more than b, where m misses its SLO first",
+            "50% more than b, where m is overloaded first",
         ),
         (
             layout("a", 200, joules=3, gpus=2),

@@ -51,13 +51,14 @@ def _not_known(study: CapacityStudy) -> str:
     valid = [trial for trial in study.trials if not trial.invalid]
     answer = f"No {'valid ' * (valid != study.trials)}trial has met the SLOs, so the capacity is not known."
     if lightest := min((t for t in valid if t.is_evidence), key=lambda t: t.rps, default=None):
-        answer += f" The lightest was {lightest}."
+        answer += f" The lightest ran at {number(lightest.rps, '/s')} ({lightest.tightest_bound()})."
     advice = {"max-rate": " Try lower --rates.", "time": " Raise --max-time, or lower the scenario's rates."}
     return answer + advice.get(study.limit, "")
 
 
 def _what_gives_out(study: CapacityStudy) -> str:
-    if all(check.passed for trial in study.trials if not trial.invalid for check in trial.checks):
+    checks = (check for trial in study.trials if not trial.invalid for check in trial.checks)
+    if not study.bound or all(check.passed for check in checks):
         return (
             f"Above that the servers do not keep up, and the queue of {first_to_miss(study)} keeps growing."
         )
@@ -106,7 +107,7 @@ def first_to_miss(found: Capacity) -> str:
 
 
 def missed_bound(found: Capacity, trials: Sequence[Trial]) -> str:
-    """The bound that gives out first, such as `first token P95 <= 2s`."""
+    """The bound that gives out first, such as `first token P95 <= 2s`. Empty where only a queue grew."""
     for trial in trials:
         if (point := trial.workloads.get(found.workload or "")) and (bound := point.bound(found.bound)):
             return f"{bound.name} <= {format_seconds(bound.limit_ms / 1000)}"

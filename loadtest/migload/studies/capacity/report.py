@@ -22,6 +22,8 @@ from migload.studies.capacity.document import CapacityStudy
 from migload.studies.kinds import StudyKind
 from migload.studies.trial import Trial, WorkloadPoint
 
+_ON_ANSWERED = "Where a queue kept growing, Answered is the share of the rate that the servers kept up with."
+
 
 def write_capacity_report(study: CapacityStudy, folder: Path) -> None:
     _page(study).write(folder / "report.html", folder / "capacity.md")
@@ -71,7 +73,10 @@ def _page(study: CapacityStudy) -> Page:
         _facts(study),
         sizing_sentence(study.sizing, counted(study.trials)) if study.sizing else None,
     )
-    page.section("Latency against load" if study.rates else "The nearest trials", _loads(study, wide=True))
+    if (loads := _loads(study, wide=True)).rows:
+        page.section(
+            "Latency against load" if study.rates else "Trials next to the limit", loads, _ON_ANSWERED
+        )
     page.section("Traces", *trace_blocks(study.traffic))
     page.section("The traffic mix at capacity", _mix(study))
     page.section("End to end", _chains(study))
@@ -124,11 +129,13 @@ def _facts(study: CapacityStudy) -> Facts:
 
 def _mix(study: CapacityStudy) -> Grid:
     rows = [
-        [name, number(rps / study.scale), number(rps), "first to miss its SLO" * (name == study.workload)]
+        [name, number(rps / study.scale), number(rps), "first" * (name == study.workload)]
         for name, rps in study.workload_rps.items()
         if study.scale and len(study.workload_rps) > 1
     ]
-    return Grid(["Workload", "Scenario\n/s", "At capacity\n/s", ""], rows).without_empty_columns()
+    return Grid(
+        ["Workload", "Scenario\n/s", "At capacity\n/s", "Misses\nits SLO"], rows
+    ).without_empty_columns()
 
 
 def _p99_ms(point: WorkloadPoint, metric: str) -> float | None:

@@ -179,6 +179,7 @@ def _why(best: LayoutResult, rival: LayoutResult, own_rate: str) -> str:
             return f"while no valid trial of {rival.name} held them"
         return f"while {rival.name} holds them at no rate"
     more = f"{best.capacity_rps / rival.capacity_rps - 1:.0%} more"
-    bound = missed_bound(rival.capacity, rival.trials) or "its SLO"
-    first = f", where {rival.capacity.workload} misses {bound} first" if rival.capacity.workload else ""
+    bound = missed_bound(rival.capacity, rival.trials)
+    fate = f"misses {bound}" if bound else "is overloaded"
+    first = f", where {rival.capacity.workload} {fate} first" if rival.capacity.workload else ""
     return f"{more} than {rival.name}{first}"

@@ -33,11 +33,10 @@ _MOST_BOUNDS = 2
 _ON_RANKS = (
     "Layouts are ranked by the SLOs that they meet at the scenario's rate, then by capacity, energy per good "
     "request and GPUs. Two figures tie if their ranges overlap, and = marks a tie with the best of those "
-    "left. The range of energy holds every repeat, and 2.5% more at each end for the meter."
+    "left."
 )
-_ON_DRIFT = (
-    "The range for ranks leaves out the allowance for the host's slow spells, which lower every layout alike."
-)
+_ON_ENERGY = " The range of energy holds every repeat, and 2.5% more at each end for the meter."
+_ON_DRIFT = " The range for ranks leaves out the allowance for the host's slow spells, which lower every layout alike."
 _FLOORS = {
     "max-rate": "none up to --max-rate",
     "generator": "none up to the generator's limit",
@@ -89,14 +88,15 @@ def _page(study: Comparison) -> Page:
         parts.badges(study, "tuned" if study.tuned else "untuned"),
     )
     ranked = [layout for layout in study.layouts if layout.rank]
+    metered = any(layout.j_range for layout in ranked)
     page.section(
         "",
         *_sizing(study),
         *_ranking(study, wide=True),
-        f"{_ON_RANKS} {_ON_DRIFT * _has_drift(study)}" if ranked[1:] else None,
         Notices(_failures(study), "bad"),
         Notices([*study.warnings, *_untuned(study)]),
-        charts.capacities(ranked, study.base_rps, _MOST_CHARTED_LAYOUTS) if ranked else None,
+        _ON_RANKS + _ON_ENERGY * metered + _ON_DRIFT * _has_drift(study) if ranked[1:] else None,
+        charts.capacities(ranked, study.base_rps, _MOST_CHARTED_LAYOUTS) if ranked[1:] else None,
     )
     page.section("What limits each layout", parts.ON_RANGES if ranked else None, _limits(study))
     page.section("Layouts", *(bar for layout in ranked for bar in gpu_bars(layout.endpoints, layout.name)))
@@ -147,7 +147,8 @@ def _add_measurements(page: Page, study: Comparison, ranked: Sequence[LayoutResu
 def _ranking(study: Comparison, *, wide: bool) -> list[Grid]:
     """The terminal has no room for the bounds and the capacities side by side, and gets two tables."""
     ranks = [layout.rank for layout in study.layouts]
-    verdict, capacity = f"SLOs at\n{number(study.base_rps, '/s')}", f"Capacity\n{_unit(study)}/s"
+    own_rate = number(study.base_rps, "/s")
+    verdict, capacity = f"SLOs at\n{own_rate}", f"Capacity\n{_unit(study)}/s"
     mean = "mean " * any(layout.references[1:] for layout in study.layouts)
     notable = [each for each in telling_bounds(study.layouts) if each.notable][:_MOST_BOUNDS]
     bounds = {f"{each.workload}\n{mean}{each.bound.name} ms": each.by_layout for each in notable}
@@ -163,6 +164,7 @@ def _ranking(study: Comparison, *, wide: bool) -> list[Grid]:
         for heading, by_layout in bounds.items():
             own = by_layout.get(layout.name)
             cells[heading] = parts.time_cell(own.observed_ms, own.met) if own else ABSENT
+        cells[f"Figures at\n{own_rate}"] = _repeats(layout) if wide else ""
         cells[capacity] = parts.capacity_cell(layout.capacity)
         if _has_drift(study):
             cells["Range\nfor ranks"] = parts.span(*capacity_range(layout)) if layout.capacity_rps else ABSENT
@@ -176,7 +178,6 @@ def _ranking(study: Comparison, *, wide: bool) -> list[Grid]:
             f"{mean.title()}J per\ngood request": number(layout.j_per_good_request),
             f"{mean.title()}J per\noutput token": number(layout.j_per_output_token),
             "Behind" if wide else "Behind\non": criterion and f"{layout.behind}, on " * wide + criterion,
-            "Runs": _repeats(layout) if wide else "",
         }
 
     rows = list(map(row, study.layouts))
@@ -231,7 +232,8 @@ def _limit(layout: LayoutResult, who: str | None, *, bound: bool) -> str:
     found = layout.capacity
     if found.rps and found.high_rps is None:
         return _FLOORS.get(found.limit, "no limit found")
-    return f"{who}{f' ({missed_bound(found, layout.trials)})' * bound}" if found.workload else ABSENT
+    why = f" ({missed_bound(found, layout.trials) or 'overloaded'})"
+    return f"{who}{why * bound}" if found.workload else ABSENT
 
 
 def _costs(study: Comparison) -> Grid:

@@ -34,10 +34,11 @@ def _choice(job: Outcome, best: GpuSetting, keeps: str) -> str:
     if energy is None or energy.change >= 0:
         return f"{name} takes the least energy of the settings at which it {keeps}."
     doubt = f" (95% range {-energy.interval[1]:.1%} to {-energy.interval[0]:.1%})" if energy.interval else ""
-    saving = f"{-energy.change:.1%} less energy per {job.unit}{' in fresh runs' * job.confirmed}{doubt}"
+    fresh = " in fresh runs" * job.confirmed
     if job.tied:
-        return f"{name} ties with the default, {job.default}: its {saving} is too close to tell apart."
-    return f"{name} {keeps} with {saving}."
+        saving = f"a saving of {-energy.change:.1%}{fresh}{doubt}"
+        return f"{name} ties with the default, {job.default}, as {saving} is within the noise."
+    return f"{name} {keeps} with {-energy.change:.1%} less energy per {job.unit}{fresh}{doubt}."
 
 
 def power_warnings(study: PowerStudy) -> list[str]:
