@@ -141,7 +141,7 @@ def test_a_tie_shows_first_tokens_at_the_slos_percentile_as_means_that_lead_to_e
         (row,) = (line for line in page.splitlines() if line.startswith(f"| 1= | {layout.name} |"))
         assert f"| {means[layout.name]} |" in row and f"mean of runs {links}" in row
         assert re.search(rf"1= +{layout.name} +met.* {means[layout.name]}\n", printed)
-    assert "mean first token P97.5 ms" in page and "mean first token P97.5 ms" in printed
+    assert "chat Mean first token P97.5 ms" in page and "P97.5 ms" in printed
 
 
 @pytest.mark.slow

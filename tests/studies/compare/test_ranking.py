@@ -143,7 +143,7 @@ def test_slow_spells_that_lower_both_layouts_alike_do_not_make_a_tie(rps, ranks,
     result = study(slow, fast)
     assert [entry.rank for entry in result.layouts] == ranks
     print_comparison(result, tmp_path)
-    (low, _), (_, high) = re.findall(r"([\d.]+) to ([\d.]+) +m\b", capsys.readouterr().out)
+    (low, _), (_, high) = re.findall(r"([\d.]+) to ([\d.]+)", capsys.readouterr().out)[:2]
     assert (float(low) > float(high)) == (ranks == [1, 2])
 
 

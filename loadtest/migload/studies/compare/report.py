@@ -36,7 +36,7 @@ _ON_RANKS = (
     "left."
 )
 _ON_ENERGY = " The range of energy holds every repeat, and 2.5% more at each end for the meter."
-_ON_DRIFT = " The range for ranks leaves out the allowance for the host's slow spells, which lower every layout alike."
+_ON_DRIFT = " The range for ranks makes no allowance for slow spells, which lower every layout alike."
 _FLOORS = {
     "max-rate": "none up to --max-rate",
     "generator": "none up to the generator's limit",
@@ -59,7 +59,7 @@ def write_comparison_report(study: Comparison, folder: Path) -> None:
 
 
 def print_comparison(study: Comparison, folder: Path) -> None:
-    print_grids(*_ranking(study, wide=False), _costs(study), _interference(study))
+    print_grids(_ranking(study, wide=False), _limits(study), _costs(study), _interference(study))
     for failure in _failures(study):
         say(failure, "bad", label="Failed: ")
     for sentence in _untuned(study):
@@ -92,7 +92,7 @@ def _page(study: Comparison) -> Page:
     page.section(
         "",
         *_sizing(study),
-        *_ranking(study, wide=True),
+        _ranking(study, wide=True),
         Notices(_failures(study), "bad"),
         Notices([*study.warnings, *_untuned(study)]),
         _ON_RANKS + _ON_ENERGY * metered + _ON_DRIFT * _has_drift(study) if ranked[1:] else None,
@@ -144,14 +144,13 @@ def _add_measurements(page: Page, study: Comparison, ranked: Sequence[LayoutResu
     page.section("Where the time went", *(charts.time_split(shown, workload.name) for workload in workloads))
 
 
-def _ranking(study: Comparison, *, wide: bool) -> list[Grid]:
-    """The terminal has no room for the bounds and the capacities side by side, and gets two tables."""
+def _ranking(study: Comparison, *, wide: bool) -> Grid:
     ranks = [layout.rank for layout in study.layouts]
     own_rate = number(study.base_rps, "/s")
     verdict, capacity = f"SLOs at\n{own_rate}", f"Capacity\n{_unit(study)}/s"
     mean = "mean " * any(layout.references[1:] for layout in study.layouts)
     notable = [each for each in telling_bounds(study.layouts) if each.notable][:_MOST_BOUNDS]
-    bounds = {f"{each.workload}\n{mean}{each.bound.name} ms": each.by_layout for each in notable}
+    bounds = {f"{b.workload}\n{parts.time_heading(mean + b.bound.name)}": b.by_layout for b in notable}
 
     def row(layout: LayoutResult) -> dict[str, Cell]:
         cells: dict[str, Cell] = {
@@ -165,27 +164,19 @@ def _ranking(study: Comparison, *, wide: bool) -> list[Grid]:
             own = by_layout.get(layout.name)
             cells[heading] = parts.time_cell(own.observed_ms, own.met) if own else ABSENT
         cells[f"Figures at\n{own_rate}"] = _repeats(layout) if wide else ""
-        cells[capacity] = parts.capacity_cell(layout.capacity)
-        if _has_drift(study):
-            cells["Range\nfor ranks"] = parts.span(*capacity_range(layout)) if layout.capacity_rps else ABSENT
-        else:
-            cells["95% range"] = parts.range_cell(layout.capacity)
+        # The terminal has no room for these beside the bounds, and `_limits` has them too.
+        if wide or not bounds:
+            cells[capacity] = parts.capacity_cell(layout.capacity)
+            cells |= [_ranges(study, layout).popitem()]
         criterion = _CRITERIA[layout.behind_on] if layout.behind_on else ""
         return cells | {
-            "First to miss\nits SLO": ""
-            if wide
-            else _limit(layout, layout.capacity.workload, bound=bool(bounds)),
-            f"{mean.title()}J per\ngood request": number(layout.j_per_good_request),
-            f"{mean.title()}J per\noutput token": number(layout.j_per_output_token),
+            f"{mean.title()}J per\ngood\nrequest": number(layout.j_per_good_request),
+            f"{mean.title()}J per\noutput\ntoken": number(layout.j_per_output_token),
             "Behind" if wide else "Behind\non": criterion and f"{layout.behind}, on " * wide + criterion,
         }
 
-    rows = list(map(row, study.layouts))
-    if wide or not bounds:
-        return [Grid.of(rows).without_empty_columns().decided_by("Layout", [*bounds, verdict][0], capacity)]
-    first = ["Rank", "Layout", verdict, *bounds]
-    halves = first, ["Layout", *(heading for heading in rows[0] if heading not in first)]
-    return [Grid(half, [[own[h] for h in half] for own in rows]).without_empty_columns() for half in halves]
+    grid = Grid.of(map(row, study.layouts)).without_empty_columns()
+    return grid.decided_by("Layout", [*bounds, verdict][0], capacity)
 
 
 def _limits(study: Comparison) -> Grid:
@@ -193,13 +184,21 @@ def _limits(study: Comparison) -> Grid:
         {
             "Layout": layout.name,
             f"Capacity\n{_unit(study)}/s": parts.capacity_cell(layout.capacity),
-            "95% range": parts.range_cell(layout.capacity),
-            "First to miss its SLO": _limit(layout, first_to_miss(layout.capacity), bound=True),
+            **_ranges(study, layout),
+            "First to miss its SLO": _limit(layout),
         }
         for layout in study.layouts
         if layout.rank
     )
     return Grid.of(rows).without_empty_columns().decided_by("95% range", "First to miss its SLO")
+
+
+def _ranges(study: Comparison, layout: LayoutResult) -> dict[str, str]:
+    """The last is the one that ranks it."""
+    ranges = {"95% range": parts.range_cell(layout.capacity)}
+    if _has_drift(study):
+        ranges["Range\nfor ranks"] = parts.span(*capacity_range(layout)) if layout.capacity_rps else ABSENT
+    return ranges
 
 
 def _unit(study: Comparison) -> str:
@@ -228,12 +227,12 @@ def _repeats(layout: LayoutResult) -> Cell:
     return Links("mean of runs", links) if links else f"mean of {len(runs)} runs"
 
 
-def _limit(layout: LayoutResult, who: str | None, *, bound: bool) -> str:
+def _limit(layout: LayoutResult) -> str:
     found = layout.capacity
     if found.rps and found.high_rps is None:
         return _FLOORS.get(found.limit, "no limit found")
-    why = f" ({missed_bound(found, layout.trials) or 'overloaded'})"
-    return f"{who}{why * bound}" if found.workload else ABSENT
+    why = missed_bound(found, layout.trials) or "overloaded"
+    return f"{first_to_miss(found)} ({why})" if found.workload else ABSENT
 
 
 def _costs(study: Comparison) -> Grid:
