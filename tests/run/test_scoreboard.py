@@ -66,7 +66,7 @@ def test_each_bound_shows_its_own_time_and_slowed_streams_miss_before_they_end()
     assert page.bounds("p50_ms", "attainment", "standing") == [(100, 1, "met"), (20, 1, "met")]
     page.report(9, waiting=[streams(10, 3, 0.3, 8.9)], times=3)
     assert page.bounds("p50_ms", "attainment", "standing") == [(100, 1, "met"), (300, 0.25, "missed")]
-    assert status_line(9, 60, page.board.statuses(), None).endswith("tpot P99 300 ms 25.00% MISSED")
+    assert status_line(9, 60, page.board.statuses(), None).endswith("per token P90 300 ms 25.00% MISSED")
 
 
 def test_tokens_count_as_they_arrive():

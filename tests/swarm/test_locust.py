@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -188,7 +189,10 @@ def test_the_web_ui_starts_retunes_and_stops_a_run(server, tmp_path, out):
         process.send_signal(signal.SIGINT)
     assert finish(process).returncode == 0
     summary = summary_of(out)
-    assert summary["complete"] and "1.5 times" in summary["warnings"][0]
+    assert summary["complete"]
+    told = re.findall(r"([\d.]+) requests/s with Rate Scale ([\d.]+) and (\d) user", str(summary["warnings"]))
+    assert [(scale, users) for _, scale, users in told] == [("1", "1"), ("1", "2"), ("1.5", "2")]
+    assert [float(rate) for rate, *_ in told] == pytest.approx([20, 40, 60], rel=0.3)
 
 
 def test_a_load_shape_sets_the_rate_and_ends_the_run(server, tmp_path, out):

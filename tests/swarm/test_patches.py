@@ -50,18 +50,38 @@ def test_locust_keeps_no_timer_of_its_own(env, browser, monkeypatch, caplog):
 
 def test_a_form_is_refused_before_locust_stores_it_and_stop_is_heard_with_no_users(env, browser):
     stops = []
-    patches.guard_buttons(env.web_ui, lambda form: form.get("host") and "No host.", lambda: stops.append(1))
+    patches.guard_buttons(
+        env.web_ui, lambda form: ("host", "No.") * bool(form["host"]), lambda: stops.append(1)
+    )
     answer = browser.post("/swarm", data={"user_count": 1, "spawn_rate": 1, "host": "h"}).get_json()
-    assert (answer, env.host) == ({"success": False, "message": "No host."}, None)
+    assert (answer, env.host) == ({"success": False, "field": "host", "message": "No."}, None)
+    assert browser.post("/swarm?check", data={"user_count": 7, "host": " "}).get_json() == {"success": True}
+    assert env.parsed_options.num_users is None
     browser.post("/stop")
     assert stops == [1]
 
 
 def test_the_form_is_filled_from_the_template_arguments_that_are_kept_current(env, browser, monkeypatch):
     monkeypatch.setattr(locust.events.init_command_line_parser, "_handlers", [add_options])
-    patches.keep_form_current(env.web_ui, env.parsed_options)
-    env.parsed_options.rate = "77"
-    assert b'"default_value": "77"' in browser.get("/").data
+    patches.keep_page_current(env.web_ui, lambda: {"rate": "77", "run_time": "9m"})
+    page = browser.get("/").data
+    assert b'"default_value": "77"' in page and b'"run_time": "9m"' in page
+
+
+def test_the_spawning_that_a_form_began_can_be_ended(env, browser, monkeypatch):
+    began = []
+    monkeypatch.setattr(env.runner, "start", lambda *_: (began.append(gevent.getcurrent()), gevent.sleep(60)))
+    browser.post("/swarm", data={"user_count": 1, "spawn_rate": 1})
+    until(lambda: began)
+    patches.end_spawning(env.web_ui, None)
+    assert began[0].dead
+
+
+def test_locust_caches_its_statistics_until_they_are_forgotten(env, browser):
+    browser.get("/stats/requests")
+    env.stats.log_request("gRPC", "m", 1, 0)
+    patches.forget_cached_statistics(env.web_ui)
+    assert browser.get("/stats/requests").get_json()["stats"][0]["num_requests"] == 1
 
 
 def test_the_csv_writer_ends_before_locust_closes_its_files(env, tmp_path, monkeypatch):

@@ -118,8 +118,17 @@ def test_only_the_end_of_a_load_shape_is_a_planned_stop(loading, tick, planned):
 
 def test_a_new_rate_scale_reaches_the_workers_and_the_supervisor(loading):
     loading.env.parsed_options.rate_scale = 3.0
-    until(lambda: messages.Rescale(3.0) in loading.supervisor.heard)
-    assert loading.to_worker[-1] == messages.Rescale(3.0)
+    until(lambda: messages.Rescale(3.0, 1.0) in loading.supervisor.heard)
+    assert loading.to_worker[-1] == messages.Rescale(3.0, 1.0)
+
+
+def test_a_long_test_keeps_an_even_history_of_bounded_size(loading, monkeypatch):
+    monkeypatch.setattr("migload.swarm.relay._MOST_REMEMBERED", 4)
+    monkeypatch.setattr(loading.env, "web_ui", mock.Mock())
+    for second in range(11):
+        loading.supervisor.say(messages.RunStatus("measuring", elapsed_s=second))
+    until(lambda: loading.relay.status.elapsed_s == 10)
+    assert [status.elapsed_s for status in loading.relay.history] == [0, 4, 8]
 
 
 def test_only_the_flags_that_were_given_are_passed_on():

@@ -90,6 +90,7 @@ def _done(run: "Run", require_conclusive: bool) -> Done:
         str((run.folder / "report.html").resolve()),
         answer="\n".join(filter(None, [lead(summary), *summary.reasons, not_conclusive(summary)])),
         partial=not summary.complete,
+        warnings=summary.warnings,
     )
 
 

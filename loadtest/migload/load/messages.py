@@ -59,9 +59,10 @@ class Stop(Message):
 
 
 class Rescale(Message):
-    """The user changed the rate in the web UI, to this multiple of the one that the run began with."""
+    """The user changed Rate Scale in the web UI, to `scale` times the `first`, with which the run began."""
 
     scale: float
+    first: float
 
 
 class Tune(Message):
@@ -94,6 +95,12 @@ class ClockReading(WorkerMessage):
 
 class EngineReady(WorkerMessage):
     pass
+
+
+class UserCount(WorkerMessage):
+    """How many users a worker has just told its engine of."""
+
+    users: int
 
 
 class AllReady(Message):
@@ -137,9 +144,11 @@ class BoundStatus(TypedDict):
     attainment: float | None
     standing: Standing | None
     metric: str
+    limit_ms: float | None
+    observed_ms: float | None
     p50_ms: float | None
     p99_ms: float | None
-    """These two are of the time that it bounds."""
+    """These three are of the time that it bounds: at its own percentile, and at two others."""
 
 
 class TimeStatus(TypedDict):
@@ -183,6 +192,11 @@ class RunStatus(Message):
     """The number of users sets some workload's load."""
     reasons: Sequence[str] = ()
     """Why the run so far has no verdict."""
+    servers: Sequence[str] = ()
+    closed_loops: Sequence[str] = ()
+    """The workloads that a change of Rate Scale leaves as they are."""
+    open_loop: bool = False
+    """It changes some other."""
 
 
 class Done(Message):
@@ -195,3 +209,4 @@ class Done(Message):
     answer: str = ""
     """The result in a few sentences."""
     partial: bool = False
+    warnings: Sequence[str] = ()

@@ -134,9 +134,13 @@ def run_page(run: Run) -> Page:
     layouts = [summary.layout] if summary.layout else None
     random = any(w.rate and w.arrivals.process == "poisson" for w in run.scenario.workloads)
     chance = _ON_CHANCE if random else None
-    return page.conditions(
-        run.manifest.command, run.manifest.scenario, chance, layouts=layouts, setup=_setup(run)
+    manifest = run.manifest
+    users = f"The command asks for {plural(manifest.users, 'user')}." if manifest.users else None
+    changed = (
+        "Rate Scale was changed during the run. These are the first rates." if manifest.rate_scale else None
     )
+    notes = users, changed, chance
+    return page.conditions(manifest.command, manifest.scenario, *notes, layouts=layouts, setup=_setup(run))
 
 
 _ON_CHANCE = (

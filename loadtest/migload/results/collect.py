@@ -12,6 +12,7 @@ from migload.common.wording import duration
 from migload.load.outcomes import NEVER
 from migload.results.chains import WorkloadRecords
 from migload.results.figures import percentiles
+from migload.results.loads import load_warnings
 from migload.results.manifest import Manifest
 from migload.results.other_load import hits_in_metrics, long_prompt_warnings, other_loads
 from migload.results.outages import outages, silence_warnings
@@ -94,6 +95,7 @@ class Collector:
         if manifest.events:
             self._add_outages()
         self.summary.warnings += silence_warnings(manifest, records)
+        self.summary.warnings += load_warnings(manifest, self._workloads, records, self._start_s, self._end_s)
         self._add_verdict()
 
     def timeline(self) -> Timeline:

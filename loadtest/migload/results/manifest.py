@@ -82,6 +82,16 @@ class ServerEvent(Record):
     kind: Literal["notice", "lost", "back", "crashed"]
 
 
+class LoadStep(Record):
+    """The settings that the engines had from this time on the records' clock."""
+
+    at_s: float = 0.0
+    scale: float = 1.0
+    """What the stored scenario's rates were multiplied by. Closed loops stay as they are."""
+    users: int | None = None
+    """Null unless a workload has a `rate_per_user`."""
+
+
 class PredictedRange(Record):
     """What 95% of live runs should show of one workload, given how its servers' speed drifts."""
 
@@ -125,6 +135,12 @@ class Manifest(Warned, Document):
     faults: list[str] = Field(default_factory=list)
     """Failures of the tester that make the run invalid."""
     events: list[ServerEvent] = Field(default_factory=list)
+    loads: list[LoadStep] = Field(default_factory=list)
+    """Empty unless the load followed Locust's users, or Rate Scale was changed."""
+    users: int | None = None
+    """As many as the command asked for, if a workload has a `rate_per_user`."""
+    rate_scale: float | None = None
+    """If Rate Scale was changed, the first one. The stored scenario includes it."""
     traffic: dict[str, TrafficSummary] = Field(default_factory=dict)
     """For each workload that has a trace."""
     power_absent: str | None = None

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
+from shlex import quote
 from time import monotonic_ns
 
 from migload.common.errors import CannotMeasure
@@ -11,13 +12,14 @@ from migload.common.files import write_document
 from migload.common.progress import given_warnings, note
 from migload.common.signals import shielded
 from migload.common.units import NS_PER_S
-from migload.load.messages import Finished, RecordBatch
+from migload.load.messages import Finished, RecordBatch, Rescale
 from migload.results.folder import MANIFEST_NAME, Run, begin_run, finish_run
-from migload.results.manifest import Manifest, ServerEvent
+from migload.results.manifest import LoadStep, Manifest, ServerEvent
 from migload.results.storage import append_batch, logged_requests
 
 # Up to here, a summary and its reports take a few seconds, which a stop signal can wait for.
 _QUICK_REQUESTS = 1_000_000
+_TOGETHER_S = 0.5
 
 
 class Interrupted(KeyboardInterrupt):
@@ -37,6 +39,7 @@ class ActiveRun:
         self.manifest = placeholder
         """Others only read it."""
         self._begun = self._loaded = self._disk_failed = False
+        self._step_began_s = 0.0
 
     @property
     def spoilt(self) -> bool:
@@ -78,6 +81,26 @@ class ActiveRun:
     def prolong(self, warmup_s: float) -> None:
         self.manifest.warmup_s = warmup_s
         self._store(self._save)
+
+    def rescale(self, at_s: float, order: Rescale) -> None:
+        self.manifest.rate_scale = order.first
+        self._load_step(at_s, may_be_first=False).scale = order.scale
+        self._store(self._save)
+
+    def count_users(self, at_s: float, users: int) -> None:
+        loads = self.manifest.loads
+        if users != (loads[-1].users if loads else 0):
+            self._load_step(at_s, may_be_first=True).users = users
+
+    def _load_step(self, at_s: float, *, may_be_first: bool) -> LoadStep:
+        """Changes that come together are one step. The first users stand for the start of the run."""
+        if not (loads := self.manifest.loads):
+            loads.append(LoadStep())
+            self._step_began_s = at_s
+        if at_s - self._step_began_s > _TOGETHER_S or not (may_be_first or loads[1:]):
+            loads.append(loads[-1].model_copy(update={"at_s": at_s}))
+            self._step_began_s = at_s
+        return loads[-1]
 
     def add_records(self, batch: RecordBatch) -> None:
         if batch.rows:
@@ -126,8 +149,9 @@ class ActiveRun:
     def _summarise(self, report: Callable[[Run], None]) -> Run:
         """If this fails or is cut short, the records are still there."""
         folder, run = self.folder, None
+        command = f"migload report {quote(str(folder))}"
         if long := (requests := logged_requests(folder)) > _QUICK_REQUESTS:
-            note(f"Summarising about {requests:,} requests. If you stop that, run: migload report {folder}")
+            note(f"Summarising about {requests:,} requests. If you stop that, run: {command}")
         try:
             with nullcontext() if long else shielded():
                 if not self._begun:
@@ -141,6 +165,6 @@ class ActiveRun:
         except OSError as error:
             raise CannotMeasure(
                 f"Cannot write to {folder}: {error.strerror}. The records so far are kept. "
-                f"Free some space, then run: migload report {folder}"
+                f"Free some space, then run: {command}"
             ) from error
         return run

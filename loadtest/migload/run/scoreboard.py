@@ -16,10 +16,9 @@ from migload.load.messages import BoundStatus, RecordBatch, WorkloadStatus
 from migload.load.outcomes import NEVER, Status
 from migload.results.chains import WorkloadRecords, leading_to
 from migload.results.collect import summarise
-from migload.results.figures import percentiles
+from migload.results.figures import nearest_rank_ms, percentiles
 from migload.results.manifest import Manifest
-from migload.results.records import ROW, Mask, Records, joined, narrowed, start_times
-from migload.results.summary import Percentiles
+from migload.results.records import ROW, Mask, Records, Times, joined, narrowed, start_times
 from migload.run.live import Progress, Rows, open_rows
 from migload.run.statuses import bound_status, error_statuses, workload_status
 from migload.scenario.chains import steps_to
@@ -84,7 +83,7 @@ class Scoreboard:
             rates = offered_rps[index], tokens_per_s[index] if workload.streams_tokens else None
             invalid = workload.name in self._invalid
             whole = {
-                metric: self._times(index, Bound(metric, 50, MAX_SECONDS), played, all_open)
+                metric: percentiles(self._times(index, Bound(metric, 50, MAX_SECONDS), played, all_open))
                 for metric in workload.chain_metrics
             }
             statuses.append(workload_status(workload.name, sent, *rates, latency, bounds, invalid, whole))
@@ -132,14 +131,15 @@ class Scoreboard:
         unchecked = self._tallies[index, None][1] and not shown
         counted, hits = counted + int(decided.sum()), hits + int((decided & kept).sum())
         attainment = hits / counted if counted and not unchecked else None
-        times = self._times(index, bound, fresh, waiting)
-        return bound_status(str(bound), bound.target, attainment, bound.metric, times)
+        times_ns = np.sort(self._times(index, bound, fresh, waiting))
+        observed_ms = nearest_rank_ms(times_ns, [bound.target])[0] if len(times_ns) else None
+        return bound_status(bound, attainment, observed_ms, percentiles(times_ns))
 
-    def _times(self, index: int, bound: Bound, fresh: WorkloadRecords, waiting: Records) -> Percentiles:
+    def _times(self, index: int, bound: Bound, fresh: WorkloadRecords, waiting: Records) -> Times:
         waiting = self._under(waiting, index, bound)
         times_ns = waiting.values_ns(bound.metric)[_decided(waiting, bound)]
         ended_ns = fresh.under(bound).observed_ns(bound.metric)
-        return percentiles(times_ns if ended_ns is None else np.concatenate([times_ns, ended_ns]))
+        return times_ns if ended_ns is None else np.concatenate([times_ns, ended_ns])
 
     def _under(self, waiting: Records, index: int, bound: Bound) -> Records:
         """The open requests that a bound counts. A chain is open at whichever step it has reached."""

@@ -64,6 +64,8 @@ class Session:
         self._channel, self._run, self._resources, self._watch = channel, run, resources, watch
         self._scenario, self._duration_s, self._guard = scenario, run.manifest.duration_s, guard
         self._per_user = any(workload.rate_per_user for workload in scenario.workloads)
+        self._users: dict[int, int] = {}
+        """By worker."""
         self._progress: Progress
         self._scoreboard: Scoreboard | None = None
         self._servers = ServerWatch(
@@ -115,6 +117,8 @@ class Session:
             self._channel.send(messages.Start(self._origin_ns))
             on_start(self._origin_ns + round(self._scenario.warmup * NS_PER_S))
             self._run.start_clock(self._origin_ns, workers=len(self._heard_s))
+            if self._scoreboard and self._resources.remote:
+                self._show(self._scoreboard)
             try:
                 while self._heard_s and self._now_s() < self._give_up_s:
                     self._turn()
@@ -184,10 +188,10 @@ class Session:
             case messages.Failed():
                 self._lose(message.worker, message.cause)
             case messages.Rescale():
-                self._run.warn(
-                    f"The rates were set to {message.scale:g} times the scenario's after "
-                    f"{self._progress.now_s:.0f} s, so the figures mix two loads. Run again at one load."
-                )
+                self._run.rescale(self._progress.now_s, message)
+            case messages.UserCount() if self._per_user:
+                self._users[message.worker] = message.users
+                self._run.count_users(self._progress.now_s, sum(self._users.values()))
             case messages.Halt() if message.planned or self._duration_s is None:
                 self._stop()
             case messages.Halt():
@@ -232,12 +236,22 @@ class Session:
         resources, now_s = self._resources, self._progress.now_s
         rows, power_w = scoreboard.statuses(), resources.meter.latest_w()
         state = "warming up" if self._progress.elapsed_s < 0 else "measuring"
-        origin = str(self._run.manifest.origin)
+        manifest, workloads = self._run.manifest, self._scenario.workloads
         clock = self._progress.elapsed_s, self._duration_s
         power = power_w, resources.meter.absent
-        self._channel.send(
-            messages.RunStatus(state, origin, rows, *power, *clock, self._per_user, scoreboard.reasons)
+        status = messages.RunStatus(
+            state,
+            str(manifest.origin),
+            rows,
+            *power,
+            *clock,
+            self._per_user,
+            scoreboard.reasons,
+            servers=list(dict.fromkeys(endpoint.url for endpoint in manifest.endpoints)),
+            closed_loops=[workload.name for workload in workloads if workload.concurrency],
+            open_loop=not all(workload.concurrency or workload.after for workload in workloads),
         )
+        self._channel.send(status)
         if not resources.quiet and now_s >= self._next_line_s:
             self._next_line_s = now_s + min(60, max(1.5, (self._duration_s or 150) / 30))
             progress.note(status_line(*clock, rows, power_w))

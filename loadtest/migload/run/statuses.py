@@ -6,7 +6,7 @@ from migload.common.wording import number, percent
 from migload.load.messages import BoundStatus, WorkloadStatus
 from migload.results.summary import Percentiles, Summary
 from migload.scenario.schema import Scenario
-from migload.scenario.slo import METRICS, Slo
+from migload.scenario.slo import METRICS, Bound, Slo, figure_name
 
 _WORDS = {"met": "met", "missed": "MISSED", "invalid": "no verdict"}
 
@@ -15,9 +15,7 @@ def final_statuses(scenario: Scenario, summary: Summary) -> list[WorkloadStatus]
     statuses = []
     for workload, result in zip(scenario.workloads, summary.workloads.values(), strict=True):
         bounds = [
-            bound_status(
-                str(bound), bound.target, seen.attainment, bound.metric, getattr(result, f"{bound.metric}_ms")
-            )
+            bound_status(bound, seen.attainment, seen.observed_ms, getattr(result, f"{bound.metric}_ms"))
             for bound in workload.bounds
             for seen in result.bounds
             if seen.label == str(bound)
@@ -36,24 +34,41 @@ def final_statuses(scenario: Scenario, summary: Summary) -> list[WorkloadStatus]
 
 
 def bound_status(
-    label: str, target: float, attainment: float | None, metric: str = "", times: Percentiles | None = None
+    bound: Bound, attainment: float | None, observed_ms: float | None, times: Percentiles | None
 ) -> BoundStatus:
+    return {
+        **_share_status(str(bound), bound.target, attainment),
+        "metric": bound.metric,
+        "limit_ms": bound.limit_s * 1000,
+        "observed_ms": observed_ms,
+        "p50_ms": times.p50 if times else None,
+        "p99_ms": times.p99 if times else None,
+    }
+
+
+def _share_status(label: str, target: float, attainment: float | None) -> BoundStatus:
     return {
         "label": label,
         "target": target,
         "attainment": attainment,
         "standing": None if attainment is None else "met" if attainment >= target else "missed",
-        "metric": metric,
-        "p50_ms": times.p50 if times else None,
-        "p99_ms": times.p99 if times else None,
+        "metric": "",
+        "limit_ms": None,
+        "observed_ms": None,
+        "p50_ms": None,
+        "p99_ms": None,
     }
+
+
+def observed_name(bound: BoundStatus) -> str:
+    return figure_name(bound["metric"], bound["target"] * 100)
 
 
 def error_statuses(slo: Slo | None, ok: int, counted: int) -> list[BoundStatus]:
     """It is shown once some request has failed, or if the SLO has nothing else."""
     if not slo or (slo.bounds and ok == counted):
         return []
-    return [bound_status(slo.errors_label, slo.ok_target, ok / counted if counted else None)]
+    return [_share_status(slo.errors_label, slo.ok_target, ok / counted if counted else None)]
 
 
 def workload_status(
@@ -68,7 +83,7 @@ def workload_status(
 ) -> WorkloadStatus:
     for bound in bounds if invalid else ():
         bound["standing"] = "invalid"
-    tightest = min(bounds, key=_spare, default=None)
+    tightest = min(bounds, key=spare, default=None)
     return {
         "name": name,
         "slo": tightest["label"] if tightest else "",
@@ -102,17 +117,17 @@ def status_line(
 
 
 def _in_brief(row: WorkloadStatus) -> str:
-    """The time is the one that its tightest bound is on."""
-    bound = min(row["bounds"], key=_spare, default=None)
-    metric, p99_ms = (bound["metric"], bound["p99_ms"]) if bound else ("", None)
-    if not metric or METRICS[metric].bare:
-        metric, p99_ms = "", row["p99_ms"]
+    """The time and the percentile are those of its tightest bound."""
+    bound = min(row["bounds"], key=spare, default=None)
+    figure, time_ms = "P99", row["p99_ms"]
+    if bound and bound["metric"]:
+        figure, time_ms = observed_name(bound), bound["observed_ms"]
     words = [row["name"], number(row["offered_rps"], "/s")]
-    words += [] if p99_ms is None else [metric, "P99", number(p99_ms, "ms")]
+    words += [] if time_ms is None else [figure, number(time_ms, "ms")]
     words += [] if row["attainment"] is None else [percent(row["attainment"])]
     words += [_WORDS[bound["standing"]]] if bound and bound["standing"] else []
     return " ".join(filter(None, words))
 
 
-def _spare(bound: BoundStatus) -> float:
+def spare(bound: BoundStatus) -> float:
     return (1 if bound["attainment"] is None else bound["attainment"]) - bound["target"]

@@ -42,7 +42,7 @@ from migload.run.provenance import host, versions
 from migload.run.session import Guard, RunResources, Session, Watch
 from migload.run.targets import Targets
 from migload.scenario.files import scenario_content
-from migload.scenario.limits import check_pair_count, timeout_warnings
+from migload.scenario.limits import check_files, check_pair_count, timeout_warnings
 from migload.scenario.schema import Scenario
 from migload.telemetry import triton_stats
 from migload.telemetry.power.meter import PowerMeter
@@ -190,6 +190,7 @@ class Testbed:
             model_hashes=self._model_hashes(scenario),
             warmup_s=scenario.warmup,
             duration_s=duration_s,
+            users=self.options.users if any(w.rate_per_user for w in scenario.workloads) else None,
             looks=looks,
             transport=transport,
             warnings=[*(self.fleet.warnings if self.fleet else ()), *warnings],
@@ -218,7 +219,7 @@ def preview_testbed(scenario: Scenario, layout_name: str | None, options: RunOpt
 
     layout_name = scenario.layout_name(layout_name)
     if not (fleet_options := _checked(scenario, layout_name, options)):
-        raise BadInput("--dry-run is about servers that migload starts. Give the scenario 'layouts'.")
+        raise BadInput("--dry-run is about servers that migload starts. Replace 'endpoints' with 'layouts'.")
     return preview_fleet(scenario, layout_name, fleet_options)
 
 
@@ -282,12 +283,7 @@ def _checked(scenario: Scenario, layout_name: str | None, options: RunOptions) -
         announce_traces(scenario)
     check_size(scenario, run_length_s(scenario))
     check_access(scenario)
-    files = [scenario.preemption.trace] if scenario.preemption else []
-    for workload in scenario.workloads:
-        files += [*workload.data, *(spec.file for spec in workload.inputs.values())]
-    for file in files:
-        if file and not file.exists():
-            raise BadInput(f"Cannot read {file}: there is no such file. Paths are relative to the scenario.")
+    check_files(scenario)
     if scenario.endpoints and not options.emulate:
         check_pair_count(sum(len(scenario.taken_by(e)) for e in scenario.endpoints if e.models))
         return None

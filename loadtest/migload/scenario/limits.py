@@ -18,6 +18,16 @@ def check_pair_count(pairs: int, limit: int = MAX_PAIRS) -> None:
         )
 
 
+def check_files(scenario: Scenario) -> None:
+    """Those that a run opens only once its servers are up."""
+    files = [scenario.preemption.trace] if scenario.preemption else []
+    for workload in scenario.workloads:
+        files += [*workload.data, *(spec.file for spec in workload.inputs.values())]
+    for file in files:
+        if file and not file.exists():
+            raise BadInput(f"Cannot read {file}: there is no such file. Paths are relative to the scenario.")
+
+
 def timeout_warnings(scenario: Scenario) -> list[str]:
     cut = {
         w.name: w.slo.loosest_s for w in scenario.workloads if w.slo and w.slo.loosest_s > scenario.timeout

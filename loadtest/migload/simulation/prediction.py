@@ -16,6 +16,8 @@ def save_prediction(run: Run) -> None:
     gpu_type = next((endpoint.gpu_type for endpoint in manifest.endpoints), None)
     emulated = manifest.origin.kind == "emulated"
     try:
+        if manifest.loads[1:]:
+            raise BadInput("Its load was changed as it ran. Run it again at one load.")
         routings = {workload.routing or scenario.routing for workload in scenario.workloads}
         if manifest.workers > 1 and "least-outstanding" in routings:
             raise BadInput("Each of its workers routed by its own open requests alone. Use one process.")

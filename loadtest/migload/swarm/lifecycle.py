@@ -1,21 +1,21 @@
 """Fits runs into the life of a Locust master or local runner: its flags, signals, web UI and exit."""
 
-import logging
 import signal
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import gevent
 
 from migload.common.channel import Message
 from migload.common.errors import BadInput, Exit
 from migload.common.progress import report_failure
-from migload.load.messages import Done, RunStatus
-from migload.swarm.options import on_idle_users, problem_with_edit, problem_with_start
-from migload.swarm.patches import end_csv_writer_on_quit, guard_buttons, keep_form_current, take_run_time
+from migload.swarm.patches import end_csv_writer_on_quit, end_spawning, take_run_time
 from migload.swarm.peers import TO_MASTER, listen, on_ctrl_z
 from migload.swarm.relay import RunRelay, start_relay
+
+if TYPE_CHECKING:
+    from migload.swarm.live_page import LivePage
 
 # Locust rewrites its CSV files once a second, and not again as it exits.
 _CSV_INTERVAL_S = 1.2
@@ -28,10 +28,7 @@ class LocustLifecycle:
         self._run: RunRelay | None = None
         self._quitting = self._in_test = False
         self._run_time: str | None = None
-        self._reports: list[str] = []
-        self._notice: str | None = None
-        if environment.web_ui:
-            guard_buttons(environment.web_ui, self._refuse, self._on_stop_button)
+        self._page = _live_page(environment, lambda: self._run_time) if environment.web_ui else None
         take_run_time(environment, lambda run_time: setattr(self, "_run_time", run_time))
         end_csv_writer_on_quit(environment)
         listen(environment.runner, TO_MASTER, self._from_worker)
@@ -44,39 +41,8 @@ class LocustLifecycle:
         for number in (signal.SIGINT, signal.SIGTERM):
             gevent.signal_handler(number, self._on_signal)
         on_ctrl_z(lambda: bool(self._run and self._run.loading), lambda: self._on_signal(signal.SIGTSTP))
-        if environment.web_ui:
-            self._prepare_web_ui()
-        else:
+        if not environment.web_ui:
             self._prepare_headless()
-
-    def _prepare_web_ui(self) -> None:
-        from migload.scenario.files import load_scenario
-        from migload.swarm.web_tab import add_slo_tab
-
-        try:
-            if self._options.scenario:
-                load_scenario(self._options.scenario).layout_name(self._options.layout or None)
-        except BadInput as error:
-            self._environment.runner.quit()
-            sys.exit(report_failure(error))
-        add_slo_tab(self._environment, self._snapshot)
-        keep_form_current(self._environment.web_ui, self._options)
-
-    def _refuse(self, form: Mapping[str, str]) -> str | None:
-        if self._run and not self._run.done.is_set():
-            # The Edit dialog closes whatever the answer is, so the page shows this one too.
-            problem = problem_with_edit(form, self._options)
-            self._notice = problem or (
-                None if self._run.status.per_user else on_idle_users(form, self._options)
-            )
-            return problem
-        self._notice = None
-        return problem_with_start(form, self._options)
-
-    def _on_stop_button(self) -> None:
-        self._notice = None
-        if self._run and not self._run.started.is_set():
-            self._run.interrupt()
 
     def _prepare_headless(self) -> None:
         """Bring the servers up before Locust starts its clocks and prints its tables."""
@@ -99,11 +65,10 @@ class LocustLifecycle:
 
     def _on_test_start(self, **_: Any) -> None:
         if self._run is None or (self._run.done.is_set() and not self._in_test and self._environment.web_ui):
-            if self._run and self._options.out:
-                logging.info("--out holds the first run, so this one goes to a new folder under results/.")
-                self._options.out = ""
             self._run = start_relay(self._environment, self._run_time)
-            gevent.spawn(self._after, self._run)
+            if self._page:
+                self._page.begin_test(self._run)
+            gevent.spawn(self._after, self._run, gevent.getcurrent())
         self._in_test = True
         self._run.begin_test()
 
@@ -112,15 +77,15 @@ class LocustLifecycle:
             shape = self._environment.shape_class
             self._run.halt(planned=shape is not None and shape.tick() is None)
 
-    def _after(self, run: RunRelay) -> None:
+    def _after(self, run: RunRelay, spawning: Any = None) -> None:
         run.done.wait()
-        self._notice = None
-        self._reports += filter(None, [run.result.report])
+        if self._page:
+            self._page.end_test(run)
         if self._options.csv_prefix:
             gevent.sleep(_CSV_INTERVAL_S)
         if self._quitting:
             return
-        if not self._environment.web_ui:
+        if not self._page:
             if not self._in_test:
                 # Locust is still waiting for workers, in a loop that nothing but an exit ends.
                 self._leave_early()
@@ -128,8 +93,10 @@ class LocustLifecycle:
             return
         # Let `test_start` return first, or Locust would go on to spawn its users after the stop.
         gevent.sleep(0.1)
+        end_spawning(self._environment.web_ui, spawning)
         self._environment.runner.stop()
         self._in_test = False
+        self._page.allow_next_test()
         run.dismiss()
         if self._options.autostart and self._options.autoquit != -1:
             gevent.sleep(self._options.autoquit)
@@ -154,10 +121,12 @@ class LocustLifecycle:
             self._run.interrupt()
         self._environment.process_exit_code = self._run.result.exit_status if self._run else Exit.OK
 
-    def _snapshot(self) -> dict[str, Any]:
-        status, result = (
-            (self._run.status, self._run.result) if self._run else (RunStatus("idle"), Done(Exit.OK))
-        )
-        ending = {key: getattr(result, key) for key in ("verdict", "report", "error", "answer", "partial")}
-        page = {"reports": self._reports, "notice": self._notice, "host": self._environment.host or ""}
-        return vars(status) | ending | page
+
+def _live_page(environment: Any, run_time: Callable[[], str | None]) -> "LivePage":
+    from migload.swarm.live_page import LivePage
+
+    try:
+        return LivePage(environment, run_time)
+    except BadInput as error:
+        environment.runner.quit()
+        sys.exit(report_failure(error))

@@ -39,14 +39,14 @@ def adjust_sockets(adjust: Callable[[Any], None]) -> None:
 def take_run_time(environment: Any, keep: Callable[[str | None], None]) -> None:
     """Hand -t and the web form's run time to `keep`. Locust's own timer would count start-up and warm-up."""
     options = environment.parsed_options
-    if flagged := f"{options.run_time}s" if options.run_time else None:
-        keep(flagged)
+    if options.run_time:
+        keep(f"{options.run_time}s")
     options.run_time = None
     logging.getLogger("locust.main").addFilter(lambda record: "No run time limit" not in str(record.msg))
 
     def from_form() -> None:
-        if request.endpoint == "locust.swarm":
-            keep(request.form.get("run_time", "").strip() or flagged)
+        if request.endpoint == "locust.swarm" and "run_time" in request.form:
+            keep(request.form["run_time"] or None)
             kept = [item for item in request.form.items(multi=True) if item[0] != "run_time"]
             request.form = ImmutableMultiDict(kept)
 
@@ -55,30 +55,48 @@ def take_run_time(environment: Any, keep: Callable[[str | None], None]) -> None:
 
 
 def guard_buttons(
-    web_ui: Any, refuse: Callable[[Mapping[str, str]], str | None], on_stop: Callable[[], None]
+    web_ui: Any, refuse: Callable[[Mapping[str, str]], tuple[str, str] | None], on_stop: Callable[[], None]
 ) -> None:
-    """Look at the form before Locust stores it, and hear of Stop, which Locust ignores until it spawns."""
+    """Look at the form before Locust stores it, and hear of Stop, which Locust ignores until it spawns.
+
+    `refuse` gives a field and a message. With `?check`, a form that passes goes no further.
+    """
 
     def before() -> Response | None:
-        if request.endpoint == "locust.swarm" and (problem := refuse(request.form)):
-            return jsonify(success=False, message=problem)
         if request.endpoint == "locust.stop":
             on_stop()
-        return None
+            return None
+        fields = request.form.items(multi=True)
+        request.form = ImmutableMultiDict([(name, text.strip()) for name, text in fields])
+        if refusal := refuse(request.form):
+            return jsonify(success=False, field=refusal[0], message=refusal[1])
+        return jsonify(success=True) if "check" in request.args else None
 
     web_ui.app.before_request(lambda: web_ui.auth_required_if_enabled(before)() if _is_button() else None)
 
 
-def keep_form_current(web_ui: Any, options: Namespace) -> None:
-    """After a reload, Locust would fill the form from the command line, and not from the latest test."""
+def keep_page_current(web_ui: Any, settings: Callable[[], Json]) -> None:
+    """Locust would fill a page that loads from its command line, and from any host that it once had."""
     update = web_ui.update_template_args
 
     def with_current_values() -> None:
         update()
-        for name, option in web_ui.template_args["extra_options"].items():
-            option["default_value"] = getattr(options, name)
+        current, arguments = settings(), web_ui.template_args
+        for name, option in arguments["extra_options"].items():
+            option["default_value"] = current.pop(name, getattr(web_ui.environment.parsed_options, name))
+        arguments |= current | {"missing_host_warning": False}
 
     web_ui.update_template_args = with_current_values
+
+
+def end_spawning(web_ui: Any, first: gevent.Greenlet) -> None:
+    """A master that is stopped goes on spawning, and then runs again. `first` began the test."""
+    gevent.killall([greenlet for greenlet in (first, web_ui._swarm_greenlet) if greenlet])
+
+
+def forget_cached_statistics(web_ui: Any) -> None:
+    """Or the page's last look at a test could be up to two seconds old."""
+    web_ui.app.view_functions["locust.request_stats"].clear_cache()
 
 
 def _is_button() -> bool:

@@ -22,6 +22,8 @@ from migload.swarm.peers import start_module
 from migload.swarm.statistics import StatisticsFeed
 from migload.swarm.worker_pool import WorkerPool
 
+_MOST_REMEMBERED = 600
+
 
 def start_relay(environment: Any, run_time: str | None) -> "RunRelay":
     """Join the supervisor that started this Locust, or start one for a bare `locust -f`."""
@@ -44,6 +46,9 @@ class RunRelay:
     ) -> None:
         """`supervisor` is given where it is our child."""
         self.status = messages.RunStatus("starting servers")
+        self.history: list[messages.RunStatus] = []
+        """For the web UI's charts: the statuses so far, evenly thinned."""
+        self._statuses, self._stride = 0, 1
         self.result = messages.Done(Exit.NOT_MEASURED)
         self.prepared, self.started, self.done = (gevent.event.Event() for _ in range(3))
         self._environment, self._channel, self._supervisor = environment, channel, supervisor
@@ -115,6 +120,8 @@ class RunRelay:
                 self._listening.set()
             case messages.RunStatus():
                 self.status = message
+                if self._environment.web_ui and message.state != "finished":
+                    self._remember(message)
             case messages.Prepare():
                 self._feed = StatisticsFeed(self._environment, message)
                 gevent.spawn(self._prepare_workers, message)
@@ -128,6 +135,13 @@ class RunRelay:
                 self._feed.prolong(message.warmup_s)
             case Message() if self._pool:
                 self._pool.broadcast(message)
+
+    def _remember(self, status: messages.RunStatus) -> None:
+        if len(self.history) == _MOST_REMEMBERED:
+            self.history, self._stride = self.history[::2], 2 * self._stride
+        if self._statuses % self._stride == 0:
+            self.history.append(status)
+        self._statuses += 1
 
     def _prepare_workers(self, order: messages.Prepare) -> None:
         self.prepared.set()
@@ -149,6 +163,6 @@ class RunRelay:
             scale = self._environment.parsed_options.rate_scale
             if self.started.is_set() and scale != self._scale and 0 <= scale < 1e6:
                 self._scale = scale
-                rescale = messages.Rescale(scale / self._first_scale)
+                rescale = messages.Rescale(scale / self._first_scale, self._first_scale)
                 self._pool.broadcast(rescale)
                 self._channel.send(rescale)

@@ -22,7 +22,7 @@ def _start_engine() -> tuple[subprocess.Popen[bytes], Channel]:
 class Worker:
     def __init__(self, runner: Any) -> None:
         self._runner = runner
-        self._users = 0
+        self._number = self._users = 0
         self._scale = 1.0
         self.running = False
         self._engine: subprocess.Popen[bytes] | None
@@ -35,6 +35,7 @@ class Worker:
     def count_users(self, change: int) -> None:
         self._users += change
         self._tune()
+        self._tell_users()
 
     def leave(self) -> None:
         """Stay for the end of a run that the master is stopping too, and then end the engine."""
@@ -57,6 +58,7 @@ class Worker:
             case messages.ClockReading():
                 send(self._runner, TO_MASTER, replace(message, worker_ns=time.monotonic_ns()))
             case messages.Prepare():
+                self._number = message.worker
                 idle = self._relay is None or self._relay.dead
                 if not (self._engine and self._channel and idle and self._engine.poll() is None):
                     self.end_engine()
@@ -70,12 +72,17 @@ class Worker:
             case messages.Start() if self._channel:
                 self.running, self._scale = True, 1.0
                 self._channel.send(replace(message, users=self._users))
+                self._tell_users()
             case _ if self._channel:
                 self._channel.send(message)
 
     def _tune(self) -> None:
         if self._channel and self.running:
             self._channel.send(messages.Tune(self._scale, self._users))
+
+    def _tell_users(self) -> None:
+        if self.running:
+            send(self._runner, TO_MASTER, messages.UserCount(self._number, self._users))
 
     def _pass_on(self, engine: subprocess.Popen[bytes], channel: Channel, order: messages.Prepare) -> None:
         channel.send(order)

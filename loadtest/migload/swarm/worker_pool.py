@@ -65,7 +65,7 @@ class WorkerPool:
                 self._unready.discard(message.worker)
                 if not self._unready:
                     self._report(messages.AllReady(len(self._ids)))
-            case messages.RecordBatch():
+            case messages.RecordBatch() | messages.UserCount():
                 self._report(message)
             case messages.Finished() | messages.Failed() if message.worker in self._active:
                 self._active.discard(message.worker)

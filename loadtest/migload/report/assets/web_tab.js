@@ -1,6 +1,5 @@
-// What migload adds to Locust's page: a banner on every tab, and power, charts and reports on the SLO tab.
+// What migload adds to Locust's page: a banner on every tab, charts and reports on the SLO tab, and true settings.
 const POLL_MS = 1000;
-const MAX_POINTS = 3600;
 const COLOURS = { met: "#13784b", missed: "#c22f35", invalid: "#96600a" };
 const COLUMN = "box-sizing: border-box; width: 100%; max-width: 1536px; margin: 0 auto; overflow-wrap: break-word";
 
@@ -16,6 +15,7 @@ banner.innerHTML = `
     <a id="slo-report" href="./slo/report.html" target="_blank" style="color: inherit">Open the report</a>
   </div>
   <div id="slo-answer" style="margin-top: 6px; white-space: pre-line"></div>
+  <div id="slo-notice" style="margin-top: 6px; color: #b26a00; white-space: pre-line"></div>
   <div id="slo-error" style="margin-top: 6px; color: #d1383d; white-space: pre-wrap"></div>`;
 
 const panel = document.createElement("div");
@@ -26,25 +26,71 @@ panel.innerHTML = `
   <p id="slo-scope"></p>
   <p id="slo-tokens"></p>
   <p id="slo-power"></p>
-  <div style="display: flex; flex-wrap: wrap; gap: 16px">
-    <div id="slo-attainment" style="flex: 1 1 420px; min-width: 0; height: 300px"></div>
-    <div id="slo-watts" style="flex: 1 1 420px; min-width: 0; height: 300px"></div>
-  </div>
+  <div id="slo-charts" style="display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 16px"></div>
   <div id="slo-reports"></div>`;
 const part = (name) => banner.querySelector(`#slo-${name}`) ?? panel.querySelector(`#slo-${name}`);
 
-let samples = [];
-let wasLive = false;
-let lastHost = "";
-let plotly;
+// Locust warns of any host that is no URL, and pads its tables too widely for a phone.
+document.head.appendChild(document.createElement("style")).textContent = `
+  .MuiFormControl-root:has([name="host"]) .MuiFormHelperText-root { display: none }
+  @media (max-width: 600px) { main .MuiTableCell-root { padding: 8px 6px } }`;
 
-function remember(state) {
-  const live = ["warming up", "measuring"].includes(state.state);
-  if (live) samples = [...(wasLive ? samples.slice(-MAX_POINTS) : []), { ...state, at: performance.now() }];
-  wasLive = live;
-  // Locust's page holds on to a host that has been cleared, and would offer it to the next test.
-  if (lastHost && !state.host) location.reload();
-  lastHost = state.host;
+const refusal = Object.assign(document.createElement("p"), { id: "slo-refusal", role: "alert" });
+refusal.style.cssText = "margin: 6px 0 0; color: #d1383d; white-space: pre-wrap; overflow-wrap: anywhere";
+
+const root = document.getElementById("root");
+const camel = (name) => name.replace(/_(.)/g, (_, letter) => letter.toUpperCase());
+const snake = (name) => name.replace(/[A-Z]/g, (letter) => `_${letter.toLowerCase()}`);
+const ask = (path, options) => fetch(path, options).then((response) => response.json()).catch(() => null);
+const pause = (ms) => new Promise((resume) => setTimeout(resume, ms));
+let plotly, drawn;
+
+// Locust's page keeps its own copy of the settings and the state, in the Redux store that React's tree holds.
+function findStore() {
+  let node = root[Object.keys(root).find((key) => key.startsWith("__reactContainer"))]?.stateNode.current;
+  while (node && !node.memoizedProps?.store) node = node.child;
+  return node?.memoizedProps.store;
+}
+
+// That copy knows only of this tab's last form, so it is replaced by what is in force.
+function showSettings(store, settings) {
+  const { swarm } = store.getState();
+  const payload = { extraOptions: structuredClone(swarm.extraOptions) };
+  for (const [name, value] of Object.entries(settings)) {
+    const option = payload.extraOptions[camel(name)];
+    if (option) option.defaultValue = value;
+    else payload[camel(name)] = value;
+  }
+  if (JSON.stringify(swarm) !== JSON.stringify({ ...swarm, ...payload })) {
+    store.dispatch({ type: "swarm/setSwarm", payload });
+  }
+}
+
+// Locust closes its Edit dialog whatever the answer is, so a form is checked before Locust hears of it.
+let checked = false;
+async function checkForm(event) {
+  const form = event.target;
+  if (checked || !form.elements.userCount) return;
+  event.preventDefault();
+  event.stopPropagation();
+  const fields = [...form.elements].filter(({ name }) => name);
+  const body = new URLSearchParams(fields.map(({ name, value }) => [snake(name), value]));
+  const answer = await ask("./swarm?check", { method: "POST", body });
+  if (answer?.field) return refuse(form.elements[camel(answer.field)] ?? form.elements.userCount, answer.message);
+  refusal.remove();
+  checked = true;
+  form.requestSubmit();
+  checked = false;
+}
+
+async function refuse(field, message) {
+  refusal.textContent = message;
+  field.closest(".MuiFormControl-root").append(refusal);
+  const folded = field.closest(".MuiAccordion-root")?.querySelector('[aria-expanded="false"].MuiAccordionSummary-root');
+  folded?.click();
+  await pause(folded ? 600 : 0);
+  field.focus();
+  refusal.scrollIntoView({ block: "center" });
 }
 
 function time(seconds) {
@@ -89,8 +135,9 @@ function describe(state) {
   part("state").textContent = `State: ${state.state}${state.origin && ` (${state.origin})`}`;
   part("clock").textContent = clock(state);
   part("report").hidden = !state.report;
-  part("answer").textContent = over ? state.answer : state.reasons.join("\n");
-  part("error").textContent = state.error ?? state.notice ?? "";
+  part("answer").textContent = over ? state.answer : state.reasons.join("\n") || state.evidence;
+  part("notice").textContent = state.notice;
+  part("error").textContent = state.error;
   part("scope").textContent = over
     ? "These figures cover the whole measured time."
     : "Rates and percentiles are the latest. Attainment covers the run so far, and judges open requests as they stand.";
@@ -104,22 +151,17 @@ function describe(state) {
   listReports(state.reports);
 }
 
-async function draw(name, title, traces, targets = []) {
-  const data = traces.filter((trace) => trace.y.some((value) => value != null));
-  part(name).hidden = !data.length;
-  if (!data.length) return;
-  plotly ??= new Promise((onload) => {
-    document.head.append(Object.assign(document.createElement("script"), { src: "./slo/plotly.js", onload }));
-  });
-  await plotly;
+async function draw(element, x, { title, lines, levels }) {
   const line = { color: "#d1383d", dash: "dash", width: 1.5 };
-  const shapes = targets.map((y) => ({ type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line }));
-  const x = samples.map((sample) => (sample.at - samples[0].at) / 1000);
-  const lines = data.map((trace) => ({ ...trace, x, mode: "lines+markers", marker: { size: 4 } }));
-  const xaxis = { title: { text: "Time watched (s)" }, range: [0, Math.max(30, x.at(-1) + 1)] };
-  const layout = { shapes, xaxis, yaxis: { title: { text: title } }, showlegend: true, uirevision: 1 };
-  await drawChart(part(name), { data: lines, layout });
-  Plotly.Plots.resize(part(name));
+  const shapes = levels.map((y) => ({ type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line }));
+  // Plotly reads tags in its labels.
+  const plain = (name) => name.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+  const data = lines.map(([name, y]) => ({ name: plain(name), x, y, mode: "lines+markers", marker: { size: 4 } }));
+  const xaxis = { title: { text: "Measured time (s)" }, range: [x[0], Math.max(x[0] + 10, x.at(-1) + 1)] };
+  const yaxis = { title: { text: title }, rangemode: levels.length ? "normal" : "tozero" };
+  element.ariaLabel = title;
+  await drawChart(element, { data, layout: { shapes, xaxis, yaxis, showlegend: true, uirevision: title } });
+  if (Math.abs(element.querySelector(".main-svg").clientWidth - element.clientWidth) > 1) Plotly.Plots.resize(element);
 }
 
 async function drawCharts() {
@@ -127,18 +169,22 @@ async function drawCharts() {
   for (const [name, value] of [["--quiet", ink], ["--rule", "#8884"], ["--card", "#0000"]]) {
     document.documentElement.style.setProperty(name, value);
   }
-  const judged = (samples.at(-1)?.workloads ?? []).flatMap(({ name, bounds }) => bounds.map((b) => ({ name, ...b })));
-  const attainments = judged.map(({ name, label }) => ({
-    // Plotly reads tags in its labels.
-    name: `${name}: ${label}`.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;"),
-    y: samples.map((sample) => {
-      const bounds = sample.workloads.find((workload) => workload.name === name)?.bounds;
-      const share = bounds?.find((bound) => bound.label === label)?.attainment;
-      return share == null ? null : 100 * share;
-    }),
-  }));
-  await draw("attainment", "Attainment so far (%)", attainments, judged.map(({ target }) => 100 * target));
-  await draw("watts", "Power (W)", [{ name: "all GPUs", y: samples.map((sample) => sample.power_w) }]);
+  const { time_s: x, charts } = (await ask("./slo/charts")) ?? {};
+  const box = part("charts");
+  if (!x || drawn === (drawn = JSON.stringify([ink, box.clientWidth, x]))) return;
+  for (const unused of [...box.children].slice(charts.length)) {
+    Plotly.purge(unused);
+    unused.remove();
+  }
+  while (box.children.length < charts.length) {
+    box.append(Object.assign(document.createElement("div"), { style: "min-width: 0; height: 300px" }));
+  }
+  for (const [index, chart] of charts.entries()) {
+    await (plotly ??= new Promise((onload) => {
+      document.head.append(Object.assign(document.createElement("script"), { src: "./slo/plotly.js", onload }));
+    }));
+    await draw(box.children[index], x, chart);
+  }
 }
 
 // Locust's page is React's, which may replace its parts at any time.
@@ -149,19 +195,27 @@ function show() {
   panel.hidden = tab !== "SLO";
 }
 
-new MutationObserver(show).observe(document.getElementById("root"), {
-  subtree: true,
-  childList: true,
-  attributeFilter: ["aria-selected"],
-});
+new MutationObserver(show).observe(root, { subtree: true, childList: true, attributeFilter: ["aria-selected"] });
+document.addEventListener("submit", checkForm, true);
 
-for (;;) {
-  const state = await fetch("./slo/state").then((response) => response.json()).catch(() => null);
+let store, wake;
+while (!(store = findStore())) await pause(20);
+// The New button must not open a form that still holds the last test's edits.
+let locustsState;
+store.subscribe(() => locustsState !== (locustsState = store.getState().swarm.state) && wake?.());
+
+for (let stage; ; ) {
+  const woken = new Promise((resume) => (wake = resume));
+  const state = await ask("./slo/state");
   if (state) {
-    remember(state);
+    showSettings(store, state.settings);
+    // Locust asks for its tables only while it believes that a test runs.
+    if (stage !== (stage = `${state.settings.state} ${state.state} ${state.report}`)) {
+      store.dispatch({ type: "api/invalidateTags", payload: ["stats"] });
+    }
     describe(state);
     show();
     if (!panel.hidden) await drawCharts();
   }
-  await new Promise((resume) => setTimeout(resume, POLL_MS));
+  await Promise.race([woken, pause(POLL_MS)]);
 }
