@@ -1,9 +1,9 @@
 """migload against perf_analyzer and plain Locust, in turns on one core, with the server on another.
 
-    python benchmarks/generator.py PERF_ANALYZER [PART ...] [--rounds 3]
+    python benchmarks/generator.py PERF_ANALYZER [PART ...] [--rounds 5] [--release CHECKOUT]
 
-PERF_ANALYZER is the path of NVIDIA's command. The parts are small, overload, image, tls, rate, stall and
-report. Together they take about 25 minutes. `tls` needs Debian's nginx.
+PERF_ANALYZER is the path of NVIDIA's command. The parts are small, overload, image, tls, rate, stall, report
+and truth. Together they take about 45 minutes. `tls` needs Debian's nginx, and `truth` a release's checkout.
 """
 
 import argparse
@@ -26,6 +26,7 @@ import numpy as np
 import psutil
 from measuring import BIN, Table, measure, tls_ingress, trivial_triton
 
+from migload import open_run
 from migload.load.outcomes import NEVER, OPTIONAL
 from migload.load.protocols.grpc.client import TritonClient
 from migload.results.folder import begin_run
@@ -33,20 +34,24 @@ from migload.results.manifest import EndpointInfo, Manifest
 from migload.results.records import ROW
 from migload.results.storage import append_batch
 from migload.scenario.files import build_scenario, scenario_content
+from support.queue_server import queue_server
 
 HERE = Path(__file__).parent
 SHORT_S, LONG_S = 2, 20
 HOLD_S = 3
 PLAIN_USERS = 50
+DELAY_MS = 5
 
 
-def migload(url, model, rate, seconds, arrivals="poisson", ca=None, during=None):
+def migload(url, model, rate, seconds, arrivals="poisson", ca=None, during=None, checkout=HERE.parent):
     with tempfile.TemporaryDirectory() as folder:
         workload = {"model": model, "rate": rate, "arrivals": arrivals, "slo": {"p99": "1s"}}
         scenario = {"workloads": [workload], "endpoints": [url], "duration": seconds, "warmup": 0}
         scenario |= {"tls": {"ca": ca}} if ca else {}
         Path(folder, "s.yaml").write_text(json.dumps(scenario))
-        run = measure([BIN / "migload", "run", f"{folder}/s.yaml", "--out", f"{folder}/out"], during=during)
+        command = [BIN / "migload", "run", f"{folder}/s.yaml", "--out", f"{folder}/out"]
+        run = measure(command, {"PYTHONPATH": str(checkout / "loadtest")}, during)
+        run.records = open_run(Path(folder, "out")).records()
         summary = json.loads(Path(folder, "out", "summary.json").read_text())
     result = summary["workloads"][model]
     run.p50_ms, run.lag_ms = result["latency_ms"]["p50"], summary["generator"]["send_lag_ms"]
@@ -89,6 +94,10 @@ def plain_locust(url, model, rate, seconds, arrivals=None, ca=None):
     return measure([BIN / "locust", "-f", HERE / "plain_locust.py", *flags], env)
 
 
+def bare_loop_us(url, model, rate):
+    return float(measure([sys.executable, HERE / "bare_loop.py", url, model, rate, 5]).output)
+
+
 def in_rounds(one_round):
     """The median of each figure that a round yields."""
     figures = defaultdict(list)
@@ -119,17 +128,20 @@ def cost(table, server, name, most, model, rate, tools=(migload, perf_analyzer),
             if tool is migload:
                 yield from (("lag " + key, long.lag_ms[key]) for key in ("p50", "p99"))
                 yield from (("short MB", max(short.memory_mb)), ("long MB", max(long.memory_mb)))
+        if not ca:
+            yield "floor", bare_loop_us(server.url, model, rate)
 
     got = in_rounds(one_round)
     ours, theirs = got["migload"], got["perf_analyzer"]
     plain = f"{got['plain_locust']:.0f} µs" if plain_locust in tools else ""
-    cells = f"{ours:.0f} µs ({ours / theirs:.2f} x)", f"{theirs:.0f} µs", plain
+    floor = f", over a floor of {got['floor']:.0f}" if "floor" in got else ""
+    cells = f"{ours:.0f} µs ({ours / theirs:.2f} x){floor}", f"{theirs:.0f} µs", plain
     table.row(f"CPU per request, {name}", f"at most {most} x", *cells, met=ours <= most * theirs)
     return got
 
 
 def small(table, server):
-    got = cost(table, server, "256 B at 2,000/s", 0.7, "small", 2000, (migload, perf_analyzer, plain_locust))
+    got = cost(table, server, "256 B at 2,000/s", 0.6, "small", 2000, (migload, perf_analyzer, plain_locust))
     lag = got["lag p50"], got["lag p99"]
     cells = "under 0.1 and 1 ms", "{:.3f} and {:.2f} ms".format(*lag), "", ""
     table.row("Send lag at 2,000/s, median and P99", *cells, met=lag[0] < 0.1 and lag[1] < 1)
@@ -219,6 +231,30 @@ def stall(table, server):
     )
 
 
+def truth(table, server):
+    """Each figure is in microseconds, and less is truer."""
+    versions = {"now": HERE.parent, "release": ARGS.release}
+
+    def one_round():
+        for version, checkout in versions.items():
+            lag_ms = migload(server.url, "small", 2000, 5, checkout=checkout).lag_ms
+            records = migload(delayed.url, "m", 300, 5, checkout=checkout).records
+            beyond_us = (records.done_ns - records.sent_ns) / 1e3 - DELAY_MS * 1e3
+            assert records.ok.all() and beyond_us.min() > 0
+            for at in (50, 99):
+                yield (f"Send lag at 2,000/s, P{at}", version), lag_ms[f"p{at}"] * 1e3
+                name = f"Latency beyond a server's known delay of {DELAY_MS} ms, P{at}"
+                yield (name, version), np.percentile(beyond_us, at)
+
+    if not ARGS.release:
+        sys.exit("Give --release for the part `truth`.")
+    with queue_server(DELAY_MS / 1000, workers=0) as delayed:
+        got = in_rounds(one_round)
+    for name in sorted({name for name, _ in got}):
+        now, then = (got[name, version] for version in versions)
+        table.row(name, f"at most the release's {then:.0f} µs", f"{now:.0f} µs", "", "", met=now <= then)
+
+
 def write_log(folder, count):
     """A made-up run of two workloads on seven servers, as the supervisor would have logged it."""
     workloads = [{"model": name, "rate": 2500, "slo": {"p50": "20ms", "p99": "50ms"}} for name in "ab"]
@@ -255,13 +291,14 @@ def report(table, server):
 
 
 if __name__ == "__main__":
-    PARTS = {part.__name__: part for part in (small, overload, image, tls, rate, stall, report)}
+    PARTS = {part.__name__: part for part in (small, overload, image, tls, rate, stall, report, truth)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("perf_analyzer")
     parser.add_argument("parts", nargs="*", default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--release", type=Path)
     ARGS = parser.parse_args()
     results = Table("Measure", "Target", "migload", "perf_analyzer", "Plain Locust")
     with trivial_triton() as triton:

@@ -23,7 +23,7 @@ from support.token_server import token_server
 
 RATE, TOKENS = 40, 100
 SHORT_S, LONG_S = 5, 25
-ROUNDS = int(os.environ.get("ROUNDS", 3))
+ROUNDS = int(os.environ.get("ROUNDS", 5))
 STREAMS = 5000
 
 
@@ -66,12 +66,14 @@ def run_aiperf(url, model, rate, requests, prompt_tokens, output_tokens, fields,
 
 
 def cost(table):
-    delays = {"ttft_ms": 50, "tpot_ms": 10}
+    delays, seen = {"ttft_ms": 50, "tpot_ms": 10}, []
     workload = {"model": "plain", "rate": RATE, "prompt_tokens": 512, "output_tokens": TOKENS, "body": delays}
 
     def ours(seconds):
         measured, run, _ = run_migload(server.url, seconds, workload)
-        return measured, run.summary.workloads["plain"].output_tokens
+        result = run.summary.workloads["plain"]
+        seen.append((result.ttft_from_send_ms.p50, result.tpot_ms.p50))
+        return measured, result.output_tokens
 
     def theirs(seconds):
         measured, report = run_aiperf(server.url, "plain", RATE, RATE * seconds, 512, TOKENS, delays)
@@ -85,11 +87,14 @@ def cost(table):
         rounds = [(*one_round(ours), *one_round(theirs)) for _ in range(ROUNDS)]
     our_us, our_mb, their_us, their_mb = map(statistics.median, zip(*rounds, strict=True))
     for label, mine, peer, unit, most in (
-        ("CPU per token", our_us, their_us, "us", 0.25),
+        ("CPU per token", our_us, their_us, "us", 0.15),
         ("Memory", our_mb, their_mb, "MB", 0.5),
     ):
         figures = f"{mine:.1f} {unit} against {peer:.1f} {unit}: {mine / peer:.2f}"
         table.row(label, f"at most {most} of AIPerf's", figures, met=mine <= most * peer)
+    for (name, true_ms), got_ms in zip(delays.items(), np.median(seen, axis=0), strict=True):
+        met = abs(got_ms / true_ms - 1) <= 0.05
+        table.row(f"Median {name}", f"within 5% of the server's {true_ms}", f"{got_ms:.3f}", met=met)
 
 
 def servers_own_ms(log, requests):
@@ -110,7 +115,7 @@ def agreement(table):
         model = write_model(Path(folder, "tiny.gguf"), width=512, layers=4)
         with llama_server(model, "-np", 4, "-c", 4096) as server:
             (log,) = Path(folder).glob("*.log")
-            for seed in range(2 * ROUNDS + 1):
+            for seed in range(7):
                 flags = ["--arrival-pattern", "constant", "--random-seed", seed]
                 _, report = run_aiperf(server.url, model.name, 1, requests, 40, tokens, {}, *flags)
                 theirs = [report[name]["p50"] for name in names], servers_own_ms(log, requests)
