@@ -1,9 +1,13 @@
-"""The demo's scenario: two small models, with rates and SLOs that suit this machine."""
+"""The demo's scenario: short queries and long documents for one model, at rates that suit this machine.
+
+In one queue, a query waits for any document ahead of it, which takes several times its bound. Kept apart,
+it does not. So the layouts differ on any machine, however fast or busy.
+"""
 
 import math
-import statistics
 import tempfile
-import time
+import timeit
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +16,28 @@ from migload.common.errors import MigloadError
 from migload.common.extras import require
 from migload.common.files import cache_path
 from migload.common.processes import usable_cpus
-from migload.gpu.notation import WHOLE_GPU
 from migload.gpu.nvml import why_no_gpu
 from migload.gpu.partition import partition
 from migload.run.endpoints import started_endpoints
 from migload.run.targets import Targets
 from migload.scenario.files import build_scenario
 from migload.scenario.schema import Scenario
-from migload.serving.fleet import FleetOptions, start_fleet
+from migload.serving.fleet import Fleet, FleetOptions, start_fleet
 
-_IMAGES, _TEXT = "resnet18", "minilm"
-_TIMED_REQUESTS = 15
-# The share of one slice's time that each model needs. As on most fleets, one has far more of the work.
-_UTILISATION = {_IMAGES: 0.5, _TEXT: 0.06}
-# A bound is this many times the latency of a lone request.
-_SLO_IN_REQUESTS = 8
-_LEAST_SLO_MS = 100
-_MOST_RPS = 1000
+CONTRAST = (
+    "The demo sends one model short queries, which have an SLO, and long documents, which have none. "
+    "It is chosen so that the layouts differ: in 'shared', a query can be stuck behind a document."
+)
+
+_MODEL = "minilm"
+_QUERIES = {"name": "queries", "model": _MODEL, "rate": 20, "length": 8}
+_DOCUMENTS = {"name": "documents", "model": _MODEL, "rate": 1, "length": 512}
+_TIMED_REQUESTS = 2
+# A request takes as many documents as last about this long, which is this many times the queries' bound.
+_DOCUMENTS_S, _BOUNDS = 0.8, 4
+_MOST_DOCUMENTS = 8
+# The share of the time for which documents hold up a queue of 'shared'.
+_HELD_UP = 0.3
 
 
 def demo_scenario() -> Scenario:
@@ -44,61 +53,53 @@ def demo_scenario() -> Scenario:
 
 def _cpu_layouts() -> dict[str, Any]:
     cpus = len(usable_cpus())
-    if cpus == 1:
-        return {"two-servers": [{"slice": "1cpu", "servers": 2}], "whole": "1cpu"}
-    cores = min(4, max(1, (cpus - 1) // 2))
-    return {"split": _apart(f"{cores}cpu", f"{cores}cpu"), "shared": f"2x{cores}cpu"}
+    return _layouts(*[f"{min(2, max(1, (cpus - 1) // 2))}cpu"] * min(2, cpus))
 
 
 def _gpu_layouts() -> dict[str, Any]:
     with partition(None) as found:
-        names = [piece.name for piece in found.slices[0]]
-    if len(names) == 1:
-        label = "whole" if names == [WHOLE_GPU] else "one-server"
-        return {"two-servers": [{"slice": names[0], "servers": 2, "sharing": "time-slicing"}], label: names}
-    return {"split": _apart(*names), "shared": names}
+        return _layouts(*(piece.name for piece in found.slices[0]))
 
 
-def _apart(*names: str) -> list[dict[str, Any]]:
-    return [{"slice": name, "models": [(_IMAGES, _TEXT)[place % 2]]} for place, name in enumerate(names)]
+def _layouts(first: str, *others: str) -> dict[str, Any]:
+    """Both have the same slices. On a single one, more instances let a query pass the documents."""
+    if not others:
+        return {"instances": [{"slice": first, "instances": 4}], "shared": [first]}
+    split = [{"slice": name, "workloads": [_DOCUMENTS["name"]]} for name in others]
+    return {
+        "split": [{"slice": first, "workloads": [_QUERIES["name"]]}, *split],
+        "shared": [first, *others],
+    }
 
 
 def _fitted(layouts: dict[str, Any]) -> Scenario:
-    # Small inputs give two cores enough requests for a verdict within seconds.
+    queries, documents = dict(_QUERIES), dict(_DOCUMENTS)
     content: dict[str, Any] = {
-        "duration": "10s",
+        "duration": "15s",
         "warmup": "1s",
         "model_repository": str(cache_path("demo-models", grows=True)),
-        "models": {
-            _IMAGES: {"source": _IMAGES, "inputs": {"pixel_values": "float32:batch,3,128,128"}},
-            _TEXT: _TEXT,
-        },
-        "workloads": [{"model": _IMAGES, "rate": 1}, {"model": _TEXT, "rate": 1, "length": 16}],
+        "models": {_MODEL: _MODEL},
+        "workloads": [queries, documents],
         "layouts": layouts,
     }
-    for workload, alone_s in zip(content["workloads"], _time_alone(build_scenario(content)), strict=True):
-        workload["rate"] = float(f"{min(_MOST_RPS, _UTILISATION[workload['model']] / alone_s):.2g}")
-        bound_ms = max(_LEAST_SLO_MS, 50 * math.ceil(_SLO_IN_REQUESTS * alone_s * 1000 / 50))
-        # A failure counts as a miss anyway, and to show that under 1% fail takes 368 requests.
-        workload["slo"] = {"p90": f"{bound_ms}ms", "max_errors": "10%"}
+    with (
+        tempfile.TemporaryDirectory(prefix="migload-") as logs,
+        start_fleet(build_scenario(content), "shared", Path(logs), FleetOptions()) as fleet,
+        progress.step("Timing the model, to choose rates that suit this machine"),
+    ):
+        each_s = _documents_s(build_scenario(content), fleet)
+        documents["batch"] = min(_MOST_DOCUMENTS, math.ceil(_DOCUMENTS_S / each_s))
+        request_s = _documents_s(build_scenario(content), fleet)
+    documents["rate"] = float(f"{_HELD_UP * len(layouts['shared']) / request_s:.2g}")
+    bound_ms = math.ceil(1000 * request_s / _BOUNDS)
+    # A failure counts as a miss anyway, and to show that under 1% fail takes 368 requests.
+    queries["slo"] = {"p90": f"{bound_ms}ms", "max_errors": "10%"}
     return build_scenario(content)
 
 
-def _time_alone(scenario: Scenario) -> list[float]:
-    """Each workload's latency with nothing else going on, in the first layout."""
-    with (
-        tempfile.TemporaryDirectory(prefix="migload-") as logs,
-        start_fleet(scenario, scenario.layout_name(None), Path(logs), FleetOptions()) as fleet,
-        Targets(scenario, started_endpoints(fleet)) as targets,
-        progress.step("Timing the models, to choose rates that suit this machine"),
-    ):
-        medians = []
-        for workload in scenario.workloads:
-            holders = sum(endpoint.takes(workload) for endpoint in targets.endpoints)
-            times = []
-            for _ in range(_TIMED_REQUESTS):
-                started = time.monotonic()
-                targets.probe(scenario.model_copy(update={"workloads": (workload,)}))
-                times.append((time.monotonic() - started) / holders)
-            medians.append(statistics.median(times))
-        return medians
+def _documents_s(scenario: Scenario, fleet: Fleet) -> float:
+    """The least time that a request of documents takes, as the mean over the servers."""
+    documents = scenario.model_copy(update={"workloads": scenario.workloads[1:]})
+    with Targets(scenario, started_endpoints(fleet)) as targets:
+        times_s = timeit.repeat(partial(targets.probe, documents), number=1, repeat=_TIMED_REQUESTS)
+        return min(times_s) / len(targets.endpoints)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_DEMO_SEARCH_S = 52.0
+_DEMO_SEARCH_S = 32.0
 
 MaxRate = Annotated[
     str | None, option("RATE", "Never offer more requests/s, over all workloads.", "--max-rate")
@@ -215,14 +215,16 @@ def diff(
 
 @app.command()
 def demo(out: options.Out = None) -> None:
-    """Export two small models, and compare two layouts for them on this machine. Changes no GPU setting."""
-    from migload.cli.demo import demo_scenario
+    """Export a small model, and compare two layouts for it on this machine. Changes no GPU setting."""
+    from migload.cli.demo import CONTRAST, demo_scenario
     from migload.common.files import check_unused
+    from migload.common.progress import note
     from migload.studies.capacity.options import SearchOptions
     from migload.studies.compare.study import LayoutComparison
     from migload.studies.observe import shortest_s
 
     check_unused(out)
+    note(CONTRAST)
     scenario = demo_scenario()
     search_s = max(_DEMO_SEARCH_S, 3 * shortest_s(scenario.workloads))
     study = LayoutComparison(scenario, out, SearchOptions(max_time_s=search_s))
