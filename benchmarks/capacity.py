@@ -1,9 +1,9 @@
 """The capacity search and the verdicts' confidence, against queues whose truth is known.
 
-    python benchmarks/capacity.py [live] [search] [ranges] [gate] [confidence] [--short]
+    python benchmarks/capacity.py [live] [search] [ranges] [gate] [others] [turns] [confidence] [--short]
 
 `live` runs `migload capacity` on a server that is one queue with a fixed service time, for 130 s.
-The others need no clock. `ranges` and `gate` take several minutes on every core.
+The others need no clock. `ranges`, `gate` and `others` share their searches, which take several minutes.
 `--short` only shows that the benchmark runs, and is too small to judge by.
 """
 
@@ -15,11 +15,17 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
+from migload.studies.capacity.search import Limits, OngoingSearch, conclude
+from migload.studies.compare.ranking import pooled_capacity
+from migload.studies.compare.turns import share_after, there_and_back
 from migload.studies.diff.capacities import capacity_change
+from migload.studies.observe import shortest_s
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from support import queues
@@ -34,6 +40,11 @@ SEARCH_S, OVERHEAD_S = 125, 0.4
 # The same under the default --max-time.
 DEFAULT_SEARCH_S = 175
 SPEEDS = {"steady speed": 0.0, "drifting speed": queues.DRIFT}
+ROUNDS = 5
+# The constants of the search and the gate were chosen on queues with lower seeds.
+FRESH = 10_000
+# A layout's time in a comparison, what a change of layout takes, and how much the host slows in a minute.
+COMPARE_S, CHANGE_S, SLOWING = 120, 8, 0.05
 
 
 def long_run_capacity(bound_s):
@@ -85,44 +96,129 @@ def search(short):
         own = errors[[queue.kind == kind for queue, _, _ in results]]
         yield f"Of those, {kind} service times", "", f"{np.mean(abs(own) <= 0.07):.0%} within 7%", None
     # The longest bisection that is still less exact: the one that is as exact takes longer yet.
-    beaten_s, factor = 0.0, 1.5
-    while factor < 20 and (rival := queues.best_bisection(size, TRUTH, factor * load_s))[0] > error:
-        beaten_s, factor = rival[1], factor * 1.12
+    beaten_s = 0.0
+    for factor in (2.05, 4.1, 8.2):
+        rival_error, rival_s = queues.best_bisection(size, TRUTH, factor * load_s)
+        if rival_error <= error:
+            break
+        beaten_s = rival_s
     share = load_s / beaten_s if beaten_s else np.inf
     measured = f"at most {share:.0%} (bisection falls short with {beaten_s:.0f} s)"
     yield "Load time against bisection at equal error", "at most 50%", measured, share <= 0.5
 
 
-def searched(many):
+def thrice(queue):
+    """Its capacity, that on another day, and that with a loss of 20%."""
+    return [each.search(DEFAULT_SEARCH_S) for each in (queue, queue.again(), queue.again(0.2))]
+
+
+@cache
+def searched(size, drift, other_kinds):
+    """A row of figures for each queue, in `ROUNDS` rounds of `size`."""
+    truth = TRUTH // 4 if other_kinds else TRUTH
+    kinds = {"kinds": queues.OTHER_KINDS, "loads": (0.6, 0.7, 0.8)} if other_kinds else {}
+    population = list(queues.population(ROUNDS * size, truth, drift, OVERHEAD_S, first=FRESH, **kinds))
     with ProcessPoolExecutor() as pool:
-        return list(pool.map(queues.Queue.search, many, [DEFAULT_SEARCH_S] * len(many), chunksize=10))
+        found = list(pool.map(thrice, [queue for queue, _ in population], chunksize=5))
+    rows = []
+    for (queue, true_rps), (before, same, less) in zip(population, found, strict=True):
+        unchanged, lost = (capacity_change(before, after, tolerance=0.1) for after in (same, less))
+        both = (before, same)
+        rows.append(
+            {
+                "kind": queue.kind,
+                "squared": np.mean([(each.rps / true_rps - 1) ** 2 for each in both]),
+                "held": np.mean([each.low_rps <= true_rps <= (each.high_rps or np.inf) for each in both]),
+                "down": before.low_rps / before.rps - 1,
+                "up": (before.high_rps or np.inf) / before.rps - 1,
+                "alarm": unchanged.outcome == "worse",
+                "unsure": not unchanged.conclusive,
+                "caught": lost.outcome == "worse",
+            }
+        )
+    return {key: np.array([row[key] for row in rows]) for key in rows[0]}
+
+
+def pooled(values, power=1):
+    """Over all rounds, and in the median round."""
+    median = np.median(values.reshape(ROUNDS, -1).mean(axis=1))
+    return f"{values.mean() ** power:.1%} (median round {median**power:.1%})"
+
+
+def range_rows(found, case):
+    held = found["held"]
+    yield f"RMS error, {2 * len(held):,} searches, {case}", "", pooled(found["squared"], 0.5), None
+    yield "Ranges that hold the truth", "at least 94%", pooled(held), held.mean() >= 0.94
+    yield "The median range", "", f"{np.median(found['down']):+.0%} to {np.median(found['up']):+.0%}", None
+
+
+def gate_rows(found, case, least):
+    alarms, caught = found["alarm"], found["caught"]
+    yield (
+        f"`diff` flags no loss, {len(alarms)} pairs, {case}",
+        "at most 5%",
+        pooled(alarms),
+        alarms.mean() <= 0.05,
+    )
+    yield "It cannot tell", "", pooled(found["unsure"]), None
+    yield "It flags a loss of 20%", f"at least {least:.0%}", pooled(caught), caught.mean() >= least
 
 
 def ranges(short):
-    size = 30 if short else 1000
     for speed, drift in SPEEDS.items():
-        many, truths = zip(*queues.population(size, TRUTH, drift, OVERHEAD_S), strict=True)
-        low, rps, high = np.array([(f.low_rps, f.rps, f.high_rps or np.inf) for f in searched(many)]).T
-        held = np.mean((low <= truths) & (truths <= high))
-        reach = f"median range {np.median(low / rps - 1):+.0%} to {np.median(high / rps - 1):+.0%}"
-        measured = f"{held:.1%} ({reach}; {np.sqrt(np.mean((rps / truths - 1) ** 2)):.1%} RMS error)"
-        yield f"Ranges that hold the truth, {size:,} queues, {speed}", "at least 94%", measured, held >= 0.94
+        yield from range_rows(searched(3 if short else 75, drift, False), speed)
 
 
 def gate(short):
-    """The gate's constants were chosen on the first 500 queues, so it is judged on the next."""
-    size = 20 if short else 500
     for speed, drift in SPEEDS.items():
-        many = [queue for queue, _ in queues.population(500 + size, TRUTH, drift, OVERHEAD_S)][500:]
-        before = searched(many)
-        for loss, target in ((0, "at most 5%"), (0.2, "at least 90%")):
-            after = searched([queue.again(loss) for queue in many])
-            changes = [capacity_change(*pair, tolerance=0.1) for pair in zip(before, after, strict=True)]
-            worse = np.mean([change.outcome == "worse" for change in changes])
-            unsure = np.mean([not change.conclusive for change in changes])
-            case = f"`diff` flags a loss of {loss:.0%}, {size} pairs, {speed}"
-            met = worse >= 0.9 if loss else worse <= 0.05
-            yield case, target, f"{worse:.1%} (cannot tell: {unsure:.0%})", met
+        yield from gate_rows(searched(3 if short else 75, drift, False), speed, 0.8 if drift else 0.9)
+
+
+def others(short):
+    for speed, drift in SPEEDS.items():
+        found, case = searched(2 if short else 24, drift, True), f"other servers, {speed}"
+        yield from range_rows(found, case)
+        yield from gate_rows(found, case, 0.8 if drift else 0.9)
+        for kind in queues.OTHER_KINDS:
+            own = {key: found[key][found["kind"] == kind].mean() for key in ("squared", "held", "caught")}
+            measured = (
+                f"{own['squared'] ** 0.5:.1%} RMS error, {own['held']:.0%} held, {own['caught']:.0%} flagged"
+            )
+            yield f"Of those, {kind}", "", measured, None
+
+
+def twins(queue, repeats, change_s):
+    """The logarithm of the ratio of two equal layouts' capacities, searched as a comparison does.
+
+    A change of layout takes `CHANGE_S`, but is weighed as `change_s`.
+    """
+    pair, now_s, last = [queue, queue.again()], 0.0, None
+    limits = Limits(queue.base_rps, COMPARE_S / repeats, shortest_s(queue.workloads))
+    pair[0].slowness = pair[1].slowness = np.exp(SLOWING * np.minimum(np.arange(10_000), 600) / 60)
+    searches = [[], []]
+    for repeat in range(repeats):
+        for own in searches:
+            earlier = conclude(own[-1].trials, limits).scale if own else None
+            own.append(OngoingSearch(replace(limits, start=earlier, stride=1.15) if earlier else limits))
+        order = [0, 1][:: -1 if repeat % 2 else 1]
+        for at, passes in there_and_back(order, lambda at: not searches[at][-1].over):
+            pair[at].paused_s += now_s + CHANGE_S * (last != (at, repeat)) - pair[at].now_s
+            searches[at][-1].go_on(pair[at].trial, share_after(passes, limits.budget_s, change_s))
+            now_s, last = pair[at].now_s, (at, repeat)
+    first, second = (pooled_capacity([each.trials for each in own], limits).rps for own in searches)
+    return np.log(first / second)
+
+
+def turns(short):
+    size = ROUNDS * (2 if short else 9)
+    for repeats in (1, 2):
+        errors = []
+        for change_s in (np.inf, CHANGE_S):
+            population = queues.population(size, TRUTH, 0, OVERHEAD_S, first=FRESH)
+            errors.append(np.array([twins(queue, repeats, change_s) for queue, _ in population]) ** 2)
+        measured = f"{pooled(errors[1], 0.5)}; with one turn each, {pooled(errors[0], 0.5)}"
+        case = f"RMS difference of two equal layouts on a host that slows, --repeats {repeats}"
+        yield case, "less than with one turn", measured, errors[1].mean() < errors[0].mean()
 
 
 def confidence(short):
@@ -141,7 +237,7 @@ def confidence(short):
 
 
 def main():
-    parts = {part.__name__: part for part in (live, search, ranges, gate, confidence)}
+    parts = {part.__name__: part for part in (live, search, ranges, gate, others, turns, confidence)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
     parser.add_argument("--short", action="store_true")

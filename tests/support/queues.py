@@ -1,4 +1,4 @@
-"""Seeded single-server queues with Poisson arrivals, on which the statistics and the search are tried."""
+"""Seeded queues with Poisson arrivals, on which the statistics and the search are tried."""
 
 import heapq
 from dataclasses import dataclass, replace
@@ -7,12 +7,14 @@ from functools import cache
 import numpy as np
 from scipy.signal import lfilter
 
+from migload.load.outcomes import Status
 from migload.results.confidence import assess
 from migload.results.records import Records
 from migload.scenario.workload import Workload
 from migload.studies.capacity.search import Limits, search
 from migload.studies.observe import lost_cause, observe, shortest_s
 from migload.studies.seeds import typical_seed
+from support.queue_kinds import IN_TURN, SERVERS, in_order
 
 SERVICE_S = 0.01
 WARMUP_S = 0.5
@@ -22,8 +24,10 @@ _SERVICE_TIMES = {
     "fixed": lambda rng, count: np.full(count, SERVICE_S),
     "exponential": lambda rng, count: rng.exponential(SERVICE_S, count),
     "lognormal": lambda rng, count: rng.lognormal(np.log(SERVICE_S) - 0.125, 0.5, count),
+    "stalling": lambda rng, count: SERVICE_S * np.where(rng.random(count) < 0.001, 11, 0.99),
 }
-KINDS = tuple(_SERVICE_TIMES)
+KINDS = ("fixed", "exponential", "lognormal")
+OTHER_KINDS = (*SERVERS, "stalling")
 UTILISATIONS = (0.5, 0.6, 0.7, 0.8, 0.9)
 
 
@@ -36,10 +40,9 @@ def slowness(rng, seconds, drift):
 
 
 def latencies(rng, kind, arrived_s, factors=1.0):
-    """Lindley's recursion from an empty queue, in seconds."""
-    service = _SERVICE_TIMES[kind](rng, len(arrived_s)) * factors
-    walk = np.cumsum(service) - service - arrived_s
-    return walk - np.minimum.accumulate(walk) + service
+    """From an empty queue, in seconds."""
+    server, times = SERVERS.get(kind, (in_order, kind))
+    return server(arrived_s, _SERVICE_TIMES[times](rng, len(arrived_s)) * factors)
 
 
 def serve(rng, kind, utilisation, count, drift=0.0):
@@ -53,9 +56,13 @@ def poisson_ns(seed, rps, end_s):
     return np.sort(rng.integers(0, end_s * 1e9, rng.poisson(rps * end_s)))
 
 
-def as_records(arrived_s, latency_s):
+def as_records(arrived_s, latency_s, servers=1):
+    shed = np.isinf(latency_s)
     return Records.punctual(
-        (arrived_s * 1e9).astype(np.int64), ((arrived_s + latency_s) * 1e9).astype(np.int64)
+        (arrived_s * 1e9).astype(np.int64),
+        ((arrived_s + np.where(shed, 0, latency_s)) * 1e9).astype(np.int64),
+        status=np.where(shed, Status.ERROR, Status.OK),
+        endpoint=np.arange(len(arrived_s)) % servers,
     )
 
 
@@ -84,6 +91,10 @@ class Queue:
     drift: float = 0.0
     slower: float = 1.0
     """A lasting factor on the service times."""
+    cliff_rps: float = np.inf
+    """Above it, they double."""
+    paused_s: float = 0.0
+    """The time that has passed outside its trials."""
 
     def __post_init__(self):
         self.rng = np.random.default_rng(self.seed)
@@ -92,16 +103,19 @@ class Queue:
         self.warmup_s = max(WARMUP_S, 2 * self.limit_s)
         self.slowness = self.slower * slowness(np.random.default_rng([self.seed, 1]), 10_000, self.drift)
 
+    @property
+    def now_s(self):
+        return self.load_s + self.overhead_s * len(self.seen) + self.paused_s
+
     def records(self, scale, duration_s, typical=False):
         rps, end_s, seed = scale * self.base_rps, self.warmup_s + duration_s, int(self.rng.integers(2**62))
         if typical:
             seed = typical_seed(lambda s: [poisson_ns(s, rps, end_s)], [0.99], seed, int(self.warmup_s * 1e9))
         arrived_s = poisson_ns(seed, rps, end_s) / 1e9
-        now_s = self.load_s + self.overhead_s * len(self.seen)
-        factors = self.slowness[(now_s + arrived_s).astype(int)]
-        return as_records(arrived_s, latencies(self.rng, self.kind, arrived_s, factors)).between(
-            self.warmup_s, end_s
-        )
+        factors = self.slowness[(self.now_s + arrived_s).astype(int)] * (2 if rps > self.cliff_rps else 1)
+        latency_s = latencies(self.rng, self.kind, arrived_s, factors)
+        servers = IN_TURN if self.kind == "round-robin" else 1
+        return as_records(arrived_s, latency_s, servers).between(self.warmup_s, end_s)
 
     def trial(self, step):
         records, ran_s = self.records(step.scale, step.duration_s, typical=True), step.duration_s
@@ -110,7 +124,7 @@ class Queue:
         self.load_s += self.warmup_s + ran_s
         self.seen.append(
             observe(
-                self.workloads,
+                [self.workloads[0].model_copy(update={"rate": step.scale * self.base_rps})],
                 records.between(self.warmup_s, self.warmup_s + ran_s),
                 ["server"],
                 scale=step.scale,
@@ -133,7 +147,8 @@ class Queue:
     def again(self, loss=0.0):
         """This queue on another day. All its times stretch alike, so it loses just that share of capacity."""
         slower = 1 / (1 - loss)
-        return replace(self, seed=self.seed + 10**6, limit_s=self.limit_s * slower, slower=slower, load_s=0.0)
+        stretched = {"limit_s": self.limit_s * slower, "slower": slower, "cliff_rps": self.cliff_rps / slower}
+        return replace(self, seed=self.seed + 10**6, load_s=0.0, **stretched)
 
     def bisect(self, trial_s, halvings):
         """MLPerf's way: double or halve until the verdict flips, then bisect, in trials of one length."""
@@ -155,17 +170,17 @@ class Queue:
         return (low + high) / 2 * self.base_rps
 
 
-def population(size, truth_count, drift=0.0, overhead_s=0.0):
-    """Queues with their true capacity, at 50% to 90% utilisation. The first guess is off by up to 4 times."""
-    rng = np.random.default_rng(5)
-    for seed in range(size):
-        kind, utilisation = KINDS[seed % 3], UTILISATIONS[seed % 5]
+def population(size, truth_count, drift=0.0, overhead_s=0.0, *, first=0, kinds=KINDS, loads=UTILISATIONS):
+    """Queues with their true capacity, at one of `loads`. The first guess is off by up to 4 times."""
+    rng = np.random.default_rng(5 + first)
+    for seed in range(first, first + size):
+        kind, utilisation = kinds[seed % len(kinds)], loads[seed % len(loads)]
         true_rps = utilisation / SERVICE_S
+        # But for its cliff, that queue would keep its bound at a higher rate.
+        cliff_rps, utilisation = (true_rps, 1.06 * utilisation) if kind == "cliff" else (np.inf, utilisation)
         limit_s = bound_missed_by(kind, utilisation, 0.01, truth_count, drift)
-        yield (
-            Queue(kind, limit_s, true_rps * 4 ** rng.uniform(-1, 1), seed, overhead_s, drift=drift),
-            true_rps,
-        )
+        start_rps = true_rps * 4 ** rng.uniform(-1, 1)
+        yield Queue(kind, limit_s, start_rps, seed, overhead_s, drift=drift, cliff_rps=cliff_rps), true_rps
 
 
 def race(size, truth_count, method):

@@ -13,11 +13,13 @@ from migload.results.confidence import design_effect, near_misses
 from migload.results.records import Mask, Records, Times
 from migload.results.tokens import answer_s
 from migload.results.trends import queue_growing
+from migload.scenario.arrivals import Arrivals
 from migload.scenario.chains import longest_way, steps_to
 from migload.scenario.slo import FIRST_RESPONSE, LATENCY, Slo
 from migload.scenario.workload import Workload
 from migload.studies.backlog import overload, throughput
-from migload.studies.trial import BoundCheck, Observation, Pace
+from migload.studies.service import service
+from migload.studies.trial import BoundCheck, Observation, Pace, ServiceTimes, inner_share
 
 # By Little's law, the mean number of requests in flight below which they hardly ever queue.
 _IDLE_IN_FLIGHT = 0.15
@@ -39,6 +41,7 @@ def observe(
     """`steady` says that the rate was constant, so that a growing queue means overload."""
     checks: list[BoundCheck] = []
     shares: list[float] = []
+    services: dict[str, ServiceTimes] = {}
     for index, workload in enumerate(workloads):
         played = WorkloadRecords.of(records, workloads, index)
         own = _checks(workload.name, workload.slo, played, servers) if workload.slo else []
@@ -49,9 +52,16 @@ def observe(
                     metric = metrics.get(check.label, LATENCY)
                     check.step, check.server = _slowest_step(records, workloads, workload, metric, servers)
         checks += own
+        if own and (rps := _poisson_rps(workload)) and (found := service(played.own, rps)):
+            services[workload.name] = found
         if steady and queue_growing(played.own):
             shares.append(_served_share(played.own))
     served_share = min(shares) if shares else overload(workloads, records, duration_s, steady=steady)
+    growing = [
+        workload.name
+        for index, workload in enumerate(workloads if served_share else ())
+        if served_alone(workloads, records.take(records.workload == index), duration_s, steady=steady)
+    ]
     answered = throughput(workloads, records, duration_s, steady=steady)
     in_flight = records.values_ns()[records.ok].sum() / NS_PER_S / max(duration_s, 1e-9)
     return Observation(
@@ -60,11 +70,13 @@ def observe(
         cost_s=cost_s,
         checks=checks,
         served_share=served_share,
+        growing=growing,
         answered_rps=answered.rps,
         full=answered.full,
         idle=bool(len(records) and records.ok.all() and in_flight < _IDLE_IN_FLIGHT),
         answer_s=answer_s(records),
         paces={} if served_share else _paces(workloads, records),
+        services=services,
     )
 
 
@@ -124,6 +136,11 @@ def generator_gave_out(workloads: Sequence[Workload], records: Records) -> bool:
     return bool(np.mean(late | impatient | (records.status == Status.DROPPED)) > 0.005)
 
 
+def _poisson_rps(workload: Workload) -> float | None:
+    plain = workload.arrivals == Arrivals() and not (workload.after or workload.streams_tokens)
+    return workload.rate if plain else None
+
+
 def _checks(name: str, slo: Slo, played: WorkloadRecords, servers: Sequence[str]) -> list[BoundCheck]:
     def check(label: str, records: Records, hits: Mask, allowed: float, values_ns: Times) -> BoundCheck:
         misses = len(hits) - int(np.count_nonzero(hits))
@@ -141,11 +158,15 @@ def _checks(name: str, slo: Slo, played: WorkloadRecords, servers: Sequence[str]
         hits, values_ns = records.within(bound), records.values_ns(bound.metric)
         limit_ns = bound.limit_s * NS_PER_S
         checks.append(check(str(bound), records, hits, round(1 - bound.target, 12), values_ns))
+        if bound.metric == LATENCY:
+            checks[-1].limit_ms = limit_ns / NS_PER_MS
         if len(records):
             ranked = np.where(records.ok, values_ns, np.inf)
-            body_ns, tail_ns = np.quantile(ranked, [bound.target / 2, bound.target], method="inverted_cdf")
+            levels = [bound.target / 2, 1 - inner_share(1 - bound.target), bound.target]
+            body_ns, inner_ns, tail_ns = np.quantile(ranked, levels, method="inverted_cdf")
             if np.isfinite(tail_ns):
                 checks[-1].strain = float(tail_ns / limit_ns)
+                checks[-1].inner_strain = float(inner_ns / limit_ns)
                 checks[-1].at_ease = len(records) >= _FEWEST and bool(
                     tail_ns + 1.2 * (tail_ns - body_ns) < limit_ns
                 )

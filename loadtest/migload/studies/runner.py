@@ -140,25 +140,31 @@ class TrialStudy(Study[D]):
 
     @contextmanager
     def runner(self, scenario: Scenario, layout: str | None, repeat: int = 0) -> Iterator["TrialRunner"]:
-        with ExitStack() as stack:
-            yield TrialRunner(self, scenario, layout, repeat, stack)
+        with TrialRunner(self, scenario, layout, repeat).visit() as runner:
+            yield runner
 
 
 class TrialRunner:
-    """One layout. Its servers start at the first trial that is not already saved, and then stay up."""
+    """One layout. Its servers start at the first trial that is not already saved, and stay for the visit."""
 
-    def __init__(
-        self, study: TrialStudy[Any], scenario: Scenario, layout: str | None, repeat: int, stack: ExitStack
-    ) -> None:
+    def __init__(self, study: TrialStudy[Any], scenario: Scenario, layout: str | None, repeat: int) -> None:
         layouts = {layout: scenario.layouts[layout]} if layout else {}
         self.scenario = scenario.model_copy(update={"layouts": layouts})
         self.layout, self.repeat = layout, repeat
         self.trials: list[Trial] = []
         self.origin = Origin()
         self.endpoints: list[EndpointInfo] = []
-        self._study, self._stack = study, stack
+        self.start_s = 0.0
+        """The longest that it has taken to bring the layout up and warm."""
+        self._study, self._stack = study, ExitStack()
         self._testbed: Testbed | None = None
         self._cold = True
+
+    @contextmanager
+    def visit(self) -> Iterator["TrialRunner"]:
+        self._testbed, self._cold = None, True
+        with self._stack:
+            yield self
 
     def as_written(self, alone: str | None = None) -> Trial:
         """The scenario's own run, or that of one of its workloads `alone`."""
@@ -233,6 +239,7 @@ class TrialRunner:
     def _live(
         self, key: str, purpose: Purpose, scale: float, scenario: Scenario, left_s: float
     ) -> SavedTrial:
+        called_s = time.monotonic()
         testbed = self._testbed = self._testbed or self._open()
         started_s, asked_s = time.monotonic(), scenario.warmup
         if self._cold:
@@ -253,6 +260,8 @@ class TrialRunner:
             raise
         records = run.records()
         crashes = _crashes(testbed)
+        if self._cold:
+            self.start_s = max(self.start_s, time.monotonic() - called_s - run.summary.duration_s)
         self._cold = bool(crashes)
         patience.settle(records)
         trial = digest(purpose, scale, scenario, run.summary, records, time.monotonic() - started_s)

@@ -36,16 +36,16 @@ def typical_seed(
 def _oddness(candidates: Sequence[Times], target: float, warmup_ns: int) -> NDArray[np.float64]:
     """How far each schedule's misses in a fixed-service queue lie from the mean of them all."""
     gap_ns = sum(int(times[-1]) for times in candidates) / sum(map(len, candidates))
+    rows = np.full((len(candidates), max(map(len, candidates))), -1.0)
+    for row, times in zip(rows, candidates, strict=True):
+        row[: len(times)] = times
+    measured = rows >= warmup_ns
+    rank = int(target * (np.count_nonzero(measured) - 1))
     oddness = np.zeros(len(candidates))
     for utilisation in _UTILISATIONS:
-        waits = [_waits(times, utilisation * gap_ns)[times >= warmup_ns] for times in candidates]
-        limit = np.quantile(np.concatenate(waits), target)
-        misses = np.array([np.count_nonzero(wait > limit) for wait in waits])
+        # Lindley's recursion, in closed form.
+        waits = np.arange(rows.shape[1]) * (utilisation * gap_ns) - rows
+        waits -= np.fmin.accumulate(waits, axis=1)
+        misses = np.count_nonzero((waits > np.partition(waits[measured], rank)[rank]) & measured, axis=1)
         oddness += ((misses - misses.mean()) / max(misses.mean(), 1)) ** 2
     return oddness
-
-
-def _waits(times: Times, service_ns: float) -> NDArray[np.float64]:
-    """Lindley's recursion, in closed form."""
-    lead = np.arange(len(times)) * service_ns - times
-    return lead - np.minimum.accumulate(lead)

@@ -20,11 +20,17 @@ Range = tuple[float | None, float | None]
 # A trial of streams lasts at least this many of its answers.
 ANSWERS_IN_A_TRIAL = 3
 TRIAL_FILE = "trial.json"
+# Of the histogram of service times.
+STEPS_IN_A_DOUBLING = 4
 
 
 def lies_below(lower: Range | None, upper: Range | None) -> bool:
     """Whether one range ends before the other starts. An end that is not known never does."""
     return bool(lower and upper and lower[1] is not None and lower[1] < (upper[0] or 0))
+
+
+def inner_share(allowed: float) -> float:
+    return min(10 * allowed, (1 + allowed) / 2)
 
 
 class Step(NamedTuple):
@@ -52,12 +58,16 @@ class BoundCheck(Record):
     design_effect: float = 1.0
     strain: float | None = None
     """The percentile over its bound, so that 1 is the boundary. Null where failures decide it."""
+    inner_strain: float | None = None
+    """The same of the percentile that `inner_share` of the requests exceed, which has less luck in it."""
     at_ease: bool = False
     """The bound would hold even if the tail were twice as long."""
     server: str | None = None
     """The server with the greatest share of misses, or the slowest if there were none."""
     step: str | None = None
     """Of a bound on a chain: its slowest step, which `server` then serves."""
+    limit_ms: float | None = None
+    """Of a bound on the latency of single requests."""
 
     @property
     def passed(self) -> bool:
@@ -72,6 +82,24 @@ class Pace(Record):
     """The standard error, as a share of the mean."""
     idle: bool = True
     """They found none at all. If not, the pace holds some waiting, and rises with the load."""
+
+
+class ServiceTimes(Record):
+    """The service times of a workload's requests that waited, at servers that work off a queue in turn."""
+
+    rps: float
+    """The workload's own rate, without the luck of the schedule."""
+    servers: int
+    """They take the requests in turn."""
+    instances: int
+    """How many requests each works on at once."""
+    means_ms: list[float]
+    """Of equal parts of the trial, in order."""
+    spread: dict[int, int]
+    """The requests at each step of a logarithmic histogram, whose step 0 is the mean of their part."""
+    idle: int
+    idle_ms: float
+    """The requests that did not wait, and their mean latency. It holds the time outside the server too."""
 
 
 class WorkloadPoint(Record):
@@ -133,6 +161,8 @@ class Observation(Record):
     abandoned: bool = False
     served_share: float | None = None
     """Where a queue kept growing: the share of the offered rate that was answered."""
+    growing: list[str] = Field(default_factory=list)
+    """The workloads whose queues those were."""
     answered_rps: float | None = None
     """The total rate that the servers were seen to keep up with."""
     full: bool = False
@@ -146,6 +176,8 @@ class Observation(Record):
     """
     paces: dict[str, Pace] = Field(default_factory=dict)
     """By workload, on its first server. An overloaded trial has none."""
+    services: dict[str, ServiceTimes] = Field(default_factory=dict)
+    """By workload, where the trial shows them."""
 
     @property
     def passed(self) -> bool:
@@ -202,10 +234,6 @@ class Trial(Observation):
     def offered_rps(self) -> float:
         """By chance, a short trial sends somewhat more or less than `rps`."""
         return sum(point.offered_rps for point in self.workloads.values() if not point.first_step)
-
-    @property
-    def goodput_at_rate(self) -> float:
-        return self.rps * min(1, self.goodput_rps / self.offered_rps) if self.offered_rps else 0.0
 
     @property
     def deciding(self) -> tuple[str, BoundResult] | None:

@@ -1,5 +1,7 @@
 """What a search may conclude from its trials: nothing from an invalid one, and no rate that cannot last."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -82,6 +84,20 @@ def test_one_overloaded_server_among_four_fails_the_trial():
     workloads = [Workload(model="m", rate=200, slo="p99=10s")]
     seen = observe(workloads, records, list("abcd"), scale=1, duration_s=6, cost_s=6)
     assert (seen.passed, seen.served_share) == (False, pytest.approx(1 / 1.5, rel=0.02))
+
+
+def test_a_workload_with_no_slo_takes_the_blame_for_its_own_growing_queue():
+    workloads = [Workload(model="a", rate=20, slo="p99=50ms"), Workload(model="b", rate=20)]
+
+    def trial(step):
+        at_s = poisson_ns(1, 40 * step.scale, step.duration_s) / 1e9
+        place, latency_s = np.arange(len(at_s)) % 2, np.full(len(at_s), 0.01)
+        latency_s[1::2] = latencies(None, "fixed", at_s[1::2])
+        records = replace(as_records(at_s, latency_s, servers=2), workload=place)
+        return observe(workloads, records, ["x", "y"], scale=step.scale, duration_s=step.duration_s, cost_s=9)
+
+    found = search(trial, Limits(40, 80, 5))
+    assert (found.limit, found.workload, found.bound) == ("slo", "b", None)
 
 
 def test_a_trace_is_not_given_a_mean_rate_whose_queue_outlasts_it():

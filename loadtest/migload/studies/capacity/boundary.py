@@ -6,6 +6,7 @@ So trials near the boundary pool their requests, where bisection would keep one 
 """
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from migload.common.arrays import Floats
-from migload.studies.trial import BoundCheck, Observation
+from migload.studies.trial import BoundCheck, Observation, inner_share
 
 # From a lightly used queue to a cliff.
 _POWERS = np.append(np.geomspace(3, 300, 9), 10_000)[:, None]
@@ -34,6 +35,11 @@ _CLEAR_STRAIN = 2.0
 _DRIFT = 0.2
 # A trial that fits no curve still tells on which side of it the boundary lies.
 _RIGHT_SIDE = 0.02
+# Trials under this share of the boundary show how steep the curve is. The logarithm of that has this
+# standard deviation, and the log odds against a far shallower curve go no higher than this.
+_LIGHTER, _STEEPNESS_ERROR, _STEEPNESS_DOUBT = 0.88, 0.5, 5.0
+# A percentile with fewer requests beyond it is mostly luck.
+_FEWEST_SLOW = 10
 
 
 @dataclass(frozen=True)
@@ -119,12 +125,37 @@ def _chance_below(seen: list[tuple[Observation, BoundCheck]], grid: Floats) -> F
     near = [check for _, check in seen if check.requests and not hopeless(check)]
     weights = [check.requests for check in near]
     effect = float(np.average([check.design_effect for check in near], weights=weights)) if near else 1.0
-    log_odds = np.zeros((len(_POWERS), len(grid)))
+    shallower = np.log(np.maximum(_steepness(seen) / _POWERS, 1))
+    log_odds = np.zeros(len(grid)) - np.minimum((shallower / _STEEPNESS_ERROR) ** 2 / 2, _STEEPNESS_DOUBT)
     for trial, check in seen:
         if check.requests:
             log_odds += np.log(_likelihood(trial, check, effect, grid))
     density = np.exp(log_odds - log_odds.max()).sum(axis=0)
     return np.asarray(np.cumsum(density) / density.sum())
+
+
+def _steepness(seen: list[tuple[Observation, BoundCheck]]) -> float:
+    """The power that the latencies point to, or 0. Trials at the boundary alone would never show it.
+
+    It is how steeply the tail falls at the bound, times how fast the latency rises with the rate. As in
+    any queue, the latency's inverse is taken to fall in a straight line.
+    """
+    rows = [
+        (trial.scale, check.strain, check.inner_strain, check.requests)
+        for trial, check in seen
+        if check.strain and check.inner_strain and not trial.served_share
+        if check.requests * inner_share(check.allowed) >= _FEWEST_SLOW
+    ]
+    if not (near := [row for row in rows if 1 / _CLEAR_STRAIN < row[1] < _CLEAR_STRAIN]):
+        return 0.0
+    scale, strain, inner, _ = np.average(near, axis=0, weights=[row[3] for row in near])
+    rises = [(inner / own - 1) / (1 - lower / scale) for lower, _, own, _ in rows if lower < _LIGHTER * scale]
+    if not rises or strain <= inner:
+        return 0.0
+    allowed = _allowed(seen[0][1])
+    fall = math.log(inner_share(allowed) / allowed) * strain / (strain - inner)
+    # A tail that is longer than a queue's comes of stalls, whose misses hardly follow the rate.
+    return float(fall * statistics.median_low(rises)) if fall > -math.log(allowed) else 0.0
 
 
 def _likelihood(trial: Observation, check: BoundCheck, effect: float, grid: Floats) -> Floats:

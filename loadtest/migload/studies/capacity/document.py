@@ -22,6 +22,8 @@ class Capacity(Record):
     scale: float | None = None
     drift: float | None = None
     """How much the servers' speed varied between trials, as a share. The range allows for it."""
+    method: Literal["misses", "service-times"] = "misses"
+    """What the estimate rests on: the trials' misses alone, or a queue with the service times seen."""
     limit: Literal["slo", "generator", "max-rate", "time", "no-rate", "invalid", "stopped"] = "time"
     """What stopped the rate from rising."""
     reasons: list[str] = Field(default_factory=list)

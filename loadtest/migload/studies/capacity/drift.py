@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
+from migload.common.arrays import Floats
 from migload.studies.capacity.document import Capacity
 from migload.studies.trial import Observation
 
 # Standard deviations of the logarithm of the speed. Before any trial, small ones are the likelier.
 _DRIFTS = np.array([0, 0.01, 0.02, 0.03, 0.045, 0.06, 0.09, 0.13, 0.2])
 _USUAL_DRIFT = 0.1
+# How long a change of speed may last.
+_MEMORIES_S = (3, 10, 30, 90)
 # Trials within this factor of the capacity are compared if there are some, as a pace also follows the load.
 _NEAR = 1.65
 # How steeply it may do so there, as the standard deviation of a power of the rate.
@@ -22,6 +27,48 @@ _RESOLUTION = 0.003
 _REACH_DOWN, _REACH_UP = 4.0, 1.0
 # And this is how far drift moves 95% of the estimates.
 _SCATTER = 2.0
+# The same reach down, for an estimate that allows for the drift.
+_UNSEEN = 2.0
+# How far a 95% range reaches, in standard deviations.
+DEVIATIONS = NormalDist().inv_cdf(0.975)
+
+
+class Wandering(NamedTuple):
+    """Of the logarithm of a time."""
+
+    mean: float
+    error: float
+    """How far the mean over hours may be from that, as a standard deviation."""
+    cases: Floats
+    """Rows of a drift and its memory in seconds."""
+    chances: Floats
+    """The posterior of each case."""
+
+    @property
+    def drift(self) -> float:
+        return math.sqrt(self.cases[:, 0] ** 2 @ self.chances)
+
+
+def wandering(at_s: Floats, logs: Floats, noise: Floats) -> Wandering:
+    """Fits an Ornstein-Uhlenbeck process to readings with the variances `noise`."""
+    scaled = 1 / np.sqrt(noise + _RESOLUTION**2)
+    fits = []
+    for memory_s in _MEMORIES_S:
+        alike = np.exp(-abs(at_s - at_s[:, None]) / memory_s)
+        sizes, axes = np.linalg.eigh(alike * np.outer(scaled, scaled))
+        seen, level = (logs * scaled) @ axes, scaled @ axes
+        weights = 1 / (1 + np.outer(_DRIFTS**2, sizes))
+        certainty = weights @ level**2
+        means = weights @ (seen * level) / certainty
+        misfit = np.sum(weights * (seen - np.outer(means, level)) ** 2, axis=1)
+        log_odds = (np.log(weights).sum(axis=1) - np.log(certainty) - misfit) / 2 - _DRIFTS / _USUAL_DRIFT
+        fits.append((log_odds, means, certainty))
+    log_odds, means, certainty = np.concatenate(fits, axis=1)
+    chances = np.exp(log_odds - log_odds.max())
+    chances /= chances.sum()
+    mean = float(chances @ means)
+    cases = np.array([(drift, memory_s) for memory_s in _MEMORIES_S for drift in _DRIFTS])
+    return Wandering(mean, math.sqrt(chances @ (1 / certainty + (means - mean) ** 2)), cases, chances)
 
 
 def estimate_drift(trials: Sequence[Observation], workload: str, scale: float) -> float | None:
@@ -61,6 +108,12 @@ def widened(low: float, middle: float, high: float, drift: float) -> tuple[float
     return middle * math.exp(-down), middle * math.exp(up)
 
 
+def queue_range(scale: float, error: float, drift: float) -> tuple[float, float]:
+    """Of an estimate whose `error` holds the drift that was seen, but not the slow spells that were not."""
+    reach = DEVIATIONS * error
+    return scale * math.exp(-math.hypot(reach, _UNSEEN * drift)), scale * math.exp(reach)
+
+
 def between_searches(found: Capacity) -> tuple[float, float]:
     """How far down and up a second search may come out by chance, in logarithms.
 
@@ -70,8 +123,8 @@ def between_searches(found: Capacity) -> tuple[float, float]:
     rps, drift = found.rps or 0, found.drift or 0
     down = math.log(rps / found.low_rps) if found.low_rps else math.inf
     up = math.log(found.high_rps / rps) if found.high_rps else math.inf
-    own_down = max(0.0, down**2 - (_REACH_DOWN * drift) ** 2)
-    own_up = max(0.0, up**2 - (_REACH_UP * drift) ** 2)
+    reaches = (_REACH_DOWN, _REACH_UP, _SCATTER) if found.method == "misses" else (_UNSEEN, 0, 0)
+    unseen_down, unseen_up, scatter = ((reach * drift) ** 2 for reach in reaches)
+    own_down, own_up = max(0.0, down**2 - unseen_down), max(0.0, up**2 - unseen_up)
     repeats = [math.log(each / rps) if each else -math.inf for each in (rps, *found.repeats_rps)]
-    scatter = (_SCATTER * drift) ** 2
     return max(math.sqrt(own_down + scatter), -min(repeats)), max(math.sqrt(own_up + scatter), *repeats)

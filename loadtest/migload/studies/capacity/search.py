@@ -17,7 +17,8 @@ from migload.studies.capacity.boundary import (
     without_flukes,
 )
 from migload.studies.capacity.document import Capacity
-from migload.studies.capacity.drift import estimate_drift, widened
+from migload.studies.capacity.drift import DEVIATIONS, estimate_drift, queue_range, widened
+from migload.studies.capacity.queueing import Estimate, by_service_times
 from migload.studies.trial import ANSWERS_IN_A_TRIAL, Observation, OutOfTime, Step, usual_answer_s
 
 _RANGE_LEVELS = (0.025, 0.975)
@@ -57,15 +58,31 @@ class Limits:
     """A simulated server's speed does not drift."""
 
 
+class OngoingSearch:
+    """It may pause between any two trials, and takes the same steps if it does."""
+
+    def __init__(self, limits: Limits, known: Sequence[Observation] = ()) -> None:
+        """`known` trials count at no cost."""
+        self.limits, self.over = limits, False
+        self.trials = [seen.model_copy(update={"cost_s": 0.0}) for seen in known]
+
+    def go_on(self, trial: Callable[[Step], Observation], share: float = 1) -> None:
+        """Run trials until the 95% range is narrow, or about `share` of the time is spent."""
+        with suppress(OutOfTime):
+            while step := next_step(self.trials, self.limits):
+                midway_s = sum(each.cost_s for each in self.trials) + step.duration_s / 2
+                if share < 1 and midway_s > share * _budget_s(self.trials, self.limits):
+                    return
+                self.trials.append(trial(step))
+        self.over = True
+
+
 def search(
     trial: Callable[[Step], Observation], limits: Limits, known: Sequence[Observation] = ()
 ) -> Capacity:
-    """Run trials until the 95% range is narrow or the time is spent. `known` trials count at no cost."""
-    trials = [seen.model_copy(update={"cost_s": 0.0}) for seen in known]
-    with suppress(OutOfTime):
-        while step := next_step(trials, limits):
-            trials.append(trial(step))
-    return conclude(trials, limits)
+    ongoing = OngoingSearch(limits, known)
+    ongoing.go_on(trial)
+    return conclude(ongoing.trials, limits)
 
 
 def next_step(trials: Sequence[Observation], limits: Limits) -> Step | None:
@@ -73,10 +90,8 @@ def next_step(trials: Sequence[Observation], limits: Limits) -> Step | None:
         return None
     paid = [trial for trial in trials if trial.cost_s]
     overhead_s = statistics.median(t.cost_s - t.duration_s for t in paid) if paid else 0.0
-    answer_s = usual_answer_s(trials)
-    shortest_s = max(limits.shortest_s, ANSWERS_IN_A_TRIAL * answer_s)
-    budget_s = max(limits.budget_s, limits.least_answers * answer_s)
-    left_s = budget_s - sum(trial.cost_s for trial in paid) - overhead_s
+    shortest_s = max(limits.shortest_s, ANSWERS_IN_A_TRIAL * usual_answer_s(trials))
+    left_s = _budget_s(trials, limits) - sum(trial.cost_s for trial in paid) - overhead_s
     if paid and left_s < shortest_s:
         return None
     duration_s = max(shortest_s, limits.budget_s / 80)
@@ -129,10 +144,34 @@ def conclude(trials: Sequence[Observation], limits: Limits) -> Capacity:
     middle = min(middle, most)
     drift = 0.0 if limits.simulated else estimate_drift(believed, boundary.weakest[0], middle)
     low, high = widened(lowest, middle, highest, drift or 0)
-    found = Capacity(rps=middle * limits.base_rps, scale=middle, drift=drift, limit="slo")
+    found, high = Capacity(limit="slo", drift=drift), min(high, ceiling)
+    if queue := _as_a_queue(believed, middle):
+        luck = math.exp(DEVIATIONS * queue.error)
+        # It must agree with the misses, and its range be at most twice as wide as theirs.
+        if low / luck < queue.scale < high * luck and luck < high / low:
+            found.method, found.drift = "service-times", 0.0 if limits.simulated else queue.drift
+            middle = min(queue.scale, ceiling)
+            low, high = queue_range(middle, queue.error, found.drift)
+        else:
+            # The misses are facts, so they decide. But they may have been lucky.
+            low = min(low, queue.scale)
+    found.rps, found.scale = middle * limits.base_rps, middle
     found.low_rps, found.high_rps = low * limits.base_rps, min(high, ceiling) * limits.base_rps
     failures = [trial for trial in believed if not trial.passed and trial.scale >= lowest]
     return _blamed(found, boundary, sorted(failures, key=lambda trial: trial.scale)[:5] or believed)
+
+
+def _budget_s(trials: Sequence[Observation], limits: Limits) -> float:
+    return max(limits.budget_s, limits.least_answers * usual_answer_s(trials))
+
+
+def _as_a_queue(trials: Sequence[Observation], near: float) -> Estimate | None:
+    """What the service times give, if they can speak for all that gave out."""
+    missed = {(c.workload, c.label): c for trial in trials for c in trial.checks if not c.passed}
+    if {name for trial in trials for name in trial.growing} - {workload for workload, _ in missed}:
+        return None
+    estimates = [by_service_times(trials, bound, near) for bound in missed.values()]
+    return min(filter(None, estimates)) if estimates and all(estimates) else None
 
 
 def _without_a_pass(trials: Sequence[Observation], limits: Limits) -> Capacity:
@@ -219,7 +258,12 @@ def _no_rate(trials: Sequence[Observation], limits: Limits) -> bool:
 
 
 def _blamed(capacity: Capacity, boundary: Boundary, trials: Sequence[Observation]) -> Capacity:
-    capacity.workload, capacity.bound = boundary.weakest
+    first, (workload, bound) = trials[0], boundary.weakest
+    intact = capacity.limit == "slo" and all(check.passed for check in first.checks)
+    if intact and first.growing and workload not in first.growing:
+        capacity.workload = first.growing[0]
+        return capacity
+    capacity.workload, capacity.bound = workload, bound
     places: Counter[tuple[str | None, str | None]] = Counter()
     for trial in trials:
         for check in trial.checks:

@@ -28,12 +28,13 @@ from migload.studies.capacity.options import (
     on_long_answers,
     search_limits,
 )
-from migload.studies.capacity.search import Limits, search
+from migload.studies.capacity.search import Limits, OngoingSearch
 from migload.studies.compare.answer import comparison_answer, comparison_warnings
 from migload.studies.compare.document import Comparison, LayoutResult
 from migload.studies.compare.ranking import pooled_capacity, pooled_points, rank
 from migload.studies.compare.report import KIND
 from migload.studies.compare.tuning_trials import LIVE_CANDIDATES, challenge_s, tune_layout, tuning_limits
+from migload.studies.compare.turns import TURN_IN_CHANGES, share_after, there_and_back
 from migload.studies.mig_mode import check_switch, on_full_slice, switched_gpus
 from migload.studies.runner import TrialRunner, TrialStudy
 from migload.studies.trial import Trial
@@ -53,6 +54,8 @@ class _Entry:
     substitution: str | None = None
     runners: list[TrialRunner] = field(default_factory=list)
     """One for each repeat so far."""
+    search: OngoingSearch | None = None
+    """That of the present repeat, between two turns."""
     finished: int = 0
     """How many repeats have had their whole search."""
     untrained: list[Trial] = field(default_factory=list)
@@ -99,12 +102,8 @@ class LayoutComparison(TrialStudy[Comparison]):
         for entry in self._in_order(self._remaining()) if self._options.tune else ():
             with self._turn(entry, "tuning"):
                 self._or_on_full_slice(entry, partial(self._tune, entry))
-        repeats = self._options.repeats
-        for repeat in range(repeats):
-            # There and back, so that a steady drift falls on every layout alike.
-            for entry in self._in_order(self._remaining()[:: -1 if repeat % 2 else 1]):
-                with self._turn(entry, f"repeat {repeat + 1} of {repeats}" if repeats > 1 else "measuring"):
-                    self._or_on_full_slice(entry, partial(self._measure, entry, repeat))
+        for repeat in range(self._options.repeats):
+            self._repeat(repeat)
         if all(isinstance(entry.error, BadInput) for entry in self._entries):
             raise BadInput(str(self._entries[0].error))
 
@@ -141,7 +140,7 @@ class LayoutComparison(TrialStudy[Comparison]):
             warn(f"MIG cannot be turned off, so the layout '{entry.name}' runs on the full-size slice.")
             self._replace_layout(entry, layout)
             # Earlier repeats had the whole GPU, and must not be pooled with these.
-            entry.runners, entry.result = [], None
+            entry.runners, entry.search, entry.result = [], None, None
             if again:
                 work()
 
@@ -163,20 +162,37 @@ class LayoutComparison(TrialStudy[Comparison]):
             entry.result = None
         self.save()
 
-    def _measure(self, entry: _Entry, repeat: int) -> None:
-        earlier = entry.result.capacity if entry.result and repeat else None
-        with self.runner(self.scenario, entry.name, repeat) as runner:
-            entry.runners.append(runner)
-            known = [runner.as_written()]
-            if self._options.interference and not repeat:
-                run_alone(runner)
-            if earlier and earlier.scale:
-                search(runner.at, replace(self._limits, start=earlier.scale, stride=1.15))
-            else:
-                search(runner.at, self._limits, known)
-            entry.finished = repeat + 1
-        if self._options.interference and not repeat:
+    def _repeat(self, repeat: int) -> None:
+        repeats = self._options.repeats
+        entries = self._in_order(self._remaining()[:: -1 if repeat % 2 else 1])
+        for entry, passes in there_and_back(entries, lambda e: not e.error and e.finished <= repeat):
+            with self._turn(entry, f"repeat {repeat + 1} of {repeats}" if repeats > 1 else "measuring"):
+                self._or_on_full_slice(entry, partial(self._measure, entry, repeat, passes))
+
+    def _measure(self, entry: _Entry, repeat: int, passes: int) -> None:
+        visit = entry.runners[-1].visit() if entry.search else self.runner(self.scenario, entry.name, repeat)
+        with visit as runner:
+            search = entry.search = entry.search or self._begin(entry, runner)
+            search.go_on(runner.at, share_after(passes, search.limits.budget_s, self._change_s()))
+            if search.over:
+                entry.search, entry.finished = None, repeat + 1
+        if search.over and self._options.interference and not repeat:
             entry.untrained = run_untrained(self, entry.name)
+
+    def _change_s(self) -> float:
+        """The dearest change of layout so far. A simulation has no drift, so no change is worth its while."""
+        starts_s = (runner.start_s for entry in self._entries for runner in entry.runners)
+        return math.inf if self.profile else max(starts_s)
+
+    def _begin(self, entry: _Entry, runner: TrialRunner) -> OngoingSearch:
+        earlier = entry.result.capacity if entry.result and runner.repeat else None
+        entry.runners.append(runner)
+        known = [runner.as_written()]
+        if self._options.interference and not runner.repeat:
+            run_alone(runner)
+        if earlier and earlier.scale:
+            return OngoingSearch(replace(self._limits, start=earlier.scale, stride=1.15))
+        return OngoingSearch(self._limits, known)
 
     def _result(self, entry: _Entry) -> LayoutResult:
         runners = [runner for runner in entry.runners if runner.trials]
@@ -244,7 +260,9 @@ def _limits(scenario: Scenario, options: SearchOptions) -> Limits:
 
 def _estimate(scenario: Scenario, layouts: int, limits: Limits, options: SearchOptions) -> str:
     run_s = scenario.warmup + run_length_s(scenario)
-    each_s = options.repeats * (_START_S + run_s + limits.budget_s)
+    # About half of the turns follow a change of layout that one visit would not need.
+    changes_s = _START_S + (layouts > 1) * limits.budget_s / TURN_IN_CHANGES / 2
+    each_s = options.repeats * (changes_s + run_s + limits.budget_s)
     each_s += options.interference * len(scenario.workloads) * run_s
     # About one candidate in four passes its first trial and gets a search.
     searches_s = (1 + LIVE_CANDIDATES / 4) * tuning_limits(limits).budget_s
