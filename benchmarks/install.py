@@ -57,10 +57,10 @@ def main():
             size_mb = installed(source, venv := Path(scratch, str(at)))
             with trivial_triton() as server:
                 result, checks = load_test(venv, server.url)
-            engine = next((check["found"] for check in checks if check["name"] == "Engine"), "-")
+            (engine,) = (check for check in checks if check["name"] == "Engine")
             answered = f"{result['ok']} of {result['scheduled']}"
-            met = size_mb <= MOST_MB and result["ok"] == result["scheduled"]
-            table.row(name, str(size_mb), answered, engine, met=met)
+            met = size_mb <= MOST_MB and result["ok"] == result["scheduled"] and engine["status"] == "ok"
+            table.row(name, str(size_mb), answered, engine["found"], met=met)
     table.close()
 
 

@@ -35,7 +35,7 @@ def _how_to_install(extras: str) -> str:
     url = urlsplit(origin.get("url", ""))
     if checkout := origin.get("vcs_info"):
         source = [f"migload{extras} @ {checkout['vcs']}+{origin['url']}@{checkout['commit_id']}"]
-    elif url.scheme in ("http", "https"):
+    elif url.netloc:
         source = [f"migload{extras} @ {origin['url']}"]
     elif url.path and Path(unquote(url.path)).exists():
         source = [

@@ -8,7 +8,7 @@ from migload.common.errors import BadInput
 from migload.load.outcomes import Status
 from migload.report.run import write_run_report
 from migload.results.folder import open_run, save_run
-from migload.results.manifest import EndpointInfo, Manifest
+from migload.results.manifest import EndpointInfo, LoadStep, Manifest
 from migload.studies.diff.runs import diff_runs
 from support.commands import migload
 from support.queues import as_records, serve
@@ -84,6 +84,9 @@ def test_runs_that_cannot_be_compared_say_why(run):
         diff = diff_runs(baseline, other, 0.1)
         assert (diff.exit_status(), set(outcomes(diff).values())) == (3, {"not-compared"})
     assert diff_runs(baseline, run(3, complete=False), 0.1).exit_status() == 3
+    edited = run(7, slower=2)
+    edited.manifest.loads = [LoadStep(), LoadStep(at_s=5, scale=2)]
+    assert "Rate Scale is only in B" in diff_runs(baseline, edited, 0.1).obstacles[0]
     with pytest.raises(BadInput, match="share no workload"):
         diff_runs(baseline, run(4, model="other"), 0.1)
 

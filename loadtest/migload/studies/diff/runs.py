@@ -70,6 +70,11 @@ def _side(run: Run) -> Side:
         side.add_layout(layout)
     side.add_servers(manifest.endpoints)
     side.add_machine(manifest)
+    if manifest.users:
+        side.recorded[Fact("traffic", "users")] = str(manifest.users)
+    if any(step.scale != 1 for step in manifest.loads):
+        steps = (f"{step.scale:.4g} times from {step.at_s:.0f} s" for step in manifest.loads)
+        side.given[Fact("traffic", "Rate Scale")] = ", ".join(steps)
     side.given[Fact("settings", "workers")] = str(manifest.workers)
     for model, hashes in manifest.model_hashes.items():
         side.add_hashes(Fact("models", f"{model} files"), hashes)
@@ -87,7 +92,7 @@ def _latencies(name: str, before: Run, after: Run, tolerance: float) -> Iterator
                 near = f"p{min(_LEVELS, key=lambda usual: abs(usual - level))}"
                 lags_ms = [getattr(run.summary.generator.send_lag_ms, near) or 0 for run in (before, after)]
                 least_ms += abs(lags_ms[1] - lags_ms[0])
-            scope = "" if metric == LATENCY else f"{metric}_"
+            scope = "" if METRICS[metric].bare else f"{metric}_"
             change = _change(name, f"{scope}p{level:.10g}_ms", old, new, least_ms)
             if any((bound.metric, bound.percentile) == (metric, level) for bound in bounds):
                 change.bound = figure_name(metric, level)

@@ -183,7 +183,7 @@ def _set_in(section: BaseModel, without: Iterable[str]) -> dict[str, Any]:
 
 def _text(value: object, key: str = "") -> str:
     match value:
-        case {"choice": choice} if len(value) == 1:
+        case {"choice": choice, **others} if not others:
             return _text(choice)
         case dict():
             return ", ".join(f"{k} {text}" for k, item in value.items() if (text := _text(item, k)))
