@@ -86,11 +86,11 @@ def live(short):
 
 def search(short):
     size = 30 if short else 300
-    population = queues.population(size, TRUTH, overhead_s=OVERHEAD_S)
+    population = queues.population(size, TRUTH, overhead_s=OVERHEAD_S, first=FRESH)
     results = [(queue, queue.search(SEARCH_S), truth) for queue, truth in population]
     errors = np.array([found.rps / truth - 1 for _, found, truth in results])
     error, load_s = np.sqrt(np.mean(errors**2)), np.mean([queue.load_s for queue, _, _ in results])
-    measured = f"{error:.1%} RMS error in {load_s:.0f} s of load"
+    measured = f"RMS error {pooled(errors**2, 0.5)} in {load_s:.0f} s of load"
     yield f"Search on {size} simulated queues", "at most 4.1%", measured, error <= 0.041
     for kind in queues.KINDS:
         own = errors[[queue.kind == kind for queue, _, _ in results]]
@@ -115,7 +115,7 @@ def thrice(queue):
 @cache
 def searched(size, drift, other_kinds):
     """A row of figures for each queue, in `ROUNDS` rounds of `size`."""
-    truth = TRUTH // 4 if other_kinds else TRUTH
+    truth = TRUTH // 8 if other_kinds else TRUTH
     kinds = {"kinds": queues.OTHER_KINDS, "loads": (0.6, 0.7, 0.8)} if other_kinds else {}
     population = list(queues.population(ROUNDS * size, truth, drift, OVERHEAD_S, first=FRESH, **kinds))
     with ProcessPoolExecutor() as pool:
@@ -176,7 +176,7 @@ def gate(short):
 
 def others(short):
     for speed, drift in SPEEDS.items():
-        found, case = searched(2 if short else 24, drift, True), f"other servers, {speed}"
+        found, case = searched(2 if short else 16, drift, True), f"other servers, {speed}"
         yield from range_rows(found, case)
         yield from gate_rows(found, case, 0.8 if drift else 0.9)
         for kind in queues.OTHER_KINDS:

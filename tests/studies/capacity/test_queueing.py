@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from migload.studies.capacity.drift import wandering
+from migload.studies.capacity.queueing import by_service_times
 from migload.studies.capacity.search import Limits, conclude
 from migload.studies.service import service
+from migload.studies.trial import Step
 from support.queue_kinds import IN_TURN
 from support.queues import DRIFT, SERVICE_S, Queue, as_records, population, serve, slowness
 
@@ -50,6 +52,14 @@ def test_the_range_holds_the_truth_on_other_servers(kind):
     found = queue.search(175)
     assert 0.8 * true_rps < found.low_rps < true_rps < found.high_rps < 1.2 * true_rps
     assert found.method == ("misses" if kind in ("shedding", "cliff") else "service-times")
+
+
+def test_a_bound_that_leaves_hardly_any_wait_is_left_to_the_misses():
+    queue = Queue("fixed", 0.05, 60, 0)
+    trials = [queue.trial(Step(1, 30))]
+    bounds = [trials[0].checks[-1].model_copy(update={"limit_ms": ms, "allowed": 0.5}) for ms in (15, 29)]
+    tight, loose = (by_service_times(trials, bound, 1) for bound in bounds)
+    assert (tight, 60 * loose.scale) == (None, pytest.approx(85, rel=0.01))
 
 
 def test_the_latencies_of_lighter_trials_narrow_the_range_of_a_server_that_batches():

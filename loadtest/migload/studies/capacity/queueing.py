@@ -23,6 +23,8 @@ _NEAR = 1.65
 _AGREEING, _FEWEST = 0.85, 500
 # In a queue that is less used, or a bound that service times alone miss, the tail is not the wait's.
 _LEAST_UTILISATION, _OWN_MISSES = 0.3, 1 / 3
+# In mean service times. The chance of a shorter wait than one does not yet fall exponentially.
+_LEAST_LIMIT = 2
 # The formula's own error, and what several servers or instances each add to it.
 _ERROR, _ERROR_OF_SEVERAL = 0.01, 0.015
 # Rates at which the tail may fall, over the length of the bound, and how long a backlog may take to build.
@@ -31,8 +33,8 @@ _BUILD_UPS = np.geomspace(1 / 16, 4, 19)[:, None]
 _LARGEST_EXPONENT = 50
 # A greater step in the speed between lighter and heavier trials is put down to the load, and not to drift.
 _STEP = 0.1
-_UNLIKELY, _NUDGE = 0.002, 0.02
-_DRAWS, _UNSEEN = 40, 2
+_UNLIKELY_CASE, _NUDGE = 0.002, 0.02
+_DRAWS, _UNSEEN_STALLS = 40, 2
 
 
 class Estimate(NamedTuple):
@@ -113,9 +115,10 @@ def by_service_times(trials: Sequence[Observation], bound: BoundCheck, near: flo
     queue = _pooled(shown, math.exp(speed.mean))
     outside_ms, outside_error_ms = _outside_ms(shown, queue)
     limit_ms, allowed, count = bound.limit_ms - outside_ms, bound.allowed, queue.counts.sum()
-    if queue.counts[queue.times_ms >= limit_ms].sum() > _OWN_MISSES * allowed * count:
+    too_slow = queue.counts[queue.times_ms >= limit_ms].sum()
+    if limit_ms < _LEAST_LIMIT * queue.mean_ms or too_slow > _OWN_MISSES * allowed * count:
         return None
-    likely = speed.chances > _UNLIKELY
+    likely = speed.chances > _UNLIKELY_CASE
     cases, chances = speed.cases[likely], speed.chances[likely] / speed.chances[likely].sum()
     logs = np.array([queue.log_rps(limit_ms, allowed, *case) for case in cases])
     rps = math.exp(middle := float(chances @ logs))
@@ -188,7 +191,7 @@ def _outside_ms(shown: Sequence[_Shown], queue: _Queue) -> tuple[float, float]:
 def _luck(queue: _Queue, limit_ms: float, allowed: float) -> float:
     """The variance that comes of the sample of service times, by the Bayesian bootstrap."""
     # A rare stall weighs much, and is more often undercounted than not.
-    counts = queue.counts + _UNSEEN * (queue.times_ms == queue.times_ms.max())
+    counts = queue.counts + _UNSEEN_STALLS * (queue.times_ms == queue.times_ms.max())
     draws = np.random.default_rng(0).gamma(counts, size=(_DRAWS, len(counts)))
     logs = np.array([replace(queue, counts=draw).log_rps(limit_ms, allowed) for draw in draws])
     return float(np.mean((logs - queue.log_rps(limit_ms, allowed)) ** 2))
