@@ -91,7 +91,7 @@ def _page(study: CapacityStudy) -> Page:
             + " The capacity's 95% range is shaded." * bool(study.low_rps and study.high_rps),
             *(_with_range(c, study) for c in (*charts, goodput_chart(trials))),
         )
-        on_trials = f"{parts.ON_RANGES} {parts.ON_TRIALS}" if study.rps else parts.ON_TRIALS
+        on_trials = f"{parts.on_estimates([study])} {parts.ON_TRIALS}" if study.rps else parts.ON_TRIALS
         page.section("Trials", on_trials, parts.trials_grid({"": study.trials}))
     if study.interference:
         page.section("Interference", parts.ON_INTERFERENCE, _interference(study))

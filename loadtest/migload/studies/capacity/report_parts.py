@@ -16,10 +16,10 @@ from migload.studies.capacity.contrast import Contrast, contrast
 from migload.studies.capacity.document import Capacity, Interference, SearchStudy
 from migload.studies.trial import Trial, WorkloadPoint
 
-ON_RANGES = (
-    "Capacity is the highest multiple of the traffic mix at which every workload meets its SLO. It is "
-    "estimated from all the trials together, and its 95% range shows the uncertainty that they leave."
-)
+_BASES = {
+    "misses": "the misses of all the trials together",
+    "service-times": "a queue with the service times that the trials showed",
+}
 ON_TRIALS = "A trial is planned at its load. Its arrivals are random, so it offers somewhat more or less."
 ON_INTERFERENCE = (
     "Each workload ran alone and together with the others, on the same arrivals. The 95% ranges are in "
@@ -31,6 +31,14 @@ ON_MARKERS = (
 )
 _TONES: dict[str, Tone] = {"met": "good", "kept up": "good", "invalid": "warn"}
 _NOTES = {"alone": "alone", "pilot": "too short for its answers, so not counted"}
+
+
+def on_estimates(found: Iterable[Capacity]) -> str:
+    bases = ", or ".join(dict.fromkeys(f"from {_BASES[each.method]}" for each in found))
+    return (
+        "Capacity is the highest multiple of the traffic mix at which every workload meets its SLO. It is "
+        f"estimated {bases}, and its 95% range shows the uncertainty that they leave."
+    )
 
 
 def evidence(text: str, trial: Trial | None) -> Cell:

@@ -37,6 +37,7 @@ _ON_RANKS = (
 )
 _ON_ENERGY = " The range of energy holds every repeat, and 2.5% more at each end for the meter."
 _ON_DRIFT = " The range for ranks makes no allowance for slow spells, which lower every layout alike."
+_ON_MEANS = "The verdict and the attainment count all requests of the repeats together."
 _FLOORS = {
     "max-rate": "none up to --max-rate",
     "generator": "none up to the generator's limit",
@@ -98,7 +99,11 @@ def _page(study: Comparison) -> Page:
         _ON_RANKS + _ON_ENERGY * metered + _ON_DRIFT * _has_drift(study) if ranked[1:] else None,
         charts.capacities(ranked, study.base_rps, _MOST_CHARTED_LAYOUTS) if ranked[1:] else None,
     )
-    page.section("What limits each layout", parts.ON_RANGES if ranked else None, _limits(study))
+    page.section(
+        "What limits each layout",
+        parts.on_estimates(r.capacity for r in ranked) if ranked else None,
+        _limits(study),
+    )
     page.section("Layouts", *(bar for layout in ranked for bar in gpu_bars(layout.endpoints, layout.name)))
     page.section("Cost", _costs(study), _on_costs(study))
     page.section("Traces", *trace_blocks(study.traffic))
@@ -140,6 +145,7 @@ def _add_measurements(page: Page, study: Comparison, ranked: Sequence[LayoutResu
         energy,
         None if energy.traces else f"There is no chart of energy against latency. {unmetered}",
         _own_rate(ranked),
+        _ON_MEANS if any(layout.references[1:] for layout in ranked) else None,
     )
     page.section("Where the time went", *(charts.time_split(shown, workload.name) for workload in workloads))
 
