@@ -1,6 +1,7 @@
 """A plan says why it has its size. By the latency share, a 1g slice sustains 100 requests a second."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,9 +11,13 @@ from migload.planning.report import charts, explanation, sentences, tables
 from migload.planning.report.page import print_plan
 from migload.profiles.curves import Profile
 from migload.scenario.files import build_scenario
+from support import fleets
 from support.brute_force import row
-from support.fleets import by_share, steady
+from support.fleets import steady
 from support.traffic import series
+
+# The solver's limit is wall time, of which a busy machine gives it little.
+by_share = partial(fleets.by_share, time_limit="100s")
 
 
 def steps(result):
@@ -92,6 +97,11 @@ def test_each_step_and_each_other_fleet_is_the_plan_with_those_flags():
     assert {n: others[n] for n in (8, 16)} == pytest.approx(
         {n: planned(gpus=n, **rules).holds for n in (8, 16)}
     )
+
+
+def test_a_budget_that_is_too_small_says_what_one_more_gpu_buys():
+    result = by_share(steady(a=2000), [row("a")], gpus=2)
+    assert explanation.next_one(result) == "With one more GPU it would take 105%, and with one fewer 35%."
 
 
 def test_each_figure_says_what_it_assumes_of_the_headroom():

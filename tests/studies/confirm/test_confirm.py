@@ -1,6 +1,7 @@
 """The loop of `plan --confirm`, against servers that are slower than the profile says."""
 
 import json
+from unittest import mock
 
 import pytest
 
@@ -98,6 +99,15 @@ def test_the_loop_ends_and_says_how(folder, monkeypatch, hoped_ms, faults, confi
     page = (folder / "out" / "report.html").read_text()
     assert "<h1>Not confirmed" in page and f'href="./{plan.live_runs[-1].folder}/report.html"' in page
     assert ("(P90 " in page or "within p90 &lt;= 250ms)" in page) == (confirmed is False)
+
+
+def test_the_page_of_an_interrupted_confirmation_says_so_first(folder, monkeypatch):
+    monkeypatch.setattr(study, "run_scenario", mock.Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(study, "largest_parts", lambda planned, *_: parts.Parts("fleet", [planned]))
+    with pytest.raises(KeyboardInterrupt):
+        make(build_scenario(SCENARIO, folder), Profile(core(10)), cores=1, confirm=True, out=folder / "out")
+    page = (folder / "out" / "report.html").read_text()
+    assert "<h1>Not confirmed: it was interrupted" in page and '<header class="warn">' in page
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["whole fleet", "steps apart"])

@@ -135,7 +135,7 @@ def _packed_steps(plan: Plan, candidates: Candidates, offers: Sequence[Offer]) -
 def _others(plan: Plan, candidates: Candidates, fleet: CheckedFleet) -> list[OtherFleet]:
     """None for a fleet of several types, where the next GPU could be of either."""
     rules, count, (gpu_type, *more) = plan.rules, plan.gpu_count, {gpu.type for gpu in plan.gpus}
-    if more or not plan.fits:
+    if more or not (plan.fits or fleet.packing.short):
         return []
     step = rules.node_gpus * max(1, int(_STEP_SHARE * count / rules.node_gpus))
     own = [offer for offer in candidates.offers.values() if offer.site.hardware.gpu_type == gpu_type]

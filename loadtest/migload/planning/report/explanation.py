@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+import numpy as np
+
 from migload.common.wording import money, number, percent, plural
 from migload.planning.format.explanation import Cause
 from migload.planning.packing.layouts import gpu_share
@@ -133,16 +135,16 @@ def on_models(plan: Plan) -> str | None:
 
 def next_one(plan: Plan) -> str | None:
     others = plan.explanation.others if plan.explanation else []
-    fewer, more = (
-        next((fleet for fleet in others if sign * (fleet.gpu_count - plan.gpu_count) > 0), None)
-        for sign in (-1, 1)
-    )
+    by_side = {np.sign(fleet.gpu_count - plan.gpu_count): fleet for fleet in others}
+    fewer, same, more = map(by_side.get, (-1, 0, 1))
     if not more:
         return None
     step, share = more.gpu_count - plan.gpu_count, percent(more.holds, 0)
     amount = "one" if step == 1 else f"{step:,}"
     gain = "no more" if share == percent(plan.holds, 0) else share
     text = f"With {amount} more {plan.unit}{'s' * (step > 1)} it would take {gain}"
+    if same:
+        text = f"Cut for the most traffic, it would take {percent(same.holds, 0)}. {text}"
     if fewer and fewer.holds:
         return f"{text}, and with {amount} fewer {percent(fewer.holds, 0)}."
     return f"{text}." + f" With {amount} fewer, no way was found to serve every model." * bool(fewer)

@@ -22,8 +22,8 @@ def bounds(results: Results, observed: str = "At the slow\nend, ms") -> Grid:
     """A workload's deciding bound comes first, with its verdict."""
 
     def rows(result: Result) -> Iterator[tuple[str, str, str, Cell]]:
-        conclusive = not isinstance(result, LiveResult) or result.conclusive
-        verdict = verdict_cell(result.verdict, conclusive)
+        live = isinstance(result, LiveResult)
+        verdict = verdict_cell(result.verdict, not isinstance(result, LiveResult) or result.conclusive)
         if not result.bounds:
             yield (
                 result.slo if isinstance(result, Prediction) else "",
@@ -32,14 +32,14 @@ def bounds(results: Results, observed: str = "At the slow\nend, ms") -> Grid:
                 verdict,
             )
         for at, own in enumerate(sorted(result.bounds, key=lambda bound: bound.tightness, reverse=True)):
-            also = "" if own.met else verdict_cell("missed")
+            also = verdict_cell("met" if own.met else "missed", not live or own.conclusive)
             yield own.label, number(own.observed_ms), own.shown(own.attainment), also if at else verdict
 
     header = ("Bound", observed, "Within\nbound", "Verdict")
     grid = Grid.of(
         {**lead, **dict(zip(header, cells, strict=True))} for lead, own in results for cells in rows(own)
     )
-    return grid.without_empty_columns().decided_by("Verdict", "Bound", observed)
+    return _in_view(grid, "Verdict", "Bound", observed)
 
 
 def times(results: Results) -> Grid:
@@ -50,7 +50,7 @@ def times(results: Results) -> Grid:
         for metric, facts in METRICS.items()
         if (own := getattr(result, f"{metric}_ms", None))
     )
-    return grid.without_empty_columns().decided_by("Time", *map(_heading, shown[-2:]))
+    return _in_view(grid, "Time", *map(_heading, shown[:0:-1]))
 
 
 def ranges(predicted: Mapping[str, Prediction], heading: str) -> Grid:
@@ -73,6 +73,12 @@ def miss(name: str, result: Result) -> str:
     if (bound.observed_ms or 0) <= bound.limit_ms:
         return f"'{name}' ({bound.shown(bound.attainment)} within {bound.label})"
     return f"'{name}' ({bound.reading}, for a bound of {number(bound.limit_ms, 'ms')})"
+
+
+def _in_view(grid: Grid, *headings: str) -> Grid:
+    """Where the rows begin with a layout or a run, their workload must be seen too."""
+    grid = grid.without_empty_columns()
+    return grid.decided_by(*[name for name in ("Workload", *headings) if name in grid.header[1:]][:3])
 
 
 def _levels(results: Iterable[Result]) -> list[str]:

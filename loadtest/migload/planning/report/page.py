@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from migload.common.files import PROFILE_FILE, SCENARIO_FILE
+from migload.common.wording import plural
 from migload.planning.folder import alike_gpus, given_scenario
 from migload.planning.plan import LAYOUT, Plan
 from migload.planning.report import changes, charts, explanation, latencies, outlook, sentences, tables
@@ -24,6 +25,7 @@ class LiveOutcome(NamedTuple):
     """How a plan did when it was confirmed."""
 
     verdict: str | None = None
+    note: str = ""
     tone: Tone | None = None
     badges: Sequence[str] = ()
     runs: Sequence[Grid] = ()
@@ -36,13 +38,16 @@ _NOT_RUN = LiveOutcome()
 
 
 def write_plan_report(plan: Plan, folder: Path, live: LiveOutcome = _NOT_RUN) -> None:
-    lead, badges = _joined(live.verdict, sentences.opening(plan)), [*sentences.badges(plan), *live.badges]
+    opening, badges = sentences.opening(plan), [*sentences.badges(plan), *live.badges]
+    lead = f"{live.verdict} The plan has {plural(plan.gpu_count, plan.unit)}." if live.verdict else opening
     page = Page("Fleet plan", lead, live.tone or sentences.tone(plan), badges)
     page.section(
         "",
         *live.runs[:1],
+        live.note,
         Notices([*_cautions(plan), *_warnings(plan, live)]),
         tables.facts(plan),
+        opening if live.verdict else None,
         changes.summary(plan),
         _why(plan),
         explanation.causes(plan),
@@ -128,7 +133,7 @@ def print_plan(plan: Plan, folder: Path, live: LiveOutcome = _NOT_RUN) -> None:
     print_grids(*live.runs)
     say()
     if verdict := live.verdict or sentences.untried(plan):
-        say(verdict, live.tone or sentences.tone(plan), bold=True)
+        say(_joined(verdict, live.note), live.tone or sentences.tone(plan), bold=True)
     if costs := tables.running_costs(plan):
         say(" ".join(f"{label}: {value}." for label, value in costs))
     say_warnings(_warnings(plan, live))
@@ -181,7 +186,7 @@ def _commands(plan: Plan, folder: Path) -> dict[str, str]:
     commands = {
         "Emulate": f"migload run {scenario} --emulate {profile}" * on_triton,
         "Run": f"migload run {scenario}",
-        "Confirm": f"migload confirm {shlex.quote(str(folder))}" * plan.fits,
+        "Confirm": f"migload confirm {shlex.quote(str(folder))}" * (plan.fits and not plan.confirmed),
         "Deploy": f"migload deploy {scenario} --layout {LAYOUT} --target kubernetes --out deploy-{LAYOUT}"
         * (plan.fits and plan.confirmed is not False),
     }

@@ -156,7 +156,8 @@ def margin(plan: Plan) -> str | None:
     rule = "by the --latency-share rule" if rules.latency_share else "within its SLOs"
     rule += f", after the loss of any one {rules.lost_unit}" * bool(rules.loss)
     rule += f". That uses up its {rules.headroom:.0%} of headroom" * bool(rules.headroom)
-    return f"The fleet can take {percent(plan.holds, 0)} of the traffic {rule}."
+    fleet = "By the profile, which the live run did not bear out, the" if plan.confirmed is False else "The"
+    return f"{fleet} fleet can take {percent(plan.holds, 0)} of the traffic {rule}."
 
 
 def least(plan: Plan) -> str | None:

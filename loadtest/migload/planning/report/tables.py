@@ -67,8 +67,11 @@ def peaks(plan: Plan) -> Grid:
 def facts(plan: Plan) -> Facts:
     items: list[tuple[str, Cell]] = [
         (sentences.unit_heading(plan), f"{plan.gpu_count:,}"),
-        ("Traffic it can take", percent(plan.holds, 0 if plan.fits else 1)),
     ]
+    if plan.confirmed is not False:
+        taken = "Traffic it can take" + " after a loss" * bool(plan.rules.loss)
+        taken += ", using up the headroom" * bool(plan.rules.headroom)
+        items.append((taken, percent(plan.holds, 0 if plan.fits else 1)))
     if plan.rules.gpu_budget:
         items.append((f"{sentences.unit_heading(plan)} needed", f"{plan.fewest_gpus:,}"))
     return Facts([(sentences.marked(plan, label), value) for label, value in items] + running_costs(plan))

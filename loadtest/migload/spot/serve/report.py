@@ -19,7 +19,7 @@ _MONTH_S = 30 * 86400
 _HEADER = ["On\ndemand", "Spot", "Fleet's cost\nper hour", "Attainment", "Short in\n30 days", "Target"]
 _DECIDING = ("Fleet's cost\nper hour", "Attainment", "Target")
 _MEANING = (
-    "Attainment is the share of the time in which the worst-off model has the capacity for all its traffic "
+    "Attainment is the share of the time in which the worst-off model has the capacity for its peak traffic "
     "within its SLO. While it has less, all its requests count as misses."
 )
 
@@ -65,7 +65,9 @@ def spot_serving_page(
         "", Notices(result.warnings), Facts(facts), _options(result), _MEANING, _market(result, plan, losses)
     )
     page.section(
-        "Cost against risk", _risk(result), Grid(_HEADER, list(map(_row, result.frontier)), _DECIDING)
+        "Cost against risk",
+        _risk(result),
+        Grid(_HEADER, list(map(_row, result.frontier)), ("Spot", *_DECIDING[:2])),
     )
     if isinstance(losses, TraceLosses):
         page.section("The trace", _availability(losses.trace), _backtest(result))
@@ -87,7 +89,7 @@ def _market(result: SpotServing, plan: Plan, losses: Losses) -> str:
         )
     return (
         f"The plan has {plural(plan.gpu_count, 'GPU')}, at {money(result.on_demand_price)} an hour on demand "
-        f"or {money(result.spot_price)} as spot. {how}"
+        f"or {money(result.spot_price)} as spot, which is paid only while it is up. {how}"
     )
 
 
@@ -110,10 +112,11 @@ def _row(mix: Mix) -> list[Cell]:
 
 
 def _named(result: SpotServing) -> dict[str, Mix]:
+    spared = result.all_spot != result.plan_on_spot and result.best.on_demand
     mixes = {
         "Cheapest mix": result.best,
         "All on demand": result.all_on_demand,
-        "All spot, with spares": result.all_spot if result.all_spot != result.plan_on_spot else None,
+        "All spot, with spares": result.all_spot if spared else None,
         "All spot, no spare": result.plan_on_spot,
     }
     return {name: mix for name, mix in mixes.items() if mix}

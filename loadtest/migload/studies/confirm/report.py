@@ -17,7 +17,7 @@ def _outcome(study: Confirmation, plan: Plan) -> LiveOutcome:
         (
             {
                 "Live run": Linked(run.folder.removeprefix("confirm/"), f"{run.folder}/report.html"),
-                f"Plan's\n{unit_heading(plan)}": str(run.gpu_count),
+                f"{unit_heading(plan)}\nplanned": str(run.gpu_count),
                 "Workload": name,
                 "Offered\n/s": number(result.offered_rps),
             },
@@ -29,6 +29,7 @@ def _outcome(study: Confirmation, plan: Plan) -> LiveOutcome:
     brief = [({key: lead[key] for key in ("Live run", "Workload")}, result) for lead, result in results]
     return LiveOutcome(
         verdict=_verdict(study, plan),
+        note=_note(plan),
         tone="warn" if plan.fits and plan.confirmed is None else None,
         badges=["partial"] * (not study.complete),
         runs=[latencies.bounds(brief, "Measured\nms"), latencies.times(results)],
@@ -50,22 +51,25 @@ def _verdict(study: Confirmation, plan: Plan) -> str | None:
     results = [(name, result) for run in runs for name, result in run.workloads.items()]
     unit = plan.unit if last.scope == "gpu" else last.scope
     where = "the whole fleet" if last.scope == "fleet" else f"one {unit} of each kind with its share"
-    slowdowns = [f"{factor:.3g} for '{model}'" for model, factor in plan.slowdowns.items()]
-    refitted = f" After a miss, the profile's times were multiplied by {listing(slowdowns)}." * bool(
-        slowdowns
-    )
     if plan.confirmed:
         doubtful = any(result.verdict == "met" and not result.conclusive for _, result in results)
         met = "met (not conclusive)" if doubtful else "met"
-        return f"Confirmed at the peak, on {where}: SLOs {met}, {last.origin}.{refitted}"
+        return f"Confirmed at the peak, on {where}: SLOs {met}, {last.origin}."
     if plan.confirmed is None:
-        return f"Not confirmed: no live run judged this plan.{refitted}"
+        return "Not confirmed: no live run judged this plan."
     missed = list(
         {name: latencies.miss(name, own) for name, own in results if own.verdict == "missed"}.values()
     )
+    return f"Not confirmed: {listing(missed) or 'requests'} missed on {where}, {last.origin}."
+
+
+def _note(plan: Plan) -> str:
+    slowdowns = [f"{factor:.3g} for '{model}'" for model, factor in plan.slowdowns.items()]
+    if not slowdowns:
+        return ""
     return (
-        f"Not confirmed: {listing(missed) or 'requests'} missed on {where}, {last.origin}. "
-        f"{plural(last.attempt, 'plan')} {'was' if last.attempt == 1 else 'were'} tried.{refitted}"
+        f"After a miss, the profile's times were multiplied by {listing(slowdowns)}, and the fleet was "
+        "planned again. These figures are of the last plan."
     )
 
 
