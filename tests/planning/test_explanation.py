@@ -17,7 +17,7 @@ from support.fleets import steady
 from support.traffic import series
 
 # The solver's limit is wall time, of which a busy machine gives it little.
-by_share = partial(fleets.by_share, time_limit="100s")
+by_share = partial(fleets.by_share, time_limit_s=100)
 
 
 def steps(result):

@@ -60,7 +60,7 @@ def test_the_least_energy_does_not_count_the_reserve_as_busy():
 
 
 def test_a_budget_that_is_one_short_names_the_fleet_that_would_do():
-    result = by_rule({"a": 9900}, gpus=15, survive_gpu_loss=True, time_limit="30s")
+    result = by_rule({"a": 9900}, gpus=15, survive_gpu_loss=True, time_limit_s=30)
     assert (result.fits, result.gpus_needed) == (False, 16)
     assert sentences.opening(result).endswith("The traffic needs 16 GPUs.")
     assert dict(tables.facts(result).items)["GPUs needed"] == "16"

@@ -129,7 +129,8 @@ def _packed_steps(plan: Plan, candidates: Candidates, offers: Sequence[Offer]) -
         with suppress(NoPlan):
             packer = candidates.packer(rules=rules, offers=offers)
             count = min(count, len(packer.cheapest(_SOLVER_SHARE * rules.time_limit_s)))
-    return dict(reversed((steps | {"whole": count}).items()))
+    steps["whole"] = count
+    return dict(reversed(steps.items()))
 
 
 def _others(plan: Plan, candidates: Candidates, fleet: CheckedFleet) -> list[OtherFleet]:

@@ -167,7 +167,7 @@ def fleets(plan: Plan) -> Grid:
             "Fleet's cost\nper hour": money(count * price) if price else "",
         }
 
-    sizes = [("As planned", plan.gpu_count, plan.holds)] * bool(others)
+    sizes: list[tuple[str, int, float | None]] = [("As planned", plan.gpu_count, plan.holds)] * bool(others)
     for fleet in others:
         step = fleet.gpu_count - plan.gpu_count
         label = f"{abs(step):,} {'more' if step > 0 else 'fewer'}" if step else "Cut for the most"

@@ -45,7 +45,7 @@ def bounds(results: Results, observed: str = "At the slow\nend, ms") -> Grid:
 def times(results: Results) -> Grid:
     shown = _levels(result for _, result in results)
     grid = Grid.of(
-        {**lead, "Time": facts.label} | {_heading(level): number(getattr(own, level)) for level in shown}
+        {**lead, "Time": facts.label, **{_heading(level): number(getattr(own, level)) for level in shown}}
         for lead, result in results
         for metric, facts in METRICS.items()
         if (own := getattr(result, f"{metric}_ms", None))

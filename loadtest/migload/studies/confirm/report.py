@@ -13,7 +13,7 @@ from migload.studies.kinds import StudyKind
 
 
 def _outcome(study: Confirmation, plan: Plan) -> LiveOutcome:
-    results = [
+    results: latencies.Results = [
         (
             {
                 "Live run": Linked(run.folder.removeprefix("confirm/"), f"{run.folder}/report.html"),
