@@ -178,6 +178,7 @@ def test_the_web_ui_starts_retunes_and_stops_a_run(server, tmp_path, out):
 
     try:
         wait_until(lambda: ask("swarm", user_count=1, spawn_rate=100))
+        assert ask("swarm", user_count=1, spawn_rate=100)["success"], "as after a double click"
         wait_for_gap(1 / 20)
         assert listening(family(process)) == {"127.0.0.1"}
         ask("swarm", user_count=2, spawn_rate=100)

@@ -64,12 +64,11 @@ class LocustLifecycle:
             self._run.from_worker(message)
 
     def _on_test_start(self, **_: Any) -> None:
-        if self._run is None or (self._run.done.is_set() and not self._in_test and self._environment.web_ui):
-            self._run = start_relay(self._environment, self._run_time)
-            if self._page:
-                self._page.begin_test(self._run)
+        if self._page and not self._in_test:
+            self._run = self._page.begin_test()
             gevent.spawn(self._after, self._run, gevent.getcurrent())
         self._in_test = True
+        assert self._run
         self._run.begin_test()
 
     def _on_test_stopping(self, **_: Any) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gevent.lock import Semaphore
 from locust.runners import (
     STATE_INIT,
     STATE_RUNNING,
@@ -17,7 +18,7 @@ from migload.common.files import check_unused
 from migload.load.messages import Done, RunStatus
 from migload.scenario.files import load_scenario
 from migload.swarm.patches import forget_cached_statistics, guard_buttons, keep_page_current
-from migload.swarm.relay import RunRelay
+from migload.swarm.relay import RunRelay, start_relay
 from migload.swarm.web_form import Form, Refusal, WebForm
 from migload.swarm.web_tab import add_slo_tab
 
@@ -32,6 +33,8 @@ class LivePage:
         self._run: RunRelay | None = None
         self._reports: list[str] = []
         self._in_test = self._was_reset = False
+        self._beginning = Semaphore()
+        """A button must wait for it, since Locust would kill the greenlet that starts the supervisor."""
         if self._options.scenario:
             load_scenario(self._options.scenario).layout_name(self._options.layout or None)
         self._check_out()
@@ -40,9 +43,12 @@ class LivePage:
         add_slo_tab(environment, self._snapshot, lambda: self._run.history if self._run else [])
         environment.events.reset_stats.add_listener(lambda **_: setattr(self, "_was_reset", True))
 
-    def begin_test(self, run: RunRelay) -> None:
-        self._run, self._in_test, self._was_reset = run, True, False
-        self._form.begin_test()
+    def begin_test(self) -> RunRelay:
+        with self._beginning:
+            self._form.begin_test()
+            self._run = start_relay(self._environment, self._run_time())
+            self._in_test, self._was_reset = True, False
+        return self._run
 
     def end_test(self, run: RunRelay) -> None:
         self._form.end_test()
@@ -65,6 +71,7 @@ class LivePage:
         check_unused(Path(self._options.out) if self._options.out else None)
 
     def _refuse(self, form: Form) -> Refusal | None:
+        self._beginning.wait()
         values = self._form.values(self._run_time())
         if run := self._live_run:
             return self._form.refuse_edit(form, values, run.status)
@@ -73,6 +80,7 @@ class LivePage:
         return self._form.refuse_start(form, values)
 
     def _on_stop_button(self) -> None:
+        self._beginning.wait()
         if self._run and not self._run.started.is_set():
             self._run.interrupt()
 
