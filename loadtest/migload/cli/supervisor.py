@@ -52,7 +52,7 @@ def main() -> None:
                 channel.send(_final_status(run))
                 done = _done(run, flags.require_conclusive)
         except KeyboardInterrupt:
-            done = Done(Exit.INTERRUPTED)
+            done = Done(Exit.INTERRUPTED, answer="The test was stopped before its load began.")
         except Exception as error:
             done = Done(progress.report_failure(error), error=str(error))
         channel.send(done)

@@ -70,6 +70,9 @@ class LocustLifecycle:
         self._in_test = True
         assert self._run
         self._run.begin_test()
+        if self._page and self._run.done.is_set():
+            # Users that were spawned now could outlive the stop.
+            raise gevent.GreenletExit
 
     def _on_test_stopping(self, **_: Any) -> None:
         if self._run:
@@ -90,8 +93,6 @@ class LocustLifecycle:
                 self._leave_early()
             self._quit()
             return
-        # Let `test_start` return first, or Locust would go on to spawn its users after the stop.
-        gevent.sleep(0.1)
         end_spawning(self._environment.web_ui, spawning)
         self._environment.runner.stop()
         self._in_test = False
