@@ -35,6 +35,19 @@ _BROKEN_WORDS = """() => {
     return broken;
 }"""
 
+# Those that the page puts first, and any that gives a verdict.
+_OUT_OF_VIEW = """() => [...document.querySelectorAll(".scroll")].flatMap((frame) =>
+    [...frame.querySelectorAll("th")]
+        .filter((th) => "inView" in th.dataset || /^(Verdict|Outcome|Finding|Capacity)/.test(th.textContent))
+        .filter((th) => th.getBoundingClientRect().right > frame.getBoundingClientRect().right + 1)
+        .map((th) => th.textContent))"""
+_CRAMPED = """() => [...document.querySelectorAll("figure")].filter((figure) => {
+    const [whole, plot, legend, toolbar] = [".chart", ".nsewdrag", ".legend", ".modebar"].map((part) =>
+        figure.querySelector(part)?.getBoundingClientRect());
+    const covered = legend && toolbar.width && toolbar.bottom > legend.top + 2 && toolbar.left < legend.right;
+    return covered || legend?.right > whole.right + 2 || plot.width < 140 || plot.height < 30;
+}).map((figure) => figure.querySelector("figcaption").textContent)"""
+
 
 @contextmanager
 def browse(target, viewport=LAPTOP, within=None):
@@ -85,6 +98,7 @@ def drawn_charts(page):
         }))"""
     )
     assert [chart["title"] for chart in charts if not chart["marks"]] == []
+    assert not (cramped := page.evaluate(_CRAMPED)), cramped
     assert not (overprinted := page.evaluate(_OVERPRINTED)), overprinted
     return {chart["title"]: chart["texts"] for chart in charts}
 
@@ -113,10 +127,13 @@ def click_point(page, title, index):
 
 
 def fits_a_phone(page):
-    """Narrow the window, and say whether the page then needs no sideways scrolling."""
+    """Narrow the window, check the tables and charts, and say whether it needs no sideways scrolling."""
     page.set_viewport_size(PHONE)
     page.wait_for_function(
         "() => [...document.querySelectorAll('.chart .main-svg')].every((s) => s.clientWidth < innerWidth)"
     )
     assert not (broken := page.evaluate(_BROKEN_WORDS)), broken
+    assert not (hidden := page.evaluate(_OUT_OF_VIEW)), hidden
+    if page.locator("figure").count():
+        drawn_charts(page)
     return page.evaluate("document.documentElement.scrollWidth <= innerWidth")

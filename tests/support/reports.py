@@ -1,8 +1,10 @@
 """One result of every kind, made by the real commands. The simulator stands in for the servers."""
 
+import io
+import math
 import sys
 import time
-from contextlib import chdir, nullcontext
+from contextlib import chdir, nullcontext, redirect_stderr, redirect_stdout
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -72,12 +74,14 @@ def write_inputs(folder):
         (folder / f"{name}.yaml").write_text(dump_yaml(content))
 
 
-def run_command(folder, line):
-    """In this process, from `folder`. What would be a live run is simulated, and stored as a live one is."""
+def run_command(folder, line, ctrl_c_at_s=math.inf):
+    """What it prints, run in this process. A live run is simulated instead, and stored as a live one is."""
 
     clock = SimpleNamespace(now_s=0.0, monotonic=lambda: clock.now_s, strftime=time.strftime)
 
     def measure(scenario, layout, out):
+        if clock.now_s >= ctrl_c_at_s:
+            raise KeyboardInterrupt
         played = simulate(scenario, Profile.load(folder / "profile.csv"), layout, ranged=False)
         clock.now_s += played.manifest.warmup_s + played.manifest.duration_s
         played.manifest.origin = Origin(kind="emulated")
@@ -95,10 +99,13 @@ def run_command(folder, line):
 
     with (
         chdir(folder),
+        redirect_stdout(terminal := io.StringIO()),
+        redirect_stderr(terminal),
         keeping_warnings(),
         patch.object(sys, "argv", ["migload", *line.split()]),
         patch("migload.studies.runner.time", clock),
         patch("migload.studies.runner.open_testbed", open_testbed),
         patch("migload.studies.confirm.study.run_scenario", run_scenario),
     ):
-        return app(line.split(), standalone_mode=False)
+        app(line.split(), standalone_mode=False)
+    return terminal.getvalue()
