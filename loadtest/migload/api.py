@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 from migload.common.files import check_unused, claim_folder
+from migload.common.processes import own_command
 from migload.common.progress import given_warnings, keeping_warnings
 from migload.common.units import parse_seconds
 from migload.notebook.advice import in_python
@@ -103,6 +104,7 @@ def simulate(  # type: ignore[misc]
     check_unused(_path(out))
     check_simulable(loaded)
     simulation = play(loaded, Profile.of(loaded, profile), layout, gpu_type)
+    simulation.manifest.command = own_command()
     simulation.manifest.warn(given_warnings())
     run = save_run(claim_folder(_path(out), "simulate"), simulation.manifest, simulation.records)
     write_run_report(run)

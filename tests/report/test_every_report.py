@@ -83,7 +83,7 @@ def test_it_states_its_command_and_conditions_and_every_warning(pages, printed, 
 
 def test_warnings_outlast_ctrl_c_a_new_report_and_a_resumed_study(folder):
     command, report = "capacity tensors.yaml --emulate profile.csv --max-time 12s", folder / "cut/report.html"
-    given = warnings_in(run_command(folder, f"{command} -t 3s --out cut", ctrl_c_at_s=1))
+    given = warnings_in(run_command(folder, f"{command} -t 4s --out cut", ctrl_c_at_s=1))
     (unused,) = (warning for warning in given if warning.startswith("-t has no effect"))
     assert json.loads((folder / "cut/capacity.json").read_text())["interrupted"]
     report.unlink()

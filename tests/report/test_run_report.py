@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
+from migload.common.files import write_document
 from migload.common.wording import duration, number, percent
 from migload.load.outcomes import Status
-from migload.report import run_sentences, terminal
+from migload.report import run_charts, run_sentences, run_tables, terminal
 from migload.report.run import print_run, write_run_report
-from migload.results.folder import save_run
+from migload.results.folder import PREDICTION_FILE, save_run
 from migload.results.manifest import EndpointInfo, Manifest, Origin, ServerEvent
 from migload.results.records import Records
 from migload.results.summary import GpuPower, ModelStats, Power, TimeSplit
@@ -134,6 +135,33 @@ def test_a_verdict_that_is_not_conclusive_says_how_much_longer_to_run(run):
     summary = run.summary.model_copy(update={"conclusive": False, "more_s": 183.0})
     assert "Run about 3 min longer" in run_sentences.not_conclusive(summary)
     assert run_sentences.not_conclusive(summary.model_copy(update={"conclusive": True})) is None
+
+
+def test_a_range_that_clears_its_bound_does_not_take_the_blame_for_too_few_requests(tmp_path):
+    run = make_run(tmp_path, outage=False, slo="p95=50ms", count=900, duration_s=2.5)
+    assert run_sentences.not_conclusive(run.summary).startswith(
+        f"Not conclusive: the share of {SCRIPT} that succeeds may be 98.53-100%, and max_errors asks for 99%;"
+    )
+    rows = [[*map(str, row[1:2] + row[4:])] for row in run_tables.bounds(run.summary, wide=False).rows[:2]]
+    assert rows == [
+        ["p95 <= 50ms", "98.53-100%", "met"],
+        ["errors <= 1%", "98.53-100%", "met (not conclusive)"],
+    ]
+
+
+def test_the_bound_that_decides_is_in_the_headline_the_chart_and_the_prediction(tmp_path):
+    run = make_run(tmp_path, outage=False, slo="p97.5=14ms,p99.9=1s")
+    write_document(tmp_path / PREDICTION_FILE, run.summary)
+    name, bound = run.summary.deciding
+    latencies_ms = np.sort(run.measured(name).values_ns()) / 1e6
+    assert bound.observed_ms == latencies_ms[1949]
+    assert f"needs 97.5% (P97.5 {latencies_ms[1949]:.1f} ms)" in run_sentences.lead(run.summary)
+    lines = {
+        line["name"]: line["y"] for line in run_charts.latency(run, name).traces if line["visible"] is True
+    }
+    assert list(lines) == ["P50", "P97.5", "P99.9"]
+    assert lines["P97.5"][2] == np.sort(run.measured(name).values_ns()[:100])[97] / 1e6
+    assert [name, "P97.5", *[f"{latencies_ms[1949]:.1f} ms"] * 2, "+0.0%"] in run_tables.prediction(run).rows
 
 
 def test_figures_never_round_up_to_their_target():

@@ -41,6 +41,10 @@ _OUT_OF_VIEW = """() => [...document.querySelectorAll(".scroll")].flatMap((frame
         .filter((th) => "inView" in th.dataset || /^(Verdict|Outcome|Finding|Capacity)/.test(th.textContent))
         .filter((th) => th.getBoundingClientRect().right > frame.getBoundingClientRect().right + 1)
         .map((th) => th.textContent))"""
+_RESIZED = """() => [...document.querySelectorAll(".chart")].every((chart) => {
+    const drawn = chart.querySelector(".main-svg");
+    return drawn.clientWidth < innerWidth && drawn.clientHeight === chart.clientHeight;
+})"""
 _CRAMPED = """() => [...document.querySelectorAll("figure")].filter((figure) => {
     const [whole, plot, legend, toolbar] = [".chart", ".nsewdrag", ".legend", ".modebar"].map((part) =>
         figure.querySelector(part)?.getBoundingClientRect());
@@ -129,9 +133,7 @@ def click_point(page, title, index):
 def fits_a_phone(page):
     """Narrow the window, check the tables and charts, and say whether it needs no sideways scrolling."""
     page.set_viewport_size(PHONE)
-    page.wait_for_function(
-        "() => [...document.querySelectorAll('.chart .main-svg')].every((s) => s.clientWidth < innerWidth)"
-    )
+    page.wait_for_function(_RESIZED)
     assert not (broken := page.evaluate(_BROKEN_WORDS)), broken
     assert not (hidden := page.evaluate(_OUT_OF_VIEW)), hidden
     if page.locator("figure").count():

@@ -1,6 +1,7 @@
 """What a result holds for: the load, the SLOs and the servers, as its scenario gives them."""
 
 from collections.abc import Mapping, Sequence
+from textwrap import shorten
 
 from migload.common.wording import duration, listing, number, percent, plural
 from migload.report.blocks import Grid
@@ -8,6 +9,8 @@ from migload.report.layouts import layout_notation
 from migload.scenario.arrivals import Arrivals
 from migload.scenario.schema import Scenario
 from migload.scenario.workload import Length, Workload
+
+_MOST_CHARACTERS = 600
 
 
 def workloads_grid(scenario: Scenario) -> Grid:
@@ -30,9 +33,8 @@ def servers_sentence(scenario: Scenario, layouts: Sequence[str] | None) -> str |
     shown = {name: each for name, each in scenario.layouts.items() if layouts is None or name in layouts}
     notations = {name: layout_notation(each, settings=len(shown) == 1) for name, each in shown.items()}
     named = [name if name == text else f"{name}, which is {text}" for name, text in notations.items()]
-    if len(named) > 8:
-        named[7:] = [f"and {len(named) - 7} more"]
-    return f"Layout{'s' * (len(named) > 1)}: {'; '.join(named)}." if named else None
+    text = shorten("; ".join(named), _MOST_CHARACTERS, placeholder=" and so on")
+    return f"Layout{'s' * (len(named) > 1)}: {text}." if named else None
 
 
 def setup_grid(facts: Mapping[str, object]) -> Grid:

@@ -36,6 +36,15 @@ function thinLabels(element) {
   }
 }
 
+// Plotly takes a legend's rows out of the plot, which on a phone would leave little of it.
+function makeRoomForLegend(element, height) {
+  const rows = element.querySelector(".legend .bg")?.getBoundingClientRect().height ?? 0;
+  const needed = `${Math.round(height + Math.min(Math.max(rows - 30, 0), 200))}px`;
+  if (element.style.height === needed) return;
+  element.style.height = needed;
+  return Plotly.Plots.resize(element);
+}
+
 function followLinks(element) {
   const target = ({ points: [point] }) => point.data.meta?.links?.[point.pointNumber];
   const cursor = (shape) => element.querySelector(".nsewdrag").style.setProperty("cursor", shape);
@@ -46,9 +55,11 @@ function followLinks(element) {
 
 async function drawPage() {
   for (const element of document.querySelectorAll(".chart")) {
-    await drawChart(element, JSON.parse(element.nextElementSibling.textContent));
-    thinLabels(element);
-    element.on("plotly_afterplot", () => thinLabels(element));
+    const figure = JSON.parse(element.nextElementSibling.textContent);
+    const tidy = () => (thinLabels(element), makeRoomForLegend(element, figure.layout.height));
+    await drawChart(element, figure);
+    element.on("plotly_afterplot", () => void tidy());
+    await tidy();
     followLinks(element);
   }
   document.body.dataset.drawn = "true";
