@@ -20,11 +20,13 @@ _OVERPRINTED = """() => [...document.querySelectorAll("figure")].flatMap((figure
     return labels.flatMap(([text, box], at) =>
         labels.slice(0, at).filter(([, other]) => meet(box, other)).map(([under]) => [text, under]));
 })"""
-# A longer name may be wider than a phone, and has to break.
+# A longer name may be wider than a phone, or than its share of a table, and has to break.
 _BROKEN_WORDS = """() => {
     const texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), broken = [];
     while (texts.nextNode()) {
-        if (texts.currentNode.parentElement.closest("script, svg")) continue;
+        const { parentElement: parent, data } = texts.currentNode;
+        if (parent.closest("script, svg") || (parent.closest("[data-in-view]") && /\\S{13}/.test(data)))
+            continue;
         for (const { 0: word, index } of texts.currentNode.data.matchAll(/--[a-z-]{1,28}|\\b\\w{1,30}\\b/g)) {
             const range = new Range();
             range.setStart(texts.currentNode, index);

@@ -8,6 +8,8 @@ from urllib.parse import quote
 
 Tone = Literal["good", "bad", "warn", "plain"]
 
+# A table's width on a phone. Each column's padding takes two of them.
+_PHONE_CHARACTERS = 47
 _VERDICT_TONES: dict[str, Tone] = {"met": "good", "missed": "bad", "invalid": "warn"}
 
 
@@ -82,15 +84,10 @@ class Grid:
     @property
     def in_view(self) -> dict[int, float]:
         """The columns that a narrow screen shows first, in that order, each with its share of the width."""
-
-        def need(at: int) -> float:
-            cells = [str(row[at]) for row in self.rows]
-            longest_word = max(map(len, " ".join([self.header[at], *cells]).split()), default=1)
-            return min(longest_word, 14) + min(max(map(len, cells), default=0), 60) / 8
-
         named = (self.header.index(heading) for heading in self.deciding if heading in self.header)
-        needs = {at: need(at) for at in (0, *(named if self.deciding else range(len(self.header))[:3]))}
-        return {at: round(own / sum(needs.values()), 3) for at, own in needs.items()}
+        first = list(dict.fromkeys([0, *(named if self.deciding else range(len(self.header))[:3])]))
+        texts = [[self.header[at], *(str(row[at]) for row in self.rows)] for at in first]
+        return dict(zip(first, _shares_of_a_phone(texts), strict=True))
 
     @property
     def numeric(self) -> list[bool]:
@@ -107,6 +104,19 @@ class Grid:
         ]
         rows = [[row[at] for at in kept] for row in self.rows]
         return replace(self, header=[self.header[at] for at in kept], rows=rows)
+
+
+def _shares_of_a_phone(columns: Sequence[Sequence[str]]) -> list[float]:
+    """Room for each column's longest word, or else the longest are broken. What is left goes to long cells."""
+    words = [max(map(len, " ".join(texts).split()), default=1) for texts in columns]
+    room = _PHONE_CHARACTERS - 2 * len(columns)
+    most = max((n for n in range(1, room) if sum(min(n, word) for word in words) <= room), default=1)
+    widths = [min(most, word) for word in words]
+    wants = [
+        min(max(map(len, texts[1:]), default=0), room) - w for texts, w in zip(columns, widths, strict=True)
+    ]
+    wants, left = [max(want, 1) for want in wants], room - sum(widths)
+    return [round((w + left * want / sum(wants)) / room, 3) for w, want in zip(widths, wants, strict=True)]
 
 
 @dataclass(frozen=True)
