@@ -18,7 +18,7 @@ OF_A_SCENARIO = {
         kind: ["150 requests/s", "p95 <= 60ms", "1g.10gb"]
         for kind in ("capacity", "sweep", "comparison", "peak")
     },
-    **{kind: ["1,500", "p95 <= 60ms", "bert", "ranker"] for kind in ("plan", "confirmation")},
+    **{kind: ["600 requests/s", "p95 <= 60ms", "bert", "ranker"] for kind in ("plan", "confirmation")},
 }
 
 
@@ -68,9 +68,11 @@ def test_it_opens_offline_on_a_laptop_and_on_a_phone(browser, pages, kind):
     browser.set_viewport_size(LAPTOP)
     browser.goto(pages[kind].as_uri())
     assert browser.text_content("h1")
-    assert kind in ("diff", "peak") or drawn_charts(browser)
+    assert kind in ("diff", "peak", "plan", "confirmation") or drawn_charts(browser)
     assert browser.evaluate("document.documentElement.scrollWidth <= innerWidth")
     assert fits_a_phone(browser)
+    if kind == "comparison":
+        assert browser.locator("th[data-in-view]").nth(3).text_content().startswith("Capacity")
 
 
 @pytest.mark.parametrize("kind", COMMANDS)

@@ -40,7 +40,7 @@ _BROKEN_WORDS = """() => {
 # Those that the page puts first, and any that gives a verdict.
 _OUT_OF_VIEW = """() => [...document.querySelectorAll(".scroll")].flatMap((frame) =>
     [...frame.querySelectorAll("th")]
-        .filter((th) => "inView" in th.dataset || /^(Verdict|Outcome|Finding|Capacity)/.test(th.textContent))
+        .filter((th) => "inView" in th.dataset || /^(Verdict|Outcome|Finding)/.test(th.textContent))
         .filter((th) => th.getBoundingClientRect().right > frame.getBoundingClientRect().right + 1)
         .map((th) => th.textContent))"""
 _RESIZED = """() => [...document.querySelectorAll(".chart")].every((chart) => {

@@ -51,9 +51,9 @@ COMMANDS = {
     "simulation": "simulate tokens.yaml --gpu-type h100-80gb",
     "capacity": f"capacity tensors.yaml {_EMULATED} --max-time 12s -t 3s",
     "sweep": f"capacity tensors.yaml {_EMULATED} --rates 150:600:450",
-    "comparison": f"compare tensors.yaml {_EMULATED} --max-time 20s --max-rate 800",
+    "comparison": f"compare tensors.yaml {_EMULATED} --max-time 20s --max-rate 500",
     "peak": "simulate tensors.yaml --peak --gpu-type h100-80gb",
-    "plan": "plan tensors.yaml --rate-scale 10 --yes",
+    "plan": "plan tensors.yaml --rate-scale 4 --yes",
     "confirmation": f"confirm plan {_EMULATED}",
     "power": f"power tune {EXAMPLES}/made-up-sweep.csv",
     "spot-serving": "spot serve plan --on-demand-price 4.1 --spot-price 1.3 --preemption-rate 2/day "

@@ -10,6 +10,7 @@ Tone = Literal["good", "bad", "warn", "plain"]
 
 # A table's width on a phone. Each column's padding takes two of them.
 _PHONE_CHARACTERS = 47
+_LONGEST_WORD = 17
 _VERDICT_TONES: dict[str, Tone] = {"met": "good", "missed": "bad", "invalid": "warn"}
 
 
@@ -107,10 +108,10 @@ class Grid:
 
 
 def _shares_of_a_phone(columns: Sequence[Sequence[str]]) -> list[float]:
-    """Room for each column's longest word, or else the longest are broken. What is left goes to long cells."""
-    words = [max(map(len, " ".join(texts).split()), default=1) for texts in columns]
+    """Room for each column's longest word, or else the longest are broken. The rest goes to long cells."""
+    words = [1 + max(map(len, " ".join(texts).split()), default=0) for texts in columns]
     room = _PHONE_CHARACTERS - 2 * len(columns)
-    most = max((n for n in range(1, room) if sum(min(n, word) for word in words) <= room), default=1)
+    most = max((n for n in range(1, _LONGEST_WORD) if sum(min(n, word) for word in words) <= room), default=1)
     widths = [min(most, word) for word in words]
     wants = [
         min(max(map(len, texts[1:]), default=0), room) - w for texts, w in zip(columns, widths, strict=True)

@@ -45,6 +45,18 @@ function makeRoomForLegend(element, height) {
   return Plotly.Plots.resize(element);
 }
 
+// A long name would run off a phone's screen, or leave no room for its bar. The tables have it whole.
+function withShortNames(figure) {
+  const short = (name, most) => {
+    const letters = String(name).match(/&\w+;|./gsu) ?? [];
+    return letters.length > most ? [...letters.slice(0, most - 10), "\u2026", ...letters.slice(-9)].join("") : name;
+  };
+  const labels = figure.layout.yaxis.type === "category" ? figure.data.flatMap((trace) => trace.y) : [];
+  const labelalias = Object.fromEntries(labels.map((label) => [label, short(label, 22)]));
+  const data = figure.data.map((trace) => ({ ...trace, name: short(trace.name, 36) }));
+  return { data, layout: { ...figure.layout, yaxis: { ...figure.layout.yaxis, labelalias } } };
+}
+
 function followLinks(element) {
   const target = ({ points: [point] }) => point.data.meta?.links?.[point.pointNumber];
   const cursor = (shape) => element.querySelector(".nsewdrag").style.setProperty("cursor", shape);
@@ -54,10 +66,13 @@ function followLinks(element) {
 }
 
 async function drawPage() {
+  const phone = matchMedia("(max-width: 600px)");
   for (const element of document.querySelectorAll(".chart")) {
     const figure = JSON.parse(element.nextElementSibling.textContent);
     const tidy = () => (thinLabels(element), makeRoomForLegend(element, figure.layout.height));
-    await drawChart(element, figure);
+    const draw = () => drawChart(element, phone.matches ? withShortNames(figure) : figure);
+    await draw();
+    phone.addEventListener("change", draw);
     element.on("plotly_afterplot", () => void tidy());
     await tidy();
     followLinks(element);
