@@ -143,9 +143,7 @@ def run_page(run: Run) -> Page:
     return page.conditions(manifest.command, manifest.scenario, *notes, layouts=layouts, setup=_setup(run))
 
 
-_ON_CHANCE = (
-    "These rates are means. Arrivals are random, so the offered load of one run is a little off them."
-)
+_ON_CHANCE = "These rates are means. Arrivals are random, so one run offers somewhat more or less."
 _ON_BOUNDS = (
     "A bound is met when its percentile's share of all scheduled requests succeed within it, so a failure "
     "counts as a miss. The 95% range allows for misses that come in clusters. A row is not conclusive if its "

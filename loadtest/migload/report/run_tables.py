@@ -145,7 +145,7 @@ def tokens(summary: Summary) -> Grid:
 
 
 def sessions(summary: Summary) -> Grid:
-    levels = {level: _heading(f"{METRICS[TTFT].short} {level}") for level in ("p50", summary.tail(TTFT))}
+    levels = {level: f"TTFT\n{level.upper()} ms" for level in ("p50", summary.tail(TTFT))}
     return (
         Grid.of(
             {
