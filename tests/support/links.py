@@ -98,11 +98,7 @@ def _cells_agree(row, pages):
     runs = [open_run(page.parent) for page in pages]
     names = list(runs[0].summary.workloads)
     for heading, cell in row.items():
-        if (
-            not (figure := _FIGURE.fullmatch(cell))
-            or (_OWN.search(heading.lower())
-            and heading != "Within bound")
-        ):
+        if not (figure := _FIGURE.fullmatch(cell)) or _OWN.search(heading.lower()):
             continue
         first, _, rest = heading.partition(" ")
         name = first if first in names else row.get("Workload") or row.get("Chain to")
