@@ -38,12 +38,12 @@ HEAVY = {
         "rich",
         "typer",
     ),
-    *("grpc", "google.protobuf", "tritonclient", "pynvml", "locust", "charset_normalizer"),
+    *("grpc", "google.protobuf", "tritonclient", "pynvml", "ssl", "_hashlib", "locust", "charset_normalizer"),
     *("migload.serving", "migload.report", "migload.simulation", "migload.readers.tables"),
 }
-SUPERVISOR = {"numpy", "pydantic"}
+SUPERVISOR = {"numpy", "pydantic", "charset_normalizer"}
 # All that Locust itself imports.
-LOCUST = {"locust", "jinja2", "charset_normalizer"}
+LOCUST = {"locust", "jinja2", "charset_normalizer", "ssl", "_hashlib"}
 ENGINE = {"numpy"}
 
 
@@ -80,5 +80,6 @@ def test_so_does_a_run_of_tokens_under_the_users_own_locust(tmp_path):
     workload = {"model": "plain", "output_tokens": 2, "slo": {"ttft": {"p50": "5s"}}}
     with token_server() as server:
         heavy, late = loaded(locust, tmp_path, workload, server.url)
-    assert heavy == {"supervisor": SUPERVISOR, "locust": LOCUST, "engine": ENGINE}
+    hashing = {"supervisor": SUPERVISOR | {"ssl", "_hashlib"}, "engine": ENGINE | {"_hashlib"}}
+    assert heavy == hashing | {"locust": LOCUST}
     assert not late

@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 from migload.common.errors import Exit
-from migload.common.imports import collect_rarely
+from migload.common.imports import collect_rarely, import_secrets_without_openssl
 from migload.common.progress import keeping_warnings, report_failure, warn
 from migload.common.signals import interruptible
 from migload.common.stdout import harden_output
@@ -73,6 +73,7 @@ app = _app_of(*_COMMAND_MODULES)
 
 def main() -> None:
     collect_rarely()
+    import_secrets_without_openssl()
     harden_output()
     try:
         with interruptible(), keeping_warnings():

@@ -11,7 +11,11 @@ from typing import TYPE_CHECKING
 from migload.common import progress
 from migload.common.channel import Channel, Closed
 from migload.common.errors import Exit
-from migload.common.imports import collect_rarely, import_numpy_without_threads
+from migload.common.imports import (
+    collect_rarely,
+    import_numpy_without_threads,
+    import_secrets_without_openssl,
+)
 from migload.common.signals import interruptible, on_stop_signal, shielded
 from migload.common.stdout import harden_output
 from migload.load.messages import Done, Hello, RunRequest, RunStatus
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
 
 def main() -> None:
     collect_rarely()
+    import_secrets_without_openssl()
     harden_output()
     channel = Channel.inherited(int(sys.argv[1]))
     request = channel.receive()

@@ -1,6 +1,5 @@
 """Result folders, and the versioned JSON documents in them."""
 
-import hashlib
 import itertools
 import json
 import os
@@ -90,6 +89,8 @@ def read_document(path: Path, kind: type[D]) -> D:
 
 
 def short_hash(*parts: object) -> str:
+    import hashlib
+
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
@@ -110,6 +111,8 @@ def _content(path: Path) -> object:
 
 @cache
 def _file_hash(path: Path, *_version: int) -> str:
+    import hashlib
+
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

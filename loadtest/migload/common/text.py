@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from migload.common.errors import BadInput
@@ -26,9 +25,6 @@ def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
 
 
 def _decode(path: Path, data: bytes) -> str:
-    if b"\0" not in data:
-        with suppress(UnicodeDecodeError):
-            return data.decode("utf-8-sig")
     from charset_normalizer import from_bytes
 
     # The library's scores suit prose, and misread short files and tables of numbers. With no chunk to score,

@@ -2,13 +2,17 @@
 
 import os
 import re
-import ssl
 from pathlib import Path
-
-import certifi
+from typing import TYPE_CHECKING
 
 from migload.common.errors import BadInput
 from migload.load.job import Access
+
+if TYPE_CHECKING:
+    import ssl
+
+# OpenSSL's X509_V_ERR codes: the wrong host name or IP address; not yet valid, or expired.
+_WRONG_NAME, _WRONG_DATE = (62, 64), (9, 10)
 
 
 def metadata(access: Access) -> list[tuple[str, str]]:
@@ -45,10 +49,15 @@ def _secret(variable: str) -> str:
 
 def trusted_roots(access: Access) -> str:
     """The file of the CAs to trust: the user's, or else Mozilla's. gRPC's own variable replaces those."""
+    import certifi
+
     return access.ca or os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH") or certifi.where()
 
 
-def tls_context(access: Access, alpn: str) -> ssl.SSLContext:
+def tls_context(access: Access, alpn: str) -> "ssl.SSLContext":
+    """Only this loads OpenSSL into an engine."""
+    import ssl
+
     roots = trusted_roots(access)
     for path in (roots, access.cert, access.key):
         read_pem(path)
@@ -70,6 +79,14 @@ def tls_context(access: Access, alpn: str) -> ssl.SSLContext:
             "Give a certificate and its own key, without a password."
         ) from error
     return context
+
+
+def certificate_fix(error: "ssl.SSLCertVerificationError") -> str:
+    if error.verify_code in _WRONG_NAME:
+        return "Put the name that the certificate is for in 'server_name' under 'tls'."
+    if error.verify_code in _WRONG_DATE:
+        return "Renew it, or correct this machine's clock."
+    return "It was not signed by a CA that migload trusts. Give the right CA's file as 'ca' under 'tls'."
 
 
 def read_pem(path: str | None) -> bytes | None:

@@ -3,14 +3,13 @@
 import errno
 import os
 import socket
-import ssl
 import struct
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from time import monotonic_ns, time_ns
-from typing import Final
+from typing import Any, Final
 
 from mypy_extensions import mypyc_attr
 
@@ -32,8 +31,6 @@ _CONTROL_BYTES: Final = socket.CMSG_SPACE(_TIMESPEC.size)
 # Encrypting copies, so it keeps only this far ahead of the socket.
 _ENCRYPTED_BYTES: Final = 64 << 10
 _RECORD_BYTES: Final = 16 << 10
-# OpenSSL's X509_V_ERR codes: the wrong host name or IP address; not yet valid, or expired.
-_WRONG_NAME, _WRONG_DATE = (62, 64), (9, 10)
 
 Buffers = list[bytes | memoryview]
 
@@ -212,7 +209,10 @@ class Link(ABC):
 class _Tls:
     """TLS in memory. A TLS socket would take three system calls to read a response, where this takes one."""
 
-    def __init__(self, context: ssl.SSLContext, server_name: str) -> None:
+    def __init__(self, context: Any, server_name: str) -> None:
+        import ssl
+
+        self._needs_more: type[Exception] = ssl.SSLWantReadError
         self.secured = False
         self._arrived, self._to_send = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._session = context.wrap_bio(self._arrived, self._to_send, server_hostname=server_name)
@@ -236,32 +236,23 @@ class _Tls:
             # Each read gives one whole record. The server's notice that it is closing reads as empty.
             while self.secured and self._arrived.pending and (plain := self._session.read(_RECORD_BYTES)):
                 yield plain
-        except ssl.SSLWantReadError:
+        except self._needs_more:
             pass
 
     def _shake_hands(self) -> None:
-        with suppress(ssl.SSLWantReadError):
+        with suppress(self._needs_more):
             self._session.do_handshake()
             self.secured = True
 
 
 def describe(error: OSError) -> str:
-    """The cause, without OpenSSL's codes and line numbers."""
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return f"its certificate was not accepted: {error.verify_message.rstrip('.')}"
-    if isinstance(error, ssl.SSLError):
-        # It may be None, whatever its stated type, which compiled code would enforce.
+    """The cause, without OpenSSL's codes and line numbers. A plain run never loads `ssl`, even for this."""
+    if refusal := getattr(error, "verify_message", None):
+        return f"its certificate was not accepted: {refusal.rstrip('.')}"
+    if type(error).__module__ == "ssl":
         reason = getattr(error, "reason", None) or "connection lost"
         return f"TLS failed: {reason.replace('_', ' ').lower()}"
     return error.strerror or str(error)
-
-
-def certificate_fix(error: ssl.SSLCertVerificationError) -> str:
-    if error.verify_code in _WRONG_NAME:
-        return "Put the name that the certificate is for in 'server_name' under 'tls'."
-    if error.verify_code in _WRONG_DATE:
-        return "Renew it, or correct this machine's clock."
-    return "It was not signed by a CA that migload trusts. Give the right CA's file as 'ca' under 'tls'."
 
 
 def _take(buffers: Buffers, size: int) -> bytes | memoryview:

@@ -20,7 +20,6 @@ from migload.load.protocols.base import Refused
 from migload.load.protocols.grpc import codec
 from migload.load.protocols.grpc.caller import CallFailed, GrpcCaller
 from migload.load.protocols.grpc.calls import INFER, PACKAGES, STREAM_INFER, classify, http_status
-from migload.load.protocols.grpc.diagnosis import diagnose, proxy_error
 from migload.load.protocols.kserve.client import (
     TIMEOUT_S,
     BadCall,
@@ -145,6 +144,8 @@ class TritonClient(KServeClient):
         raise CallFailed("INTERNAL", "the server sent no response that can be read")
 
     def _explain(self, error: CallFailed) -> MigloadError:
+        from migload.load.protocols.grpc.diagnosis import diagnose, proxy_error
+
         details = redact(error.details, self._access)
         if error.code in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
             return BadInput(f"{self.url} denied access: {details}. {token_advice(self.url)}")

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from migload.common.errors import BadInput, CannotMeasure, MigloadError
-from migload.load.access import tls_context
+from migload.load.access import certificate_fix, tls_context
 from migload.load.address import Address
 from migload.load.job import Access
 from migload.load.protocols.grpc.http2 import Connection, ProtocolError
-from migload.load.protocols.link import certificate_fix, describe
+from migload.load.protocols.link import describe
 
 _TIMEOUT_S = 3.0
 _AUTHORITY = "If it routes by host name, give the endpoint that name as its 'authority'."

@@ -11,10 +11,10 @@ import orjson
 import urllib3
 
 from migload.common.errors import BadInput, CannotMeasure, MigloadError
-from migload.load.access import redact, tls_context, token_advice
+from migload.load.access import certificate_fix, redact, tls_context, token_advice
 from migload.load.protocols.http1.connection import Headers
 from migload.load.protocols.http1.wire import HttpSite, refusal, unframed
-from migload.load.protocols.link import certificate_fix, describe
+from migload.load.protocols.link import describe
 from migload.load.protocols.retries import Unanswered
 
 _TIMEOUT_S = 5.0
