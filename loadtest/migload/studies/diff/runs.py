@@ -18,7 +18,7 @@ from migload.results.confidence import assess, percentile_intervals
 from migload.results.figures import nearest_rank_ms
 from migload.results.folder import Run
 from migload.results.summary import WorkloadResult
-from migload.scenario.slo import LATENCY, METRICS, REQUEST_METRICS, Bound, figure_name
+from migload.scenario.slo import METRICS, Bound, figure_name
 from migload.scenario.workload import Workload
 from migload.studies.diff.document import Change, Diff, slo_change, stale_profile
 from migload.studies.diff.sides import Fact, Side, diff_of
@@ -103,7 +103,7 @@ def _times(run: Run, name: str, bounds: Sequence[Bound]) -> dict[tuple[str, floa
     """By metric and percentile: the usual ones, and those of `bounds`."""
     result, records = run.summary.workloads[name], run.measured(name)
     times = {}
-    for metric in (LATENCY, *REQUEST_METRICS):
+    for metric in (metric for metric, facts in METRICS.items() if not facts.of_chain):
         values_ns = records.observed_ns(metric) if getattr(result, f"{metric}_ms") else None
         if values_ns is not None and len(values_ns):
             levels = sorted({*_LEVELS, *(bound.percentile for bound in bounds if bound.metric == metric)})
