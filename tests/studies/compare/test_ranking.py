@@ -157,10 +157,10 @@ def test_slow_spells_that_lower_both_layouts_alike_do_not_make_a_tie(rps, ranks,
 )
 def test_the_warning_of_a_wide_range_names_its_cause_and_a_flag_that_applies(drift, purpose, advice):
     found = Capacity(rps=100, low_rps=60, high_rps=115, drift=drift, limit="slo")
-    trials = [Trial.model_construct(purpose=purpose, crashes=["It died."])]
-    wide, crash = search_warnings(found, trials)
+    trials = [Trial.model_construct(purpose=purpose, warnings=["Made up."], crashes=["It died."])]
+    wide, *standing = search_warnings(found, trials)
     assert "range is wide" in wide and wide.endswith(advice)
-    assert search_warnings(found, trials, on_range=False) == [crash]
+    assert search_warnings(found, trials, on_range=False) == standing == ["Made up.", "It died."]
 
 
 def test_a_narrow_miss_that_the_search_refutes_does_not_decide():

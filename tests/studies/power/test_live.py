@@ -12,6 +12,7 @@ import yaml
 from migload.telemetry.steal import STOLEN
 from support.browser import browse, click_point, drawn_charts, fits_a_phone
 from support.commands import ROOT, finish, migload, start, wait_until
+from support.links import walk
 from support.metered import tune_and_compare
 from support.nvml import uuid
 from support.queue_server import queue_server
@@ -49,11 +50,10 @@ MODEL = f"""
 def scenario(folder, **keys):
     workload = {"model": "m", "rate": 10, "arrivals": "constant", "slo": {"p50": "80ms", "p90": "2s"}}
     content = {"duration": "1s", "warmup": "0s", "model_repository": "models", "workloads": [workload]}
-    (folder / "scenario.yaml").write_text(
-        yaml.safe_dump(content | {"server": {"launcher": "embedded"}} | keys)
-    )
     if "endpoints" not in keys:
+        content["server"] = {"launcher": "embedded"}
         python_model(folder / "models", "m", CONFIG, MODEL)
+    (folder / "scenario.yaml").write_text(yaml.safe_dump(content | keys))
     return folder / "scenario.yaml"
 
 
@@ -120,6 +120,7 @@ def test_live_power_reaches_the_pages_of_a_sweep_and_of_a_comparison(host, tmp_p
     joules = {row["Layout"]: float(row["J per good request"]) for row in layouts}
     assert joules == pytest.approx({"half@200W": 8 + 12, "half": 8 + 30}, rel=0.25)
 
+    assert [walk(tmp_path / name / "report.html")[1] for name in ("tuned", "compared")] == [[], []]
     with browse(tmp_path / "tuned" / "report.html", within=tmp_path) as page:
         assert drawn_charts(page) and page.inner_text("h1").startswith("200 W meets every SLO")
         stated = [

@@ -159,7 +159,7 @@ def search_warnings(capacity: Capacity, trials: Sequence[Trial], *, on_range: bo
 
 def _standing_warnings(trials: Sequence[Trial]) -> list[str]:
     """A search overloads on purpose and in short trials, so most of its trials' own warnings are noise."""
-    shared = [w for w in trials[0].warnings if all(w in t.warnings for t in trials)] if trials[1:] else []
+    shared = [w for first in trials[:1] for w in first.warnings if all(w in t.warnings for t in trials)]
     if STOLEN not in shared and 2 * sum(STOLEN in trial.warnings for trial in trials) > len(trials):
         shared.append(STOLEN)
     return shared + [crash for trial in trials for crash in trial.crashes]
