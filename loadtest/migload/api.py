@@ -73,9 +73,9 @@ def simulate(
 def simulate(scenario: Scenario | AnyPath, profile: AnyPath | None = None, **flags: Any) -> OpenRun: ...
 
 
-@in_python
+@in_python  # type: ignore[misc]
 @keeping_warnings()
-def simulate(  # type: ignore[misc]
+def simulate(
     scenario: Scenario | AnyPath,
     profile: AnyPath | None = None,
     *,

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+import migload
 from support.browser import LAPTOP, browse, drawn_charts, fits_a_phone
 from support.links import walk
 from support.reports import COMMANDS, run_command, write_inputs
@@ -111,3 +112,10 @@ def test_a_wrong_figure_and_a_broken_link_are_found(folder, pages):
     assert any("'Goodput /s' shows" in fault for fault in walk(altered)[1])
     altered.write_text(content.replace("trials/001", "trials/009"))
     assert "which is not there" in walk(altered)[1][0]
+
+
+@pytest.mark.parametrize("kind", COMMANDS)
+def test_it_opens_in_python_with_its_table(folder, printed, kind):
+    result = migload.open(folder / kind)
+    assert len(result.to_pandas()) == len(result.to_polars()) > 0
+    assert f"{folder / kind / 'report.html'}" in html.unescape(result._repr_html_())
