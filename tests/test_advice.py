@@ -18,6 +18,7 @@ PREDICTING = ("simulate", "plan", "compare")
 # The commands that reach a part of the package. The first entry that fits counts.
 REACHED_BY = {
     "run/flags": ("run",),
+    "run/flagged": ("run",),
     "serving/deploy": ("deploy",),
     "serving": (*LIVE, "serve"),
     "gpu": (*LIVE, "serve"),
