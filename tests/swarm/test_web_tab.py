@@ -284,18 +284,18 @@ def test_with_workers_each_tab_shows_what_is_in_force_and_the_run_keeps_what_was
             ui.header(server.url)
             wait_until(lambda: (ui.state()["elapsed_s"] or 0) > 1)
             ui.edit(userCount="3", rateScale="4")
-            tab.says("notice", "cannot change the concurrency of 'closed'")
+            tab.says("notice", "'closed' keeps 2 in flight")
             edited_s = ui.state()["elapsed_s"]
+            wait_until(lambda: ui.state()["elapsed_s"] > edited_s + 2)
             tab.button("Edit")
             assert tab.values("userCount", "rateScale") == ["3", "4"]
-            wait_until(lambda: ui.state()["elapsed_s"] > edited_s + 2)
             ui.button("Stop")
             run = tab.finished()
 
             tab.start(model="closed", runTime="9m")
             tab.says("state", "measuring")
             tab.button("Edit")
-            tab.refused("Update", "rateScale", "2", "cannot change the concurrency of 'closed'")
+            tab.refused("Update", "rateScale", "2", "cannot change a concurrency")
     assert run.folder == tmp_path / "out"
     first, *_, last = run.manifest.loads
     assert (first.scale, last.scale, last.users, run.manifest.rate_scale) == (1, 2, 3, 2)

@@ -82,6 +82,7 @@ def _final_status(run: "Run") -> RunStatus:
         summary.power.mean_w if summary.power else None,
         summary.power_absent,
         summary.duration_s,
+        warnings=summary.warnings,
     )
 
 
@@ -95,7 +96,6 @@ def _done(run: "Run", require_conclusive: bool) -> Done:
         str((run.folder / "report.html").resolve()),
         answer="\n".join(filter(None, [lead(summary), *summary.reasons, not_conclusive(summary)])),
         partial=not summary.complete,
-        warnings=summary.warnings,
     )
 
 

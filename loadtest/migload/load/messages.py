@@ -193,10 +193,11 @@ class RunStatus(Message):
     reasons: Sequence[str] = ()
     """Why the run so far has no verdict."""
     servers: Sequence[str] = ()
-    closed_loops: Sequence[str] = ()
-    """The workloads that a change of Rate Scale leaves as they are."""
+    closed_loops: Sequence[tuple[str, int]] = ()
+    """The workloads that a change of Rate Scale leaves as they are, each with its concurrency."""
     open_loop: bool = False
     """It changes some other."""
+    warnings: Sequence[str] = ()
 
 
 class Done(Message):
@@ -209,4 +210,3 @@ class Done(Message):
     answer: str = ""
     """The result in a few sentences."""
     partial: bool = False
-    warnings: Sequence[str] = ()

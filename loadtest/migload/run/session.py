@@ -248,8 +248,9 @@ class Session:
             self._per_user,
             scoreboard.reasons,
             servers=list(dict.fromkeys(endpoint.url for endpoint in manifest.endpoints)),
-            closed_loops=[workload.name for workload in workloads if workload.concurrency],
+            closed_loops=[(each.name, each.concurrency) for each in workloads if each.concurrency],
             open_loop=not all(workload.concurrency or workload.after for workload in workloads),
+            warnings=manifest.warnings,
         )
         self._channel.send(status)
         if not resources.quiet and now_s >= self._next_line_s:

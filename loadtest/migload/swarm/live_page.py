@@ -105,7 +105,7 @@ class LivePage:
             (self._run.status, self._run.result) if self._run else (RunStatus("idle"), Done(Exit.OK))
         )
         ending = {key: getattr(result, key) for key in ("verdict", "report", "error", "answer", "partial")}
-        notices = self._form.notices(status) if self._live_run else list(result.warnings)
-        notices += [_ON_RESET] * self._was_reset
+        notices = self._form.notices(status) if self._live_run else []
+        notices += [*[_ON_RESET] * self._was_reset, *status.warnings]
         page = {"reports": self._reports, "notice": "\n".join(notices) or None, "settings": self._settings()}
         return vars(status) | ending | page | {"host": self._environment.host or ""}

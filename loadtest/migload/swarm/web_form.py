@@ -88,7 +88,8 @@ class WebForm:
         options = self._options
         applies = {
             _IDLE_USERS: self._users_idle(status) and (options.num_users or 1) > 1,
-            _keeping(status): status.closed_loops and options.rate_scale != self._begun_with["rate_scale"],
+            _keeping(status): status.closed_loops
+            and {options.rate_scale, self._begun_with["rate_scale"]} != {1},
             "Profile only labels Locust's own report. A scenario names its 'profile' itself.": (
                 self._environment.profile
             ),
@@ -139,8 +140,8 @@ def _check(scenario: str = "", rate_scale: str = "1", run_time: str | None = Non
 
 
 def _keeping(status: RunStatus) -> str:
-    names = listing([f"'{name}'" for name in status.closed_loops])
-    return f"Rate Scale cannot change the concurrency of {names} during a test."
+    loops = listing([f"'{name}' keeps {count:,} in flight" for name, count in status.closed_loops])
+    return f"Rate Scale cannot change a concurrency during a test: {loops}."
 
 
 def _number(text: str) -> float:
