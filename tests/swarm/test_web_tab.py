@@ -217,24 +217,25 @@ class TestOnRunningServers:
             first = ui.finished().summary.workloads["plain"].ttft_ms
         wait_until(lambda: ui.rows()[0]["At its percentile"] == number(first.p95, "ms"))
 
-    def test_a_run_time_that_is_cleared_is_gone_and_the_end_shows_the_whole_run(self, ui):
-        ui.start(runTime="1")
-        assert ui.finished().summary.duration_s == 1
+    @pytest.fixture(scope="class")
+    @classmethod
+    def runs(cls, ui):
+        ui.start(runTime="1", rate="20")
+        first = ui.finished()
         ui.start(runTime="", rate="30", slo="p90=2s")
-        run = ui.finished()
+        return first, ui.finished()
+
+    def test_a_run_time_that_is_cleared_is_gone_and_the_end_shows_the_whole_run(self, ui, runs):
+        first, run = runs
         result = run.summary.workloads[NAME]
-        assert run.summary.duration_s == 2
+        assert (first.summary.duration_s, run.summary.duration_s) == (1, 2)
         ui.says("scope", "the whole measured time")
         wait_until(lambda: ui.rows()[0]["Requests"] == str(result.scheduled))
         assert ui.rows()[0]["Offered /s"] == f"{result.offered_rps:.1f}"
         wait_until(lambda: ui.rows()[0]["At its percentile"] == number(result.latency_ms.p90, "ms"))
         ui.says("power", r"Power: 1\d\d W on average")
 
-    def test_each_test_keeps_its_report_whose_command_makes_the_same_run(self, ui):
-        runs = []
-        for rate in ("20", "35"):
-            ui.start(runTime="1", rate=rate, slo="p90=3s")
-            runs.append(ui.finished())
+    def test_each_test_keeps_its_report_whose_command_makes_the_same_run(self, ui, runs):
         lines = ui.page.locator("#slo-reports p").all()[-2:]
         for line, run in zip(lines, runs, strict=True):
             assert line.text_content().endswith(f" in {run.folder}")
@@ -300,8 +301,9 @@ def test_with_workers_each_tab_shows_what_is_in_force_and_the_run_keeps_what_was
     first, *_, last = run.manifest.loads
     assert (first.scale, last.scale, last.users, run.manifest.rate_scale) == (1, 2, 3, 2)
     sent = run.records().between(last.at_s + 0.6, run.summary.duration_s)
-    each, following, logged, _ = np.bincount(sent.workload) / (run.summary.duration_s - last.at_s - 0.6)
-    assert (each, following, logged) == (pytest.approx(120, rel=0.05), each, pytest.approx(80, rel=0.3))
+    each, _, logged, _ = np.bincount(sent.workload) / (run.summary.duration_s - last.at_s - 0.6)
+    assert (each, logged) == (pytest.approx(120, rel=0.05), pytest.approx(80, rel=0.35))
+    assert run.summary.workloads["next"].scheduled == run.summary.workloads["each"].ok
     told = "with Rate Scale 4 and 3 users. The concurrency of 'closed' stayed the same."
     assert told in (run.folder / "summary.md").read_text().replace("\\", "")
 

@@ -30,9 +30,10 @@ panel.innerHTML = `
   <div id="slo-reports"></div>`;
 const part = (name) => banner.querySelector(`#slo-${name}`) ?? panel.querySelector(`#slo-${name}`);
 
-// Locust warns of any host that is no URL, and pads its tables too widely for a phone.
+// Locust warns of any host that is no URL, and pads its tables too widely for a phone. A toolbar would cover legends.
 document.head.appendChild(document.createElement("style")).textContent = `
   .MuiFormControl-root:has([name="host"]) .MuiFormHelperText-root { display: none }
+  #slo-charts .modebar { display: none }
   @media (max-width: 600px) { main .MuiTableCell-root { padding: 8px 6px } }`;
 
 const refusal = Object.assign(document.createElement("p"), { id: "slo-refusal", role: "alert" });
