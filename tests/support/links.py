@@ -4,7 +4,7 @@ import html
 import json
 import re
 from math import isclose
-from statistics import mean
+from statistics import fmean
 from urllib.parse import unquote
 
 from migload.results.folder import open_run
@@ -97,16 +97,18 @@ def _runs(page, cell):
 def _cells_agree(row, pages):
     runs = [open_run(page.parent) for page in pages]
     names = list(runs[0].summary.workloads)
+    lone = None if names[1:] else names[0]
     for heading, cell in row.items():
         if not (figure := _FIGURE.fullmatch(cell)) or _OWN.search(heading.lower()):
             continue
         first, _, rest = heading.partition(" ")
-        name = first if first in names else row.get("Workload") or row.get("Chain to")
+        name = first if first in names else row.get("Workload") or row.get("Chain to") or lone
         key = _key(rest if first in names else heading, row)
-        values = [_figures(run, name or (names[0] if len(names) == 1 else None)).get(key) for run in runs]
+        values = [_figures(run, name).get(key) for run in runs]
         step = 10.0 ** -len(figure[2] or "")
         shown = float(figure[1].replace(",", "")) + step / 2 * (figure[3] == "%")
-        agrees = None not in values and abs(mean(values) - shown) <= step / 2 * 1.001
+        weights = [run.summary.workloads[name].scheduled for run in runs] if key == "attainment" else None
+        agrees = None not in values and abs(fmean(values, weights) - shown) <= step / 2 * 1.001
         yield f"'{heading}' shows {cell} in {next(iter(row.values()))}, and its runs have {values}", agrees
 
 
