@@ -38,7 +38,7 @@ def end_to_end(run: Run, name: str) -> list[Chart]:
 
 
 def _percentiles(run: Run, name: str, title: str, series: Series, metric: str) -> Chart:
-    lines = {level: getattr(series, f"p{level}_ms") for level in (50, 90, 95, 99)}
+    lines = {level: getattr(series, f"p{level:g}_ms") for level in (50.0, 90.0, 95.0, 99.0)}
     return _with_bounds(_over_time(run, title, "Latency (ms)"), run, name, metric, lines)
 
 
@@ -84,7 +84,9 @@ def token_times(run: Run, name: str) -> list[Chart]:
     charts = []
     for metric in TOKEN_METRICS if name in run.timeline.tokens else ():
         chart = _over_time(run, f"{name}: {METRICS[metric].label}", "Time (ms)")
-        lines = {level: getattr(run.timeline.tokens[name], f"{metric}_p{level}_ms") for level in (50, 99)}
+        lines = {
+            level: getattr(run.timeline.tokens[name], f"{metric}_p{level:g}_ms") for level in (50.0, 99.0)
+        }
         charts.append(_with_bounds(chart, run, name, metric, lines))
     return charts
 

@@ -84,14 +84,7 @@ def judge(records: Records, slo: Slo | None, duration_s: float, looks: int = 1) 
     verdict: Verdict = "missed" if reasons else "met"
     deciding = [check for check in checks if not check.met] or checks
     conclusive, factor = how_sure(verdict, [(check.conclusive, check.more_factor) for check in deciding])
-    errors = failures and ErrorsResult(
-        label=slo.errors_label,
-        target=slo.ok_target,
-        attainment=failures.attainment,
-        interval=failures.interval,
-        met=failures.met,
-        conclusive=failures.conclusive,
-    )
+    errors = _errors_result(slo, failures) if failures else None
     more_s = factor and factor * duration_s
     return Judgement(verdict, conclusive, reasons + unseen, more_s, bounds, max_errors=errors)
 
@@ -191,6 +184,17 @@ def _assess_failures(records: Records, slo: Slo, looks: int) -> Assessment | Non
     if target == 1:
         return Assessment(float(records.ok.mean()), None, met, True, None)
     return assess(records.ok, target, looks=looks, sessions=records.session)
+
+
+def _errors_result(slo: Slo, assessment: Assessment) -> ErrorsResult:
+    return ErrorsResult(
+        label=slo.errors_label,
+        target=slo.ok_target,
+        attainment=assessment.attainment,
+        interval=assessment.interval,
+        met=assessment.met,
+        conclusive=assessment.conclusive,
+    )
 
 
 def _bound_result(records: Records, bound: Bound, assessment: Assessment) -> BoundResult:
