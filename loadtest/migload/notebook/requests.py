@@ -12,7 +12,7 @@ from migload.load.outcomes import NEVER, STATUS_NAMES
 from migload.results.chains import WorkloadRecords
 from migload.results.folder import Run
 from migload.results.records import Records
-from migload.scenario.slo import LATENCY, METRICS
+from migload.scenario.slo import METRICS
 
 _COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "chain_id", "session", "turn")
 
@@ -32,9 +32,9 @@ def request_table(run: Run, *, warmup: bool) -> pa.Table:
         "status": _named(records.status, STATUS_NAMES),
         "good": good,
     }
-    for metric in METRICS:
+    for metric, facts in METRICS.items():
         has = np.array([bool(getattr(run.summary.workloads[w.name], f"{metric}_ms")) for w in workloads])
-        if metric == LATENCY or has.any():
+        if facts.bare or has.any():
             columns[f"{metric}_ms"] = _times_ms(records, metric, has[records.workload])
     columns["late_ms"] = pa.array(records.late_ns / NS_PER_MS, mask=~records.ok)
     for name in _COUNTS:

@@ -7,7 +7,7 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from migload.planning.plan import Plan
-from migload.scenario.slo import LATENCY, METRICS
+from migload.scenario.slo import METRICS
 from migload.spot.serve.mix import SpotServing
 from migload.spot.train.strategies import SpotTraining
 from migload.studies.capacity.document import CapacityStudy
@@ -139,8 +139,8 @@ def _figures(result: BaseModel) -> Row:
 
 def _times(result: BaseModel) -> dict[str, float]:
     return {
-        f"{metric}_" * (metric != LATENCY) + f"{name}_ms": value
-        for metric in METRICS
+        f"{metric}_" * (not facts.bare) + f"{name}_ms": value
+        for metric, facts in METRICS.items()
         for name, value in getattr(result, f"{metric}_ms", None) or ()
         if name in _PERCENTILES and value is not None
     }

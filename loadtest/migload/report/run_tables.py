@@ -237,7 +237,8 @@ def prediction(run: Run) -> Grid:
     for name, seen in run.summary.workloads.items():
         if simulated is None or (expected := simulated.workloads.get(name)) is None:
             continue
-        ranges = {metric: getattr(expected, f"{metric}_range_ms") for metric in (LATENCY, *TOKEN_METRICS)}
+        ranges = {LATENCY: expected.latency_range_ms}
+        ranges |= {metric: getattr(expected, f"{metric}_range_ms") for metric in TOKEN_METRICS}
         ranges |= {metric: whole.range_ms for metric, whole in expected.end_to_end().items()}
         for metric, spreads in ranges.items():
             guesses, truths = _figures(expected, metric), _figures(seen, metric)

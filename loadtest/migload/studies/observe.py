@@ -158,7 +158,7 @@ def _checks(name: str, slo: Slo, played: WorkloadRecords, servers: Sequence[str]
         hits, values_ns = records.within(bound), records.values_ns(bound.metric)
         limit_ns = bound.limit_s * NS_PER_S
         checks.append(check(str(bound), records, hits, round(1 - bound.target, 12), values_ns))
-        if bound.metric == LATENCY:
+        if bound.facts.bare:
             checks[-1].limit_ms = limit_ns / NS_PER_MS
         if len(records):
             ranked = np.where(records.ok, values_ns, np.inf)
