@@ -32,7 +32,6 @@ from migload.planning.format.outlook import (
     Uncovered,
     WhatIf,
 )
-from migload.planning.format.rules import Objective as Objective
 from migload.planning.format.rules import Rules
 from migload.profiles.rows import ProfileRow
 from migload.results.manifest import Origin
