@@ -35,9 +35,9 @@ _DOCUMENTS = {"name": "documents", "model": _MODEL, "rate": 1, "length": 512}
 _TIMED_REQUESTS = 2
 # A request takes as many documents as last about this long, which is this many times the queries' bound.
 _DOCUMENTS_S, _BOUNDS = 0.8, 4
-_MOST_DOCUMENTS = 8
+_CPU_BATCH, _GPU_BATCH = 8, 64
 # The share of the time for which documents hold up a queue of 'shared'.
-_HELD_UP = 0.3
+_HELD_UP = 0.35
 
 
 def demo_scenario() -> Scenario:
@@ -45,34 +45,32 @@ def demo_scenario() -> Scenario:
     require("The demo", "torch", "transformers", "onnx", "onnxscript", "onnxruntime")
     if why_no_gpu() is None:
         try:
-            return _fitted(_gpu_layouts())
+            return _fitted(_gpu_slices())
         except MigloadError as error:
             progress.warn(f"The demo cannot use a GPU here, so it takes CPU cores. {error}")
-    return _fitted(_cpu_layouts())
+    return _fitted(_cpu_slices())
 
 
-def _cpu_layouts() -> dict[str, Any]:
+def _cpu_slices() -> list[dict[str, Any]]:
     cpus = len(usable_cpus())
-    return _layouts(*[f"{min(2, max(1, (cpus - 1) // 2))}cpu"] * min(2, cpus))
+    return [{"slice": f"{min(2, max(1, (cpus - 1) // 2))}cpu", "max_batch": _CPU_BATCH}] * min(2, cpus)
 
 
-def _gpu_layouts() -> dict[str, Any]:
+def _gpu_slices() -> list[dict[str, Any]]:
     with partition(None) as found:
-        return _layouts(*(piece.name for piece in found.slices[0]))
+        return [{"slice": piece.name, "max_batch": _GPU_BATCH} for piece in found.slices[0]]
 
 
-def _layouts(first: str, *others: str) -> dict[str, Any]:
+def _layouts(slices: list[dict[str, Any]]) -> dict[str, Any]:
     """Both have the same slices. On a single one, more instances let a query pass the documents."""
+    first, *others = slices
     if not others:
-        return {"instances": [{"slice": first, "instances": 4}], "shared": [first]}
-    split = [{"slice": name, "workloads": [_DOCUMENTS["name"]]} for name in others]
-    return {
-        "split": [{"slice": first, "workloads": [_QUERIES["name"]]}, *split],
-        "shared": [first, *others],
-    }
+        return {"instances": [first | {"instances": 4}], "shared": slices}
+    split = [first | {"workloads": ["queries"]}, *(each | {"workloads": ["documents"]} for each in others)]
+    return {"split": split, "shared": slices}
 
 
-def _fitted(layouts: dict[str, Any]) -> Scenario:
+def _fitted(slices: list[dict[str, Any]]) -> Scenario:
     queries, documents = dict(_QUERIES), dict(_DOCUMENTS)
     content: dict[str, Any] = {
         "duration": "15s",
@@ -80,7 +78,7 @@ def _fitted(layouts: dict[str, Any]) -> Scenario:
         "model_repository": str(cache_path("demo-models", grows=True)),
         "models": {_MODEL: _MODEL},
         "workloads": [queries, documents],
-        "layouts": layouts,
+        "layouts": _layouts(slices),
     }
     with (
         tempfile.TemporaryDirectory(prefix="migload-") as logs,
@@ -88,9 +86,9 @@ def _fitted(layouts: dict[str, Any]) -> Scenario:
         progress.step("Timing the model, to choose rates that suit this machine"),
     ):
         each_s = _documents_s(build_scenario(content), fleet)
-        documents["batch"] = min(_MOST_DOCUMENTS, math.ceil(_DOCUMENTS_S / each_s))
+        documents["batch"] = min(slices[0]["max_batch"], max(1, round(_DOCUMENTS_S / each_s)))
         request_s = _documents_s(build_scenario(content), fleet)
-    documents["rate"] = float(f"{_HELD_UP * len(layouts['shared']) / request_s:.2g}")
+    documents["rate"] = float(f"{_HELD_UP * len(slices) / request_s:.2g}")
     bound_ms = math.ceil(1000 * request_s / _BOUNDS)
     # A failure counts as a miss anyway, and to show that under 1% fail takes 368 requests.
     queries["slo"] = {"p90": f"{bound_ms}ms", "max_errors": "10%"}
