@@ -32,6 +32,10 @@ def test_layouts_take_as_many_turns_as_a_change_of_layout_affords(names, change_
     assert visits(names, change_s) == order
 
 
+def test_repeats_that_mirror_each_other_take_turns_only_for_more_than_two_passes():
+    assert [share_after(1, 120, change_s, mirrored=True) for change_s in (20, 10)] == [1, 0.25]
+
+
 @pytest.mark.slow
 def test_equal_layouts_come_out_equal_on_a_host_that_keeps_slowing(tmp_path, monkeypatch):
     simulated, clock = TrialRunner._simulated, []

@@ -173,7 +173,9 @@ class LayoutComparison(TrialStudy[Comparison]):
         visit = entry.runners[-1].visit() if entry.search else self.runner(self.scenario, entry.name, repeat)
         with visit as runner:
             search = entry.search = entry.search or self._begin(entry, runner)
-            search.go_on(runner.at, share_after(passes, search.limits.budget_s, self._change_s()))
+            mirrored = self._options.repeats % 2 == 0
+            share = share_after(passes, search.limits.budget_s, self._change_s(), mirrored=mirrored)
+            search.go_on(runner.at, share)
             if search.over:
                 entry.search, entry.finished = None, repeat + 1
         if search.over and self._options.interference and not repeat:

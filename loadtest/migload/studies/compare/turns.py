@@ -25,8 +25,12 @@ def there_and_back(entries: Sequence[T], waits: Callable[[T], bool]) -> Iterator
         entries = entries[::-1]
 
 
-def share_after(passes: int, budget_s: float, change_s: float) -> float:
-    """How much of its time a search has had after so many passes, if a change of layout takes `change_s`."""
+def share_after(passes: int, budget_s: float, change_s: float, *, mirrored: bool = False) -> float:
+    """How much of its time a search has had after so many passes, if a change of layout takes `change_s`.
+
+    `mirrored` says that another repeat runs backwards, which does all that two passes would.
+    """
     afforded = budget_s / max(TURN_IN_CHANGES * change_s, budget_s / _MOST_PASSES)
     # Only a way back undoes the head start of the way there.
-    return passes / max(1, round(afforded, 9) // 2 * 2)
+    most = round(afforded, 9) // 2 * 2
+    return passes / most if most > (2 if mirrored else 0) else 1
