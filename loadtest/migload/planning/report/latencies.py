@@ -56,8 +56,10 @@ def times(results: Results) -> Grid:
 def ranges(predicted: Mapping[str, Prediction], heading: str) -> Grid:
     shown = _levels(predicted.values())
     grid = Grid.of(
-        {heading: name + f", {facts.label}" * (not facts.bare)}
-        | {_heading(level): " to ".join(map(number, own.get(level, ()))) for level in shown}
+        {
+            heading: name + f", {facts.label}" * (not facts.bare),
+            **{_heading(level): " to ".join(map(number, own.get(level, ()))) for level in shown},
+        }
         for name, result in predicted.items()
         for metric, facts in METRICS.items()
         if (own := getattr(result, f"{metric}_range_ms", None))
