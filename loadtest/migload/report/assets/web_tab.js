@@ -210,13 +210,13 @@ for (let stage; ; ) {
   const state = await ask("./slo/state");
   if (state) {
     showSettings(store, state.settings);
-    // Locust asks for its tables only while it believes that a test runs.
-    if (stage !== (stage = `${state.settings.state} ${state.state} ${state.report}`)) {
+    // Locust asks for its tables only while it believes that a test runs, and out of step with the banner.
+    if (stage !== (stage = [state.settings.state, state.state, state.report, panel.hidden || state.elapsed_s].join())) {
       store.dispatch({ type: "api/invalidateTags", payload: ["stats"] });
     }
     describe(state);
     show();
-    if (!panel.hidden) await drawCharts();
+    if (!panel.hidden && !document.querySelector("form")) await drawCharts();
   }
   await Promise.race([woken, pause(POLL_MS)]);
 }
