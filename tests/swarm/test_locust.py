@@ -167,12 +167,13 @@ def test_the_web_ui_starts_retunes_and_stops_a_run(server, tmp_path, out):
             return json.load(urllib.request.urlopen(f"http://127.0.0.1:{port}/{path}", data))
 
     def wait_for_gap(gap_s):
+        """It takes a second, so that each load is a step of its own."""
         seen = []
         server.arrivals()
         wait_until(
             lambda: (
                 seen.extend(server.arrivals())
-                or (len(seen) > 15 and abs(np.median(np.diff(seen[-15:])) / gap_s - 1) < 0.1)
+                or (len(seen) > 1 / gap_s and abs(np.median(np.diff(seen[-15:])) / gap_s - 1) < 0.1)
             )
         )
 
