@@ -97,6 +97,7 @@ def settings(study: PowerStudy) -> Iterator[Row]:
                 | {"best": point.setting == job.best}
                 | _keys(point, "mean_w j_per_unit units_per_s saving slowdown")
                 | _by_workload({n: {"latency_ms": ms} for n, ms in point.latency_ms.items()}, study.scenario)
+                | {f"bound_ms.{name}": ms for name, ms in point.bound_ms.items()}
                 | _keys(point, "runs rejected")
                 | _origin("made-up" if study.made_up else study.origin)
             )

@@ -93,7 +93,7 @@ class Grid:
     @property
     def numeric(self) -> list[bool]:
         """Which columns hold figures, and so align to the right."""
-        figure = re.compile(r"-$|[-+<>~$]?\d[\d,.]*(?![a-wyzA-Z\d.,:])(?!x\d)")
+        figure = re.compile(r"-$|[-+<>~$]?\d[\d,.]*(?![a-wyzA-Z\d.,:])(?! ?x ?\d)")
         return [
             at > 0 and all(figure.match(str(row[at])) for row in self.rows if str(row[at]))
             for at in range(len(self.header))

@@ -83,7 +83,8 @@ def test_runs_that_cannot_be_compared_say_why(run):
     ):
         diff = diff_runs(baseline, other, 0.1)
         assert (diff.exit_status(), set(outcomes(diff).values())) == (3, {"not-compared"})
-    assert diff_runs(baseline, run(3, complete=False), 0.1).exit_status() == 3
+    partial = diff_runs(baseline, run(3, complete=False), 0.1)
+    assert partial.exit_status() == 3 and "slo_met" not in {change.metric for change in partial.changes}
     edited = run(7, slower=2)
     edited.manifest.loads = [LoadStep(), LoadStep(at_s=5, scale=2)]
     assert "Rate Scale is only in B" in diff_runs(baseline, edited, 0.1).obstacles[0]

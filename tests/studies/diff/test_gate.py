@@ -108,7 +108,10 @@ def test_a_capacity_that_is_only_a_floor_is_shown_as_one(capacity, tmp_path):
     diff = diff_folders(capacity(600, high_rps=None, limit="max-rate"), capacity(700), 0.1)
     assert diff.changes[0].before_is == "at-least"
     assert "| \\>600 | 700 |" in diff_page(diff, tmp_path / "diff.md").markdown()
-    assert diff.changes[0].outcome != "better"
+    assert (diff.changes[0].outcome, diff.changes[0].detectable) == ("noise", None)
+    assert "a higher --max-rate" in diff.advice
+    swept = diff_folders(capacity(100, 0.3, rates=[50, 150]), capacity(100, 0.3), 0.1)
+    assert "without --rates" in diff_page(swept, tmp_path / "diff.md").markdown()
 
 
 def scenario(folder, *workloads, **keys):
@@ -156,6 +159,8 @@ def test_plans_show_their_cuts_and_are_compared_only_for_the_same_demand(tmp_pat
 
     alone = plan(BERT)
     assert "resnet50 is only in A" in diff_folders(both, alone, 0.1).obstacles[0]
+    busier = diff_folders(alone, plan(BERT | {"rate": 160}), 0.1)
+    assert [each.label for each in busier.differences if each.topic == "traffic"] == ["bert rate"]
     assert statuses(alone, plan(BERT, survive_gpu_loss=True)) == (3, 3)
     shutil.rmtree(alone / "inputs")
     assert statuses(both, alone) == (3, 3)

@@ -125,6 +125,9 @@ def _capacity_changes(
     floors = [bool(found.rps) and found.high_rps is None for found in (old, new)]
     capacity.before_is, capacity.after_is = ("at-least" if floor else None for floor in floors)
     capacity.readings = _limit(old), _limit(new)
+    if capacity.before_is:
+        # A loss from the true capacity down to that floor would not show, however large.
+        capacity.detectable = None
     for count in counts:
         count.before_is, count.after_is = (
             "at-most" if floor and sizing and sizing.copies > 1 else None
@@ -180,7 +183,22 @@ def _diff(
         f"{at} is partial, so finish it with --resume." for at, study in pairs if not study.complete
     ]
     sides = _side(before, folders[0]), _side(after, folders[1])
-    return diff_of(kind, *sides, tolerance, changes, obstacles, warnings)
+    diff = diff_of(kind, *sides, tolerance, changes, obstacles, warnings)
+    diff.advice = _advice(before, after)
+    return diff
+
+
+def _advice(*studies: SearchStudy) -> str:
+    searches = [study for study in studies if isinstance(study, CapacityStudy)]
+    if any(study.rates for study in searches):
+        return "Search for both capacities, without --rates."
+    layouts = [each.capacity for study in studies if isinstance(study, Comparison) for each in study.layouts]
+    limits = {found.limit for found in (*searches, *layouts)}
+    if "max-rate" in limits:
+        return "Search for both again, with a higher --max-rate."
+    if "generator" in limits:
+        return "Search for both again, with more --processes or from a larger machine."
+    return "Raise --max-time, or raise --tolerance."
 
 
 def _side(study: SearchStudy, folder: Path) -> Side:

@@ -105,6 +105,8 @@ class Diff(Document):
     scenario: SkipValidation[Scenario | None] = Field(exclude=True)
     layouts: Sequence[str] | None = Field(exclude=True)
     """These two are B's, for the page."""
+    advice: str = Field("Run for longer, or raise --tolerance.", exclude=True)
+    """What would tell, where it is not conclusive."""
 
     def model_post_init(self, context: object) -> None:
         self.trusted = not self.obstacles

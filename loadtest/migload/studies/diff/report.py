@@ -33,7 +33,6 @@ _NAMES = {
 _SIGNS = {None: "", "at-least": ">", "at-most": "<"}
 _PLURALS = {"run": "runs", "capacity": "capacities", "comparison": "comparisons", "plan": "plans"}
 _MOST_DIFFERENCES = 40
-_LONGER = {"run": "Run for longer", "capacity": "Raise --max-time", "comparison": "Raise --max-time"}
 
 
 def print_diff(diff: Diff) -> None:
@@ -115,8 +114,7 @@ def _verdict(diff: Diff) -> tuple[str, Tone]:
         return f"Regression: B is worse in {named('worse')}.", "bad"
     if not diff.conclusive:
         doubts = [f"{_label(change)} ({_reach(change)})" for change in changes if not change.conclusive]
-        fix = f"{_LONGER[diff.kind]}, or raise --tolerance."
-        return f"Cannot tell: a regression could hide in the noise of {listing(doubts)}. {fix}", "warn"
+        return f"Cannot tell: a regression could hide in {listing(doubts)}. {diff.advice}", "warn"
     if better := named("better"):
         return f"No regression, and B is better in {better}.", "good"
     return "No regression: nothing is worse by more than the tolerance.", "good"
@@ -190,8 +188,8 @@ def _smallest(change: Change) -> str | None:
 def _reach(change: Change) -> str:
     if change.metric == "slo_met":
         return "a verdict is not conclusive"
-    if change.metric == "capacity_rps" and change.after_is:
-        return "the search of B only bounds it"
+    if change.metric == "capacity_rps" and (change.before_is or change.after_is):
+        return f"the search of {'B' if change.after_is else 'A'} only bounds it"
     if change.metric in _COUNTS:
         return "the capacity behind the count may be the same"
     smallest = _smallest(change)

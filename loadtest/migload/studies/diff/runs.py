@@ -131,7 +131,8 @@ def _shares(name: str, before: Run, after: Run, tolerance: float) -> Iterator[Ch
             change.bound = was.name
             change.conclusive |= now.met and now.conclusive
             yield change
-    if (slo := _workload(before, name).slo) and slo == _workload(after, name).slo:
+    judged = "invalid" not in (old.verdict, new.verdict)
+    if judged and (slo := _workload(before, name).slo) and slo == _workload(after, name).slo:
         sure = old.conclusive and new.conclusive
         yield slo_change(old.verdict == "met", new.verdict == "met", sure=sure, workload=name)
     if old.ok < old.scheduled or new.ok < new.scheduled:

@@ -79,12 +79,14 @@ class Side:
 
     def add_traces(self, traffic: Mapping[str, TrafficSummary], mix_rps: float | None = None) -> None:
         for name, played in traffic.items():
+            if not played.trace:
+                continue
             if mix_rps:
                 peak = f"{played.peak_rps / played.mean_rps:.1f}" if played.mean_rps else "0"
                 text = f"{played.mean_rps / mix_rps:.1%} of the mix, with a peak of {peak} times its mean"
             else:
                 text = f"mean {number(played.mean_rps, '/s')}, peak {number(played.peak_rps, '/s')}"
-                text += f", for {duration(played.trace.span_s / played.trace.speed)}" if played.trace else ""
+                text += f", for {duration(played.trace.span_s / played.trace.speed)}"
             self.recorded[Fact("traffic", "trace", name)] = text
 
     def add_layout(self, layout: Layout, name: str | None = None) -> None:
