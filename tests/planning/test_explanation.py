@@ -101,7 +101,9 @@ def test_each_step_and_each_other_fleet_is_the_plan_with_those_flags():
 
 def test_a_budget_that_is_too_small_says_what_one_more_gpu_buys():
     result = by_share(steady(a=2000), [row("a")], gpus=2)
-    assert explanation.next_one(result) == "With one more GPU it would take 105%, and with one fewer 35%."
+    assert (
+        explanation.next_one(result) == "With one more GPU it would take about 105%, and with one fewer 35%."
+    )
 
 
 def test_each_figure_says_what_it_assumes_of_the_headroom():

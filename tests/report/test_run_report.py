@@ -9,6 +9,7 @@ from migload.common.files import write_document
 from migload.common.wording import duration, number, percent
 from migload.load.outcomes import Status
 from migload.report import run_charts, run_sentences, run_tables, terminal
+from migload.report.blocks import Grid
 from migload.report.run import print_run, write_run_report
 from migload.results.folder import PREDICTION_FILE, save_run
 from migload.results.manifest import EndpointInfo, Manifest, Origin, ServerEvent
@@ -192,3 +193,8 @@ def test_the_report_opens_offline_with_its_charts_drawn_and_names_as_text(run):
         assert (outage[:4], outage[-1]) == (["a", "6 s", "1 s", "100"], "990 ms")
         assert page.locator(".slice span").first.text_content() == SCRIPT
         assert fits_a_phone(page)
+
+
+def test_a_column_of_slices_is_not_one_of_figures():
+    grid = Grid(["GPUs", "Slices", "Speed"], [["2", "3 x 2g.20gb bert", "1.8x"]])
+    assert grid.numeric == [False, False, True]

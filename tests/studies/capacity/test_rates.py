@@ -79,6 +79,10 @@ class TestASweep:
         ]
         assert study["low_rps"] < 50 and 20 < study["high_rps"] <= 100
 
+    def test_the_count_of_gpus_says_what_it_takes_a_running_server_for(self, swept):
+        for text in (swept[1], (swept[0] / "capacity.md").read_text()):
+            assert "are taken to share one GPU" in " ".join(text.split())
+
     def test_one_locust_makes_all_the_trials(self, swept):
         logs = "".join(log.read_text() for log in swept[0].rglob("locust.log"))
         assert logs.count("Starting Locust") == 1

@@ -19,7 +19,7 @@ from migload.studies.compare.answer import comparison_answer, comparison_warning
 from migload.studies.compare.charts import pareto_front
 from migload.studies.compare.document import Comparison, LayoutResult
 from migload.studies.compare.ranking import pooled_capacity, rank
-from migload.studies.compare.report import print_comparison
+from migload.studies.compare.report import _ranking, print_comparison
 from migload.studies.trial import BoundCheck, Observation, Pace, Trial, WorkloadPoint
 from migload.telemetry.steal import STOLEN
 from support.commands import ROOT
@@ -233,6 +233,14 @@ def test_a_layout_whose_queue_keeps_growing_does_not_meet_the_scenarios_rate(tmp
     study = compare(build_scenario(content), profile=ROOT / "examples/made-up-profile.csv", out=tmp_path)
     assert (study.layouts[0].verdict, study.exit_status()) == ("missed", 1)
     assert 135 < study.layouts[0].capacity_rps < 1 / 0.0064
+    (row,) = study.to_polars().to_dicts()
+    assert row["p50_ms"] < row["p90_ms"] < row["p95_ms"] < row["p99_ms"]
+
+
+@pytest.mark.parametrize(("rps", "heading"), [(100, "J per"), (50, "Capacity")])
+def test_a_phone_shows_the_figure_that_puts_the_best_layout_ahead(rps, heading):
+    ranked = study(layout("a", 100, joules=3), layout("b", rps, joules=4))
+    assert _ranking(ranked, wide=True).deciding[-1].startswith(heading)
 
 
 def test_sizing_goes_by_the_low_end_of_the_bracket():

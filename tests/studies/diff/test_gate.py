@@ -114,6 +114,12 @@ def test_a_capacity_that_is_only_a_floor_is_shown_as_one(capacity, tmp_path):
     assert "without --rates" in diff_page(swept, tmp_path / "diff.md").markdown()
 
 
+def test_a_comparison_of_peaks_is_not_said_to_be_no_comparison(tmp_path):
+    (tmp_path / "peak.json").write_text("{}")
+    with pytest.raises(BadInput, match="holds peaks, which have no diff"):
+        diff_folders(tmp_path, tmp_path, 0.1)
+
+
 def scenario(folder, *workloads, **keys):
     file = folder / f"{len(list(folder.iterdir()))}.yaml"
     file.write_text(json.dumps({"duration": 5, "workloads": workloads} | keys))

@@ -141,7 +141,7 @@ def next_one(plan: Plan) -> str | None:
         return None
     step, share = more.gpu_count - plan.gpu_count, percent(more.holds, 0)
     amount = "one" if step == 1 else f"{step:,}"
-    gain = "no more" if share == percent(plan.holds, 0) else share
+    gain = "no more" if share == percent(plan.holds, 0) else f"about {share}"
     text = f"With {amount} more {plan.unit}{'s' * (step > 1)} it would take {gain}"
     if same:
         text = f"Cut for the most traffic, it would take {percent(same.holds, 0)}. {text}"

@@ -22,6 +22,10 @@ from migload.studies.capacity.document import CapacityStudy
 from migload.studies.kinds import StudyKind
 from migload.studies.trial import Trial, WorkloadPoint
 
+_ON_ONE_GPU = (
+    " The servers that were measured are taken to share one GPU. If they have more, give each of the "
+    "scenario's endpoints its `gpu`."
+)
 _ON_ANSWERED = "Where a queue kept growing, Answered is the share of the rate that the servers kept up with."
 
 
@@ -53,8 +57,15 @@ def write_capacity_report(study: CapacityStudy, folder: Path) -> None:
 
 def print_capacity(study: CapacityStudy, folder: Path) -> None:
     print_grids(_loads(study, wide=False), _chains(study), _mix(study), _interference(study))
-    sizing = [sizing_sentence(study.sizing, counted(study.trials))] if study.sizing else []
-    parts.print_ending(study, _tone(study), folder, *sizing)
+    parts.print_ending(study, _tone(study), folder, *_sizing(study))
+
+
+def _sizing(study: CapacityStudy) -> list[str]:
+    if not study.sizing:
+        return []
+    unnamed = all(server.gpu is None for endpoint in study.endpoints for server in endpoint.servers)
+    running = study.sizing.gpus and unnamed and not study.layout
+    return [sizing_sentence(study.sizing, counted(study.trials)) + _ON_ONE_GPU * bool(running)]
 
 
 def _tone(study: CapacityStudy) -> Tone:
@@ -67,12 +78,7 @@ def _tone(study: CapacityStudy) -> Tone:
 
 def _page(study: CapacityStudy) -> Page:
     page = Page("Capacity", study.answer, _tone(study), parts.badges(study))
-    page.section(
-        "",
-        Notices(study.warnings),
-        _facts(study),
-        sizing_sentence(study.sizing, counted(study.trials)) if study.sizing else None,
-    )
+    page.section("", Notices(study.warnings), _facts(study), *_sizing(study))
     if (loads := _loads(study, wide=True)).rows:
         page.section(
             "Latency against load" if study.rates else "Trials next to the limit", loads, _ON_ANSWERED

@@ -68,7 +68,7 @@ def _pooled(points: Sequence[WorkloadPoint], passed: bool) -> WorkloadPoint:
     scheduled, good = sum(point.scheduled for point in points), sum(point.good for point in points)
     counted = sum(point.counted or point.scheduled for point in points)
     means = ("offered_rps", "goodput_rps", "p50_ms", "p99_ms", "output_tokens_per_s", "chain_goodput_rps")
-    groups = ("time_split", "end_to_end_ms", "end_to_end_ttft_ms", "ttft_ms", "tpot_ms")
+    groups = ("time_split", "latency_ms", "end_to_end_ms", "end_to_end_ttft_ms", "ttft_ms", "tpot_ms")
     hulls = ("attainment_interval", "p50_interval_ms", "p99_interval_ms")
     return WorkloadPoint(
         verdict=verdict,

@@ -33,10 +33,13 @@ _MOST_BOUNDS = 2
 _ON_RANKS = (
     "Layouts are ranked by the SLOs that they meet at the scenario's rate, then by capacity, energy per good "
     "request and GPUs. Two figures tie if their ranges overlap, and = marks a tie with the best of those "
-    "left."
+    "left. The next rank skips a number only for a layout that is clearly ahead of it."
 )
 _ON_ENERGY = " The range of energy holds every repeat, and 2.5% more at each end for the meter."
-_ON_DRIFT = " The range for ranks makes no allowance for slow spells, which lower every layout alike."
+_ON_DRIFT = (
+    " The range for ranks is how far a second search may come out by chance, either way. Unlike the 95% "
+    "range, it makes no allowance for slow spells, which lower every layout alike."
+)
 _ON_MEANS = "The verdict and the attainment count all requests of the repeats together."
 _FLOORS = {
     "max-rate": "none up to --max-rate",
@@ -155,6 +158,7 @@ def _ranking(study: Comparison, *, wide: bool) -> Grid:
     own_rate = number(study.base_rps, "/s")
     verdict, capacity = f"SLOs at\n{own_rate}", f"Capacity\n{_unit(study)}/s"
     mean = "mean " * any(layout.references[1:] for layout in study.layouts)
+    energy = f"{mean.title()}J per\ngood\nrequest"
     notable = [each for each in telling_bounds(study.layouts) if each.notable][:_MOST_BOUNDS]
     bounds = {f"{b.workload}\n{parts.time_heading(mean + b.bound.name)}": b.by_layout for b in notable}
 
@@ -176,13 +180,14 @@ def _ranking(study: Comparison, *, wide: bool) -> Grid:
             cells |= [_ranges(study, layout).popitem()]
         criterion = _CRITERIA[layout.behind_on] if layout.behind_on else ""
         return cells | {
-            f"{mean.title()}J per\ngood\nrequest": number(layout.j_per_good_request),
+            energy: number(layout.j_per_good_request),
             f"{mean.title()}J per\noutput\ntoken": number(layout.j_per_output_token),
             "Behind" if wide else "Behind\non": criterion and f"{layout.behind}, on " * wide + criterion,
         }
 
     grid = Grid.of(map(row, study.layouts)).without_empty_columns()
-    return grid.decided_by("Layout", [*bounds, verdict][0], capacity)
+    by_energy = any(layout.rank == 1 and layout.ahead_by == "energy" for layout in study.layouts)
+    return grid.decided_by("Layout", [*bounds, verdict][0], energy if by_energy else capacity)
 
 
 def _limits(study: Comparison) -> Grid:

@@ -11,6 +11,7 @@ from migload.studies.diff.capacities import diff_capacities, diff_comparisons
 from migload.studies.diff.document import Diff, Kind
 from migload.studies.diff.plans import diff_plans
 from migload.studies.diff.runs import diff_runs
+from migload.studies.peak.document import PeakStudy
 
 _FILES: dict[Kind, str] = {
     "capacity": CapacityStudy.FILE,
@@ -42,6 +43,8 @@ def _located(path: Path) -> tuple[Path, Kind]:
             return folder, kind
     if not folder.exists():
         raise BadInput(f"Cannot read {folder}: there is no such folder. Check the path.")
+    if (folder / PeakStudy.FILE).is_file():
+        raise BadInput(f"{folder} holds peaks, which have no diff. Make a plan of each side, and diff those.")
     near = (
         file.parent
         for name in _FILES.values()
