@@ -248,3 +248,13 @@ def test_names_cannot_add_options_to_dockers_command_line(tmp_path):
     assert mount == ["type=bind", f"source={folder}", f"target={folder}", "readonly"]
     with pytest.raises(BadInput, match="not the name of an image"):
         InImage("--privileged", DockerImage)
+
+
+@pytest.mark.parametrize("launcher", ["embedded", "local", "docker", "apptainer"])
+def test_no_launcher_lets_a_shell_read_the_name_of_a_python_model(launcher, put_on_path):
+    put_on_path("tritonserver", "true")
+    chosen = choose_launcher(ServerSpec(launcher=launcher), ["python"], on_gpu=False)
+    with pytest.raises(CannotMeasure, match="holds ';'"):
+        chosen.check({"plain": "python", "a;b": "python"})
+    if launcher == "local":
+        chosen.check({"a;b": "onnxruntime", "modèle": "python"})

@@ -28,6 +28,8 @@ EMULATED_BACKEND = "emulated"
 _OUR_BACKENDS = {ONNX_BACKEND: "onnx_runtime.py", EMULATED_BACKEND: "emulated.py"}
 EMBEDDED_BACKENDS = (ONNX_BACKEND, "python", "ensemble")
 _OWN_FLAGS = ("--id", "--grpc-port", "--allow-grpc", "--grpc-use-ssl", "--model-repository", "--model-store")
+_SHELL_SIGN = re.compile(r"[^\w.+@%=,:\x80-\U0010ffff-]", re.ASCII)
+_NOT_ASCII = re.compile(r"[^\0-\x7f]")
 
 
 @dataclass(frozen=True)
@@ -86,9 +88,14 @@ class Launcher(ABC):
     poll_s, ready_timeout_s = 0.03, 600.0
     image: Image | None = None
     """Set if its servers run in containers."""
+    python_backends: ClassVar[Collection[str]] = ("python", "vllm")
+    """They run on Triton's Python backend, which puts a model's name into a shell's command unquoted."""
 
     def check(self, backends: Mapping[str, str]) -> None:
         """Refuse at once what cannot work. `backends` holds each model's."""
+        for model, backend in backends.items():
+            if backend in self.python_backends:
+                self._check_name(model, _SHELL_SIGN)
         if self.image:
             self.image.check()
 
@@ -124,10 +131,18 @@ class Launcher(ABC):
         """About a server that has become ready."""
         return []
 
+    def _check_name(self, model: str, refused: re.Pattern[str]) -> None:
+        if sign := refused.search(model):
+            raise CannotMeasure(
+                f"The launcher '{self.name}' cannot load '{model}', whose name holds '{sign[0]}'. Rename the "
+                "model with the letters a to z, digits, dots and dashes."
+            )
+
 
 class Embedded(Launcher):
     name = "embedded"
     backend = "embedded"
+    python_backends = ("python", *_OUR_BACKENDS)
 
     def check(self, backends: Mapping[str, str]) -> None:
         if reason := embedded.obstacle():
@@ -138,14 +153,10 @@ class Embedded(Launcher):
                     f"'{model}' needs Triton's {backend} backend, and the embedded server has only ONNX "
                     "Runtime and Python. Use `server: {launcher: docker}`, with an 'image' that has it."
                 )
-            # Its Python backend puts the name into a shell's command line, unquoted.
-            # It also imports a model's own Python only from a path in ASCII.
-            signs = r"[^\w.+@%=,:-]" if backend == "python" else r"[^\w.+@%=,:\x80-\U0010ffff-]"
-            if backend != "ensemble" and (sign := re.search(signs, model, re.ASCII)):
-                raise CannotMeasure(
-                    f"The embedded Triton cannot load '{model}', whose name holds '{sign[0]}'. Rename the "
-                    "model with the letters a to z, digits, dots and dashes."
-                )
+            # It imports a model's own Python only from a path in ASCII.
+            if backend == "python":
+                self._check_name(model, _NOT_ASCII)
+        super().check(backends)
         if ONNX_BACKEND in backends.values():
             require("Serving an ONNX model", "onnxruntime")
 
@@ -183,6 +194,7 @@ class Local(Launcher):
             raise CannotMeasure(
                 "The launcher 'local' needs `tritonserver` on the PATH. Add it, or use `launcher: embedded`."
             )
+        super().check(backends)
 
     def command(self, launch: Launch) -> Command:
         return Command(["tritonserver", *launch.triton_args()], launch.recipe.where.env)
