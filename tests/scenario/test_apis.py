@@ -50,6 +50,8 @@ def test_a_host_on_the_command_line_speaks_the_scenarios_protocol():
         ({"endpoints": ["host"], "slo": {"ttft": {"p99": "1s"}}}, "Bound 'first_response'"),
         ({"endpoints": ["http://me:secret@host/v1"]}, "^(?!.*secret).*holds a password"),
         ({"endpoints": ["http://host/v1/x?key=1"]}, "not an HTTP address"),
+        ({"endpoints": ["http://127.0..1/v1"]}, "not an HTTP address"),
+        ({"endpoints": ["127.0..1:8001"]}, "not a gRPC address"),
         ({"slo": {"first_response": {"p99": "1s"}}}, "with 'ttft'"),
         ({"api": "rerank", "slo": {"tpot": {"p99": "1s"}}}, "answered in one piece"),
         ({"api": "embeddings", "output_tokens": 5}, "no use for 'output_tokens'"),

@@ -37,6 +37,7 @@ _KSERVE_CALLS = (
     r"(/(ready|config|infer|generate|generate_stream))?)?$"
 )
 _OPENAI_CALLS = r"^/(v1/(models|chat/completions|completions|embeddings|rerank|ranking)|rerank|info)$"
+_HOST_AND_PORT = r"(\[[0-9a-fA-F:.]+\]|\w[\w-]{0,62}(?:\.[\w-]{1,63})*\.?)(?::(\d{1,5}))?"
 
 
 def parse_address(value: object) -> str:
@@ -45,7 +46,7 @@ def parse_address(value: object) -> str:
     scheme, _, rest = text.rpartition("://")
     if scheme.lower() == "grpcs":
         raise BadInput(f"For TLS, write '{rest}' and add `tls: true` to the scenario.")
-    match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|\w[\w.-]*)(?::(\d{1,5}))?/?", rest, flags=re.ASCII)
+    match = re.fullmatch(rf"{_HOST_AND_PORT}/?", rest, flags=re.ASCII)
     if not match or scheme.lower() not in ("", "grpc", "http") or not 0 < int(match[2] or 8001) < 65536:
         raise BadInput(f"'{value}' is not a gRPC address. Write it like gpu-host:8001 or [::1]:8001.")
     return f"{match[1]}:{int(match[2] or 8001)}"
@@ -54,7 +55,7 @@ def parse_address(value: object) -> str:
 def parse_url(value: object, usual_path: str = "") -> str:
     """`http://host:port/path` of an HTTP server. The scheme decides on TLS."""
     text = str(value).strip()
-    pattern = r"(?:(https?)://)?(\[[0-9a-f:.]+\]|\w[\w.-]*)(?::(\d{1,5}))?((?:/[\w.~%:@+=-]+)*)/?"
+    pattern = rf"(?:(https?)://)?{_HOST_AND_PORT}((?:/[\w.~%:@+=-]+)*)/?"
     if "@" in text.partition("://")[2].partition("/")[0]:
         raise BadInput("This URL holds a password, which would be saved with the results. Use 'metadata'.")
     match = re.fullmatch(pattern, text, flags=re.ASCII | re.IGNORECASE)
