@@ -118,12 +118,17 @@ class Poller:
     def look(self) -> None:
         """Read the deferred sockets."""
         if self._unwatched is not None and self._deferred:
-            self.empty_ns, self._looked_ns = self._looked_ns, monotonic_ns()
-            self.watched_ns = min(self._looked_ns, self.empty_ns + LOOK_NS)
+            self._looked_ns = self.turn_to_deferred()
             for fd, _ in self._unwatched.poll(0, len(self._deferred)):
                 # Reading one socket may have closed another.
                 if (on_read := self._deferred.get(fd)) is not None:
                     on_read()
+
+    def turn_to_deferred(self) -> int:
+        """Call it before a deferred socket is read. Gives the time."""
+        self.empty_ns, now_ns = self._looked_ns, monotonic_ns()
+        self.watched_ns = min(now_ns, self.empty_ns + LOOK_NS)
+        return now_ns
 
     def _flush(self) -> int:
         """Gives the time after it."""

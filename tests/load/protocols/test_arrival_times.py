@@ -1,17 +1,27 @@
 """An answer has the time at which it reached this machine, however much later it is read."""
 
 import socket
+import struct
 import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from time import monotonic_ns
 
 import pytest
 
 from migload.load.address import Address
+from migload.load.engine.flow import EngineState, Flow
+from migload.load.engine.recorder import Recorder
 from migload.load.job import Access
+from migload.load.outcomes import Status, some_columns
 from migload.load.poller import Poller
 from migload.load.protocols import link
+from migload.load.protocols.grpc.http2 import GOAWAY, frame
+from migload.run.endpoints import given_endpoints
+from migload.run.targets import Targets
+from migload.scenario.files import build_scenario
 from support.callers import Caller, message
+from support.http_server import as_model_server, http_server
 from support.queue_server import queue_server
 
 
@@ -40,11 +50,11 @@ class Listener(link.Link):
 @pytest.fixture
 def connect():
     with ExitStack() as stack:
+        door = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        dialler = link.Dialler(Address(url=f"127.0.0.1:{door.getsockname()[1]}"), Access(), "h2")
 
-        def connect(patient):
-            door = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-            poller = stack.enter_context(closing(Poller(patient)))
-            dialler = link.Dialler(Address(url=f"127.0.0.1:{door.getsockname()[1]}"), Access(), "h2")
+        def connect(patient, poller=None):
+            poller = poller or stack.enter_context(closing(Poller(patient)))
             ours = stack.enter_context(closing(Listener(dialler, poller, [])))
             ours.server = stack.enter_context(door.accept()[0])
             ours.server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -74,12 +84,29 @@ def test_a_wall_clock_that_is_set_leaves_the_time_of_the_read(connect, monkeypat
     assert sent.stop < ours.read_ns < monotonic_ns()
 
 
-def test_long_answers_are_read_at_once_from_then_on(connect):
+def test_an_answer_that_a_look_just_missed_has_the_time_of_arrival(connect):
     ours = connect(True)
+    ours._poller._looked_ns = monotonic_ns() + 900_000
+    sent = ours.hear(b"a")
+    assert ours.read_ns in sent
+
+
+def test_a_send_waits_for_the_read_of_its_own_connection_only(connect):
+    ours = connect(True)
+    other = connect(True, ours._poller)
+    heard = other.heard
+    other.server.sendall(b"a")
+    sent = ours.hear(b"a", lambda: (ours.hurry(), ours._poller._flush()))
+    assert ours.read_ns in sent and not ours._deferred and other.heard == heard
+
+
+def test_after_one_long_answer_every_connection_to_its_server_is_read_at_once(connect):
+    ours, other = connect(True), connect(True)
     ours.hear(bytes(20_000))
     ours.hear(b"a")
-    ours.defer_reads(True)
-    assert not ours._deferred
+    for each in (ours, other):
+        each.defer_reads(True)
+        assert not each._deferred
 
 
 @pytest.mark.slow
@@ -98,3 +125,44 @@ def test_an_unread_answer_never_takes_the_time_of_the_next_on_its_connection():
         assert not caller.poller._deferred
         caller.wait(first, second)
     assert caller.done_ns[first] < second.sent_ns < caller.done_ns[second]
+
+
+@pytest.mark.slow
+def test_a_call_that_an_unread_goaway_turns_back_counts_its_wait_as_ours():
+    with queue_server(0, workers=0) as server, closing(Caller("direct", server.url, patient=True)) as caller:
+        while not caller.poller._deferred:
+            caller.call(message([1]))
+        request = caller.send(message([1]))
+        lane, stream = request.handle
+        time.sleep(0.02)
+        lane.received(frame(GOAWAY, 0, 0, struct.pack(">II", stream.id - 2, 0)))
+        assert caller.wait(request)[0][0] == Status.OK
+    assert request.unread_ns >= 0.02e9
+
+
+def test_an_answer_that_came_unasked_does_not_end_a_request_before_it_was_sent(connect):
+    # This waits until the kernel stamps packets.
+    connect(False)
+
+    def answer(asked):
+        if not (asked.turn and asked.line.startswith("POST")):
+            as_model_server(asked)
+
+    with http_server(answer) as server, closing(Poller()) as poller:
+        endpoint, workload = {"url": server.url, "protocol": "http"}, {"model": "m", "concurrency": 1}
+        scenario = build_scenario({"endpoints": [endpoint], "workloads": [workload]})
+        with Targets(scenario, given_endpoints(scenario)) as targets:
+            job = replace(targets.job(scenario, 1), addresses=[Address(url=server.url, connections=1)])
+        state = EngineState(job, 0, 1, poller, Recorder(job.accesses), [0])
+        with closing(Flow(0, state)) as flow:
+            flow.start()
+            for _ in range(2):
+                flow.arrive(monotonic_ns())
+                while flow.busy:
+                    poller.poll(monotonic_ns() + 10**7)
+                server.requests[-1].reply(status=408)
+                time.sleep(0.01)
+    _, (status, sent_ns, done_ns) = some_columns("status", "sent_ns", "done_ns").iter_unpack(
+        state.recorder.rows
+    )
+    assert status == Status.ERROR and done_ns >= sent_ns

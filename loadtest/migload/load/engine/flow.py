@@ -240,8 +240,7 @@ class Flow:
     def expire(self, now_ns: int) -> None:
         while (request := self.oldest()) and now_ns - request.sent_ns > self._timeout_ns:
             self._transports[request.endpoint].cancel(request)
-            # One that was still waiting for a connection has just been given the present as its send time.
-            self._end(request, max(now_ns, request.sent_ns), Status.TIMEOUT, _TIMED_OUT)
+            self._end(request, now_ns, Status.TIMEOUT, _TIMED_OUT)
 
     def close(self) -> None:
         while request := self.oldest():
@@ -259,6 +258,8 @@ class Flow:
             return
         state = self._state
         origin_ns, sent_ns = state.origin_ns, request.sent_ns
+        # Bytes that came unasked, such as a 408, can be older than the request. So can the time of a sweep.
+        done_ns = max(done_ns, sent_ns)
         request.open = False
         self.in_flight -= 1
         state.outstanding[request.endpoint] -= 1

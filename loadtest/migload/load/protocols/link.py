@@ -28,6 +28,8 @@ _DEFERRED_BYTES: Final = 8 << 10
 _SO_TIMESTAMPNS: Final = 35
 _TIMESPEC: Final = struct.Struct("ll")
 _CONTROL_BYTES: Final = socket.CMSG_SPACE(_TIMESPEC.size)
+# A packet is stamped as it enters the kernel, and may take this long to reach its socket.
+_IN_KERNEL_NS: Final = 1_000_000
 # Encrypting copies, so it keeps only this far ahead of the socket.
 _ENCRYPTED_BYTES: Final = 64 << 10
 _RECORD_BYTES: Final = 16 << 10
@@ -42,6 +44,8 @@ class Dialler:
         self.tls = tls_context(access, alpn) if access.tls else None
         self.server_name = access.server_name or address.host_name
         self.places = Places(address)
+        self.long_answers = False
+        """One has lain unread on a deferred link, so no link is deferred again."""
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -65,7 +69,9 @@ class Link(ABC):
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if sys.platform == "linux":
-            self._socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+            # An emulated kernel may lack it.
+            with suppress(OSError):
+                self._socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
         self._connect_error = self._socket.connect_ex(address)
         self._tls = dialler.tls and _Tls(dialler.tls, dialler.server_name)
         self._write_due = self._waits_to_write = True
@@ -88,6 +94,7 @@ class Link(ABC):
 
     def defer_reads(self, defer: bool) -> None:
         """A read has only one time, so defer it only while it will hold no more than one thing to time."""
+        defer = defer and not self._dialler.long_answers
         if defer == self._deferred or self.closed:
             return
         if not defer:
@@ -119,8 +126,11 @@ class Link(ABC):
             self.lost(reason)
 
     def _catch_up(self) -> None:
-        self._poller.look()
-        self.defer_reads(False)
+        # The requests that wait for their write are already on the clock, so the other sockets are left.
+        if self._deferred:
+            self._poller.turn_to_deferred()
+            self._read()
+            self.defer_reads(False)
 
     def _watch(self, on_write: Handler | None) -> None:
         if self._deferred:
@@ -197,10 +207,12 @@ class Link(ABC):
             stamp: tuple[int, int] = _TIMESPEC.unpack(control[0][2])
             age_ns = wall_ns - stamp[0] * 1_000_000_000 - stamp[1]
             # Otherwise the wall clock was set, or these bytes have waited for a lost packet before them.
-            if 0 <= age_ns <= arrived_ns - self._poller.empty_ns:
+            if 0 <= age_ns <= arrived_ns - self._poller.empty_ns + _IN_KERNEL_NS:
                 arrived_ns -= age_ns
         self.read_ns = max(self.read_ns, arrived_ns)
-        self._bulky = self._bulky or len(data) > _DEFERRED_BYTES
+        if len(data) > _DEFERRED_BYTES:
+            self._bulky = True
+            self._dialler.long_answers |= self._deferred
         if self._bulky or not control:
             self.defer_reads(False)
         return data

@@ -97,6 +97,7 @@ class _Http2Lane(Link, Lane):
         elif stream.reset == REFUSED_STREAM and (self._connection.retired or request.resends < _MAX_RESENDS):
             # Following a GOAWAY is routine, and is not counted.
             request.resends += not self._connection.retired
+            request.unread_ns += monotonic_ns() - max(self.read_ns, request.sent_ns)
             self._pool.send(request, stream.body)
         else:
             self._sink.failed(request, self.read_ns, *classify(*failure(stream)))
