@@ -50,7 +50,7 @@ def _compile_engine() -> bool:
     """False where that cannot be done. The engine then runs as Python."""
     if _ENGINE.build() is _ENGINE.Build.CURRENT:
         return True
-    if not shutil.which(os.environ.get("CC", sysconfig.get_config_var("CC")).split()[0]):
+    if not shutil.which(os.environ.get("CC", sysconfig.get_config_var("CC")).strip().partition(" ")[0]):
         return False
     print("Compiling the engine. This takes about half a minute.", flush=True)
     fingerprint = _ENGINE.fingerprint()
