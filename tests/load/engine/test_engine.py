@@ -121,7 +121,7 @@ def test_the_engine_runs_compiled(server):
             part.path for part in psutil.Process(engine.pid).memory_maps()
         ),
     )
-    assert str(compiled.library("migload.load.poller")) in mapped, "Run: make setup"
+    assert str(compiled.library("migload.load.engine.loop")) in mapped, "Run: make setup"
 
 
 def test_a_build_of_other_source_is_not_used(monkeypatch, tmp_path):

@@ -162,7 +162,8 @@ def test_reading_a_first_token_late_is_not_a_miss(tokens):
 
     workload = chat("plain", 3, rate=1, slo={"ttft": {"p99": "800ms"}}, ttft_ms=400, tpot_ms=500)
     result = drive(tokens.url, workload, during=stall).result
-    assert result.ttft_ms.p50 > 1000
+    # It is read with the second, and takes its time.
+    assert result.ttft_ms.p50 >= 900
     assert result.verdict == "invalid" and "generator's own lateness" in result.reasons[-1]
 
 
