@@ -42,7 +42,7 @@ DEFAULT_SEARCH_S = 175
 SPEEDS = {"steady speed": 0.0, "drifting speed": queues.DRIFT}
 ROUNDS = 5
 # The constants of the search and the gate were chosen on queues with lower seeds.
-FRESH = 10_000
+FRESH = 20_000
 # A layout's time in a comparison, what a change of layout takes, and how much the host slows in a minute.
 COMPARE_S, CHANGE_S, SLOWING = 120, 8, 0.05
 

@@ -21,7 +21,7 @@ from migload.studies.trial import WorkloadPoint
 
 # The chance of calling an unchanged capacity worse, were its ranges no wider than they need to be.
 # Luck seldom makes a large loss, so that needs less proof. benchmarks/capacity.py has the real chances.
-_RISK, _RISK_IF_LARGE = 0.025, 0.1
+_RISK, _RISK_IF_LARGE = 0.025, 0.07
 _LARGE = -math.log(0.9)
 _RANGE_DEVIATIONS = NormalDist().inv_cdf(0.975)
 # "No regression" takes nine to one odds that the loss is within the tolerance.
