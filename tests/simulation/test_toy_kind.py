@@ -138,7 +138,7 @@ def test_the_last_step_of_a_chain_gets_a_budget_for_its_first_token(tmp_path):
     assert [chain.budget(step).metric for step in chain.budgets_ms] == ["latency", "ttft"]
     assert (predicted.end_to_end_ttft_ms.p50, predicted.end_to_end_ms.p50) == pytest.approx((5, 104))
     assert result.fits and replayed(given, result).verdict == "met"
-    assert "chat, first token" in (tmp_path / "report.html").read_text()
+    assert '>end to end, first token</td><td class="figure">5.00<' in (tmp_path / "report.html").read_text()
 
 
 def test_a_request_that_it_rejects_ends_its_chain():

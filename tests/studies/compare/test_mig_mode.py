@@ -19,9 +19,10 @@ def compare(tmp_path, monkeypatch):
     echo_model(tmp_path / "model_repository", "m")
     applied = []
 
-    def measure(study, entry, repeat):
+    def measure(study, entry, repeat, passes):
         with reserve_slices(plan_slices(study.scenario, entry.name), tmp_path, yes=True) as held:
             applied.append(held.slices[0].name)
+        entry.finished = repeat + 1
 
     def run(repeats=1):
         content = {"workloads": [{"model": "m", "rate": 1, "slo": "p99=1s"}], "layouts": LAYOUTS}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from operator import attrgetter
 from time import monotonic_ns
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,8 +77,10 @@ class Flow:
             endpoint: protocol.open_transport(job, plan, endpoint, state.poller, self)
             for endpoint in plan.endpoints
         }
-        self._streaming = {at: each for at, each in self._transports.items() if isinstance(each, Streaming)}
-        self._counting = [each for each in self._transports.values() if isinstance(each, TokenStreaming)]
+        # Once compiled, `isinstance` would take no class for a protocol that it does not inherit from.
+        kinds: dict[int, Any] = self._transports
+        self._streaming: dict[int, Streaming] = {at: t for at, t in kinds.items() if hasattr(t, "so_far")}
+        self._counting: list[TokenStreaming] = [t for t in kinds.values() if hasattr(t, "open_texts")]
         self._bodies = [self._transports[plan.endpoints[0]].prepare(payload) for payload in plan.payloads]
         first = state.worker * len(self._bodies) // state.workers
         turns = itertools.islice(itertools.cycle(range(len(self._bodies))), first, None)

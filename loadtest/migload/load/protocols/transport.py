@@ -1,7 +1,7 @@
 """The interface between the engine and a protocol's transports."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
 from migload.load.outcomes import Status
 
@@ -67,7 +67,6 @@ class Sink(Protocol):
         """Add a warning to the run's results. It appears once, however often it is given."""
 
 
-@runtime_checkable
 class Streaming(Protocol):
     """A transport whose answers come in parts."""
 
@@ -75,7 +74,6 @@ class Streaming(Protocol):
         """Once an open request has a part: when the latest came, and its columns as they stand."""
 
 
-@runtime_checkable
 class TokenStreaming(Protocol):
     def open_texts(self) -> int:
         """How many events with text its open requests have had."""

@@ -5,10 +5,13 @@ import signal
 import socket
 import time
 
+import numpy as np
 import pytest
 
 from migload import capacity, open_run
 from migload.common.errors import BadInput
+from migload.load.messages import Stop
+from migload.results.records import ROW
 from migload.scenario.files import build_scenario
 from support.engines import drive
 from support.http_server import http_server
@@ -190,3 +193,16 @@ def test_what_cannot_work_is_refused_before_the_load(tokens, workload, message):
     with pytest.raises(BadInput, match=message):
         drive(tokens.url, workload)
     assert not tokens.take()
+
+
+def test_the_engine_reports_the_tokens_of_streams_that_are_still_open(tokens):
+    seen = []
+
+    def watch(_, channel):
+        while not any((batch := channel.receive()).open_texts):
+            assert not batch.rows
+        seen.extend(np.frombuffer(batch.open_rows, ROW)["first_ns"])
+        channel.send(Stop(at_ns=0, drain_s=0))
+
+    drive(tokens.url, chat("plain", 100, rate=10, tpot_ms=50), during=watch, duration="60s")
+    assert max(seen) > 0
