@@ -14,6 +14,7 @@ import platform
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import cache
@@ -112,28 +113,34 @@ def thrice(queue):
     return [each.search(DEFAULT_SEARCH_S) for each in (queue, queue.again(), queue.again(0.2))]
 
 
+def changes(earlier, later):
+    return [capacity_change(old, new, tolerance=0.1) for old in earlier for new in later if new is not old]
+
+
 @cache
-def searched(size, drift, other_kinds):
-    """A row of figures for each queue, in `ROUNDS` rounds of `size`."""
-    truth = TRUTH // 8 if other_kinds else TRUTH
+def searched(short, drift, other_kinds):
+    """A row of figures for each queue. `diff` sets its searches against every other one of such a server."""
+    size, truth = 3 if short else 75, TRUTH // 8 if other_kinds else TRUTH
     kinds = {"kinds": queues.OTHER_KINDS, "loads": (0.6, 0.7, 0.8)} if other_kinds else {}
     population = list(queues.population(ROUNDS * size, truth, drift, OVERHEAD_S, first=FRESH, **kinds))
     with ProcessPoolExecutor() as pool:
         found = list(pool.map(thrice, [queue for queue, _ in population], chunksize=5))
-    rows = []
-    for (queue, true_rps), (before, same, less) in zip(population, found, strict=True):
-        unchanged, lost = (capacity_change(before, after, tolerance=0.1) for after in (same, less))
-        both = (before, same)
+    rows, intact, lessened = [], defaultdict(list), defaultdict(list)
+    for (queue, true_rps), (*both, less) in zip(population, found, strict=True):
+        intact[queue.kind, true_rps] += both
+        lessened[queue.kind, true_rps].append(less)
+    for (queue, true_rps), (*both, _) in zip(population, found, strict=True):
+        unchanged, lost = (changes(both, later[queue.kind, true_rps]) for later in (intact, lessened))
         rows.append(
             {
                 "kind": queue.kind,
                 "squared": np.mean([(each.rps / true_rps - 1) ** 2 for each in both]),
                 "held": np.mean([each.low_rps <= true_rps <= (each.high_rps or np.inf) for each in both]),
-                "down": before.low_rps / before.rps - 1,
-                "up": (before.high_rps or np.inf) / before.rps - 1,
-                "alarm": unchanged.outcome == "worse",
-                "unsure": not unchanged.conclusive,
-                "caught": lost.outcome == "worse",
+                "down": both[0].low_rps / both[0].rps - 1,
+                "up": (both[0].high_rps or np.inf) / both[0].rps - 1,
+                "alarm": np.mean([change.outcome == "worse" for change in unchanged]),
+                "unsure": np.mean([not change.conclusive for change in unchanged]),
+                "caught": np.mean([change.outcome == "worse" for change in lost]),
             }
         )
     return {key: np.array([row[key] for row in rows]) for key in rows[0]}
@@ -154,35 +161,32 @@ def range_rows(found, case):
 
 def gate_rows(found, case, least):
     alarms, caught = found["alarm"], found["caught"]
-    yield (
-        f"`diff` flags no loss, {len(alarms)} pairs, {case}",
-        "at most 5%",
-        pooled(alarms),
-        alarms.mean() <= 0.05,
-    )
+    yield f"`diff` flags an unchanged capacity, {case}", "at most 5%", pooled(alarms), alarms.mean() <= 0.05
     yield "It cannot tell", "", pooled(found["unsure"]), None
     yield "It flags a loss of 20%", f"at least {least:.0%}", pooled(caught), caught.mean() >= least
 
 
 def ranges(short):
     for speed, drift in SPEEDS.items():
-        yield from range_rows(searched(3 if short else 75, drift, False), speed)
+        yield from range_rows(searched(short, drift, False), speed)
 
 
 def gate(short):
     for speed, drift in SPEEDS.items():
-        yield from gate_rows(searched(3 if short else 75, drift, False), speed, 0.8 if drift else 0.9)
+        yield from gate_rows(searched(short, drift, False), speed, 0.8 if drift else 0.9)
 
 
 def others(short):
     for speed, drift in SPEEDS.items():
-        found, case = searched(2 if short else 16, drift, True), f"other servers, {speed}"
+        found, case = searched(short, drift, True), f"other servers, {speed}"
         yield from range_rows(found, case)
         yield from gate_rows(found, case, 0.8 if drift else 0.9)
         for kind in queues.OTHER_KINDS:
-            own = {key: found[key][found["kind"] == kind].mean() for key in ("squared", "held", "caught")}
+            squared, held, alarms, caught = (
+                found[key][found["kind"] == kind].mean() for key in ("squared", "held", "alarm", "caught")
+            )
             measured = (
-                f"{own['squared'] ** 0.5:.1%} RMS error, {own['held']:.0%} held, {own['caught']:.0%} flagged"
+                f"{squared**0.5:.1%} off, {held:.0%} held, {alarms:.1%} false alarms, {caught:.0%} caught"
             )
             yield f"Of those, {kind}", "", measured, None
 
