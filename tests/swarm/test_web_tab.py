@@ -52,6 +52,9 @@ class WebUi:
     def values(self, *names):
         return [self.page.locator(f'form input[name="{name}"]').input_value() for name in names]
 
+    def holds(self, name, value):
+        expect(self.page.locator(f'form input[name="{name}"]')).to_have_value(value, timeout=WAIT_MS)
+
     def refused(self, submit, field, value, pattern):
         """The message must come under that field, in view, with the form still open."""
         (before,) = self.values(field)
@@ -280,12 +283,19 @@ def test_with_workers_each_tab_shows_what_is_in_force_and_the_run_keeps_what_was
             ui.header("stopped")
 
             tab.open_form()
-            assert tab.values("host") == [other.url]
+            tab.holds("host", other.url)
             tab.start(host="", runTime="9m", userCount="2", spawnRate="100", rateScale="2")
             ui.header(server.url)
             wait_until(lambda: (ui.state()["elapsed_s"] or 0) > 1)
-            ui.edit(userCount="3", rateScale="4")
             tab.says("notice", "'closed' keeps 2 in flight")
+            tab.button("Edit")
+            ui.edit(rateScale="3")
+            tab.holds("rateScale", "3")
+            tab.fill(rateScale="9")
+            ui.edit(userCount="3", rateScale="4")
+            tab.holds("userCount", "3")
+            assert tab.values("rateScale") == ["9"]
+            tab.page.keyboard.press("Escape")
             edited_s = ui.state()["elapsed_s"]
             wait_until(lambda: ui.state()["elapsed_s"] > edited_s + 2)
             tab.button("Edit")

@@ -67,6 +67,19 @@ function showSettings(store, settings) {
   }
 }
 
+// An open form keeps the values that it was drawn with, so its untouched fields are made to follow another tab's edits.
+let lastSettings = {};
+function updateForm(settings) {
+  for (const [name, value] of Object.entries(settings)) {
+    const field = document.querySelector(`form input[name="${camel(name)}"]`);
+    if (value === lastSettings[name] || field?.value !== `${lastSettings[name] ?? ""}`) continue;
+    // React takes no notice of a value that is set in the usual way.
+    Reflect.set(HTMLInputElement.prototype, "value", value ?? "", field);
+    field.dispatchEvent(new Event("input", { bubbles: true }));
+  }
+  lastSettings = settings;
+}
+
 // Locust closes its Edit dialog whatever the answer is, so a form is checked before Locust hears of it.
 let checked = false;
 async function checkForm(event) {
@@ -210,6 +223,7 @@ for (let stage; ; ) {
   const state = await ask("./slo/state");
   if (state) {
     showSettings(store, state.settings);
+    updateForm(state.settings);
     // Locust asks for its tables only while it believes that a test runs, and out of step with the banner.
     if (stage !== (stage = [state.settings.state, state.state, state.report, panel.hidden || state.elapsed_s].join())) {
       store.dispatch({ type: "api/invalidateTags", payload: ["stats"] });
