@@ -134,6 +134,31 @@ def test_a_run_that_will_be_invalid_says_so_and_why():
     assert "The generator fell behind" in page.board.reasons[0]
 
 
+@pytest.mark.parametrize(
+    ("slo", "trouble"),
+    [
+        ("p50=5s", {"sent": 21, "late": 1, "done": 21.1}),
+        ("p90=100ms", {"sent": 20.2, "late": 0.2, "done": 20.21}),
+        ("p50=5s", {"done": 20.1, "status": Status.CANCELLED}),
+    ],
+)
+def test_a_calm_run_is_seldom_summarised_and_yet_trouble_shows_at_once(monkeypatch, slo, trouble):
+    lengths_s = []
+
+    def noted(manifest, records):
+        lengths_s.append(manifest.duration_s)
+        return summarise(manifest, records)
+
+    monkeypatch.setattr(scoreboard, "summarise", noted)
+    monkeypatch.setattr(scoreboard, "_JUDGING_SHARE", np.inf)
+    page = Page({"model": "m", "rate": 1, "slo": slo})
+    for second in range(20):
+        page.report(second + 1, rows(5, scheduled=second, done=second + 0.01))
+        assert page.bounds("standing")[0] == ("met",)
+    assert lengths_s == [1, 2, 4, 7, 11, 17]
+    assert page.report(21.5, rows(20, scheduled=20, **trouble)).bounds("standing")[0] == ("invalid",)
+
+
 @pytest.mark.parametrize("most_judged", [50, 10_000])
 @pytest.mark.parametrize("seed", range(4))
 def test_once_all_have_ended_the_page_and_the_report_agree(monkeypatch, seed, most_judged):

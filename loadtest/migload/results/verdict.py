@@ -45,7 +45,7 @@ def judge(records: Records, slo: Slo | None, duration_s: float, looks: int = 1) 
         return Judgement("invalid", reasons=["No request fell in the measured time. Run longer."])
     assessed = [(bound, _assess(records, bound, looks)) for bound in slo.bounds] if slo else []
     bounds = [_bound_result(records, bound, assessment) for bound, assessment in assessed]
-    late = (records.sent_ns - records.scheduled_ns > _STARVED_NS) | records.dropped_for(DropCause.TOO_LATE)
+    late = too_late(records)
     if late.mean() > _STARVED_SHARE:
         share = percent(float(late.mean()))
         reason = (
@@ -87,6 +87,11 @@ def judge(records: Records, slo: Slo | None, duration_s: float, looks: int = 1) 
     errors = _errors_result(slo, failures) if failures else None
     more_s = factor and factor * duration_s
     return Judgement(verdict, conclusive, reasons + unseen, more_s, bounds, max_errors=errors)
+
+
+def too_late(records: Records) -> Mask:
+    """The requests that do not count as offered."""
+    return (records.sent_ns - records.scheduled_ns > _STARVED_NS) | records.dropped_for(DropCause.TOO_LATE)
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:

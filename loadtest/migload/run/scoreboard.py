@@ -19,6 +19,7 @@ from migload.results.collect import summarise
 from migload.results.figures import nearest_rank_ms, percentiles
 from migload.results.manifest import Manifest
 from migload.results.records import ROW, Mask, Records, Times, joined, narrowed, start_times
+from migload.results.verdict import too_late
 from migload.run.live import Progress, Rows, open_rows
 from migload.run.statuses import bound_status, error_statuses, workload_status
 from migload.scenario.chains import steps_to
@@ -30,6 +31,8 @@ from migload.scenario.slo import Bound
 _MOST_JUDGED = 50_000
 # That judging takes at most this share of a core, which the engines may need.
 _JUDGING_SHARE = 0.05
+# While all goes well, only a slow trend can make it invalid. So it waits this long, or half the time so far.
+_CALM_S = 5.0
 
 # Reports come four times a second. A rate is over the last second, or up to ten if that holds few requests.
 _SPANS = (4, 12, 40)
@@ -56,7 +59,7 @@ class Scoreboard:
         self._ended = np.zeros(len(self._workloads), np.int64)
         self._sample = _Sample([places[steps[0].name] for steps in chains])
         self._invalid: set[str] = set()
-        self._next_judging_s = 0.0
+        self._next_judging_s = self._calm_until_s = 0.0
 
     def add(self, batch: RecordBatch, ended: Rows) -> None:
         self._fresh.append(ended)
@@ -71,13 +74,16 @@ class Scoreboard:
         undone = all_open.between(*window_s)
         self._count(latest.between(*window_s))
         self._sample.add(fresh)
+        places = range(len(self._workloads))
+        all_played = [WorkloadRecords.of(latest, self._workloads, index) for index in places]
+        all_bounds = [self._bounds(index, undone, all_played[index], all_open) for index in places]
+        kept = all(bound["standing"] == "met" for bounds in all_bounds for bound in bounds)
+        if not (kept and latest.ok.all()) or too_late(latest).any():
+            self._calm_until_s = 0
         self._judge(waiting)
         offered_rps, tokens_per_s, statuses = self._rates.offered_rps(), self._rates.tokens_per_s(), []
         for index, workload in enumerate(self._workloads):
-            played = WorkloadRecords.of(latest, self._workloads, index)
-            bounds = [self._bound(index, bound, undone, played, all_open) for bound in workload.bounds]
-            counted, ok, _ = self._tallies[index, None].tolist()
-            bounds += error_statuses(workload.slo, ok, counted)
+            played, bounds = all_played[index], all_bounds[index]
             sent = int(self._ended[index] + np.count_nonzero(undone.workload == index))
             latency = percentiles(played.own.values_ns()[played.own.ok])
             rates = offered_rps[index], tokens_per_s[index] if workload.streams_tokens else None
@@ -120,6 +126,13 @@ class Scoreboard:
         known = self._broken[index] | dict(zip(np.asarray(failed.chain_id), failed.started_ns, strict=True))
         self._broken[index] = {chain: began_ns for chain, began_ns in known.items() if began_ns >= settled_ns}
 
+    def _bounds(
+        self, index: int, undone: Records, fresh: WorkloadRecords, waiting: Records
+    ) -> list[BoundStatus]:
+        workload, (counted, ok, _) = self._workloads[index], self._tallies[index, None].tolist()
+        bounds = [self._bound(index, bound, undone, fresh, waiting) for bound in workload.bounds]
+        return bounds + error_statuses(workload.slo, ok, counted)
+
     def _bound(
         self, index: int, bound: Bound, undone: Records, fresh: WorkloadRecords, waiting: Records
     ) -> BoundStatus:
@@ -152,7 +165,8 @@ class Scoreboard:
 
     def _judge(self, waiting: Rows) -> None:
         """Summarise the run so far, with the open requests that have missed, for what makes it invalid."""
-        if time.monotonic() < self._next_judging_s or self._progress.elapsed_s <= 0:
+        elapsed_s = self._progress.elapsed_s
+        if time.monotonic() < self._next_judging_s or elapsed_s <= self._calm_until_s:
             return
         began_s = time.thread_time()
         waiting = waiting[
@@ -166,7 +180,7 @@ class Scoreboard:
                 missed[mine] |= _decided(under, bound) & ~under.keeps_to(bound)
         self._sample.parts = [joined(self._sample.parts)]
         rows = joined([*self._sample.parts, self._sample.thinned(waiting[missed])])
-        so_far = {"complete": True, "duration_s": self._progress.elapsed_s}
+        so_far = {"complete": True, "duration_s": elapsed_s}
         summary = summarise(self._manifest.model_copy(update=so_far), self._progress.as_records(rows))
         # One whose requests are all still open may yet get a verdict.
         self._invalid = {
@@ -175,6 +189,7 @@ class Scoreboard:
             if result.verdict == "invalid" and (result.chain.started if result.chain else result.scheduled)
         }
         self.reasons = summary.reasons if self._invalid and summary.verdict == "invalid" else []
+        self._calm_until_s = 0 if summary.verdict == "invalid" else elapsed_s + min(_CALM_S, elapsed_s / 2)
         self._next_judging_s = time.monotonic() + (time.thread_time() - began_s) / _JUDGING_SHARE
 
 
