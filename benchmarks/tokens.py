@@ -83,11 +83,19 @@ def cost(table):
         (short, few), (long, many) = tool(SHORT_S), tool(LONG_S)
         return (long.cpu_s - short.cpu_s) / (many - few) * 1e6, max(long.memory_mb)
 
+    def floor_us():
+        body = {"model": "plain", "messages": [{"role": "user", "content": "word " * 512}]}
+        body |= {"max_tokens": TOKENS, "stream": True, "stream_options": {"include_usage": True}} | delays
+        script = Path(__file__).with_name("bare_streams.py")
+        return (
+            float(measure([sys.executable, script, server.url, json.dumps(body), RATE, 10]).output) / TOKENS
+        )
+
     with token_server(remember=False) as server:
-        rounds = [(*one_round(ours), *one_round(theirs)) for _ in range(ROUNDS)]
-    our_us, our_mb, their_us, their_mb = map(statistics.median, zip(*rounds, strict=True))
+        rounds = [(*one_round(ours), *one_round(theirs), floor_us()) for _ in range(ROUNDS)]
+    our_us, our_mb, their_us, their_mb, least_us = map(statistics.median, zip(*rounds, strict=True))
     for label, mine, peer, unit, most in (
-        ("CPU per token", our_us, their_us, "us", 0.15),
+        (f"CPU per token, over a floor of {least_us:.1f} us", our_us, their_us, "us", 0.15),
         ("Memory", our_mb, their_mb, "MB", 0.5),
     ):
         figures = f"{mine:.1f} {unit} against {peer:.1f} {unit}: {mine / peer:.2f}"
