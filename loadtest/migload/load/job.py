@@ -108,6 +108,8 @@ class FlowPlan:
     first_chain_id: int = 0
     patience_s: float | None = None
     """The SLO's longest bound: a server that holds a request for longer is stalling."""
+    highest_percentile: float = 0.0
+    """Of the SLO's bounds."""
     stream: bool = False
     decoupled: bool = False
     sequences: SequencePlan | None = None

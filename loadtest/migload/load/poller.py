@@ -15,7 +15,8 @@ from typing import Final
 # Deferred sockets are read this often, or a little sooner if we are awake with time to spare.
 LOOK_NS: Final = 4_000_000
 _SOONER_NS: Final = 1_000_000
-_SPARE_NS: Final = 200_000
+_SPARE_NS: Final = 150_000
+_ONE_READ_NS: Final = 40_000
 _SHORTEST_SLEEP_NS: Final = 50_000
 _FEW_SOCKETS: Final = 8
 _SELECT_LIMIT: Final = 1024
@@ -97,7 +98,7 @@ class Poller:
         if self._deferred:
             left_ns = self._looked_ns + LOOK_NS - before_ns
             if left_ns <= 0 or (left_ns < _SOONER_NS and deadline_ns - before_ns > _SPARE_NS):
-                self.look()
+                self.look(deadline_ns - _ONE_READ_NS if left_ns > 0 else 0)
                 before_ns = self._flush()
             deadline_ns = min(deadline_ns, self._looked_ns + LOOK_NS)
         wait_ns = deadline_ns - before_ns if deadline_ns > before_ns else 0
@@ -115,14 +116,17 @@ class Poller:
             for fd in writable:
                 writers[fd]()
 
-    def look(self) -> None:
-        """Read the deferred sockets."""
+    def look(self, until_ns: int = 0) -> None:
+        """Read the deferred sockets. If it has to stop at `until_ns`, the look is still due."""
         if self._unwatched is not None and self._deferred:
-            self._looked_ns = self.turn_to_deferred()
+            began_ns = self.turn_to_deferred()
             for fd, _ in self._unwatched.poll(0, len(self._deferred)):
+                if until_ns and monotonic_ns() > until_ns:
+                    return
                 # Reading one socket may have closed another.
                 if (on_read := self._deferred.get(fd)) is not None:
                     on_read()
+            self._looked_ns = began_ns
 
     def turn_to_deferred(self) -> int:
         """Call it before a deferred socket is read. Gives the time."""

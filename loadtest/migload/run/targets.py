@@ -233,6 +233,7 @@ class Targets(ExitStack):
             share=workload.share,
             first_chain_id=first_chain_id(scenario.seed, workload.name),
             patience_s=max((bound.limit_s for bound in bounds), default=None),
+            highest_percentile=max((bound.percentile for bound in bounds), default=0.0),
             stream=workload.stream,
             decoupled=model.decoupled,
             check=CheckPlan(expected=pool.expected, **dict(workload.check)) if workload.check else None,

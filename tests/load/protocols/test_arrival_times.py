@@ -7,16 +7,19 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from time import monotonic_ns
 
+import hpack
 import pytest
+from tritonclient.grpc import service_pb2
 
 from migload.load.address import Address
+from migload.load.engine import loop
 from migload.load.engine.flow import EngineState, Flow
 from migload.load.engine.recorder import Recorder
 from migload.load.job import Access
 from migload.load.outcomes import Status, some_columns
 from migload.load.poller import Poller
 from migload.load.protocols import link
-from migload.load.protocols.grpc.http2 import GOAWAY, frame
+from migload.load.protocols.grpc.http2 import DATA, END_HEADERS, END_STREAM, GOAWAY, HEADERS, PING, frame
 from migload.run.endpoints import given_endpoints
 from migload.run.targets import Targets
 from migload.scenario.files import build_scenario
@@ -100,6 +103,19 @@ def test_a_send_waits_for_the_read_of_its_own_connection_only(connect):
     assert ours.read_ns in sent and not ours._deferred and other.heard == heard
 
 
+def test_a_look_that_stops_for_a_send_is_still_due_and_keeps_the_time_of_arrival(connect):
+    ours = connect(True)
+    poller, heard = ours._poller, ours.heard
+    looked_ns = poller._looked_ns
+
+    def cut_short():
+        poller.look(until_ns=monotonic_ns())
+        assert (ours.heard, poller._looked_ns) == (heard, looked_ns)
+
+    sent = ours.hear(b"a", cut_short)
+    assert ours.read_ns in sent
+
+
 def test_after_one_long_answer_every_connection_to_its_server_is_read_at_once(connect):
     ours, other = connect(True), connect(True)
     ours.hear(bytes(20_000))
@@ -138,6 +154,35 @@ def test_a_call_that_an_unread_goaway_turns_back_counts_its_wait_as_ours():
         lane.received(frame(GOAWAY, 0, 0, struct.pack(">II", stream.id - 2, 0)))
         assert caller.wait(request)[0][0] == Status.OK
     assert request.unread_ns >= 0.02e9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pinged", [False, True])
+def test_an_answer_with_the_time_of_a_later_ping_counts_its_wait_as_ours(pinged):
+    with queue_server(0, workers=0) as server, closing(Caller("direct", server.url, patient=True)) as caller:
+        while not caller.poller._deferred:
+            caller.call(message([1]))
+        request = caller.send(message([1]))
+        lane, stream = request.handle
+        lane.read_ns = request.sent_ns + 3_000_000
+        body = bytes(5) + service_pb2.ModelInferResponse(raw_output_contents=[bytes(4)]).SerializeToString()
+        trailers = hpack.Encoder().encode([("grpc-status", "0", True)])
+        answer = frame(DATA, 0, stream.id, body) + frame(
+            HEADERS, END_HEADERS | END_STREAM, stream.id, trailers
+        )
+        lane.received(answer + frame(PING, 0, 0, bytes(8)) * pinged)
+    assert (caller.ended[request][0], request.unread_ns) == (Status.OK, 3_000_000 * pinged)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("slo", "at_once"), [(None, False), ("p99=1s", False), ("p50=1s,p99.9=2s", True)])
+def test_a_bound_past_p99_has_every_answer_read_at_once(slo, at_once):
+    with queue_server(0, workers=0) as server:
+        scenario = build_scenario(
+            {"endpoints": [server.url], "workloads": [{"model": "m", "rate": 1, "slo": slo}]}
+        )
+        with Targets(scenario, given_endpoints(scenario)) as targets:
+            assert loop._far_tail_counts(targets.job(scenario, 1)) == at_once
 
 
 def test_an_answer_that_came_unasked_does_not_end_a_request_before_it_was_sent(connect):

@@ -21,6 +21,9 @@ from migload.load.schedules.pacing import FAR_NS
 
 _REPORT_NS: Final = 250 * NS_PER_MS
 _SWEEP_NS: Final = 20 * NS_PER_MS
+# A sweep waits up to this long for a gap between two sends that it fits into.
+_SWEEP_WAIT_NS: Final = 10 * NS_PER_MS
+_SWEEP_GAP_NS: Final = 500_000
 # We notice a stall of our own by waking late. One that ends within a sleep passes as the server's latency.
 _LONGEST_SLEEP_NS: Final = 5 * NS_PER_MS
 # Requests sent between two looks at the responses, when we are behind.
@@ -28,12 +31,13 @@ _BURST: Final = 64
 _MAX_UNSENT_BYTES: Final = 64 << 20
 # Beside a `max_in_flight` of this many, the answers that have yet to be read are nothing.
 _ROOMY: Final = 10_000
+_HIGHEST_DEFERRED: Final = 99
 
 
 class Engine:
     def __init__(self, channel: Channel, job: Job, worker: int, workers: int) -> None:
         self._channel = channel
-        self._poller = Poller(patient=not _answers_steer(job))
+        self._poller = Poller(patient=not (_answers_steer(job) or _far_tail_counts(job)))
         self._state = EngineState(
             job, worker, workers, self._poller, Recorder(job.accesses), [0] * len(job.addresses)
         )
@@ -71,9 +75,10 @@ class Engine:
                 flows[due[0][1]].arrive(next_ns)
                 burst -= 1
             next_ns = due[0][0] if due and due[0][0] < self._end_ns else FAR_NS
-            poll(min(next_ns, now_ns + _LONGEST_SLEEP_NS))
+            sweeping = now_ns >= next_sweep_ns + (0 if next_ns - now_ns > _SWEEP_GAP_NS else _SWEEP_WAIT_NS)
+            poll(now_ns if sweeping else min(next_ns, now_ns + _LONGEST_SLEEP_NS))
             # Only after a look at the sockets, so that a stall of ours does not time requests out.
-            if now_ns >= next_sweep_ns:
+            if sweeping:
                 next_sweep_ns = now_ns + _SWEEP_NS
                 if self._sweep(now_ns):
                     return
@@ -164,6 +169,11 @@ def _answers_steer(job: Job) -> bool:
         flow.concurrency or flow.after or flow.sessions or flow.routing == "least-outstanding"
         for flow in job.flows
     )
+
+
+def _far_tail_counts(job: Job) -> bool:
+    """About one deferred answer in 500 has the time of a PING after it, which a bound past P99 would feel."""
+    return any(flow.highest_percentile > _HIGHEST_DEFERRED for flow in job.flows)
 
 
 def main() -> None:

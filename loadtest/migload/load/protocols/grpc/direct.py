@@ -9,7 +9,7 @@ from migload.load.job import Access
 from migload.load.outcomes import Status
 from migload.load.poller import Poller
 from migload.load.protocols.grpc.calls import INFER, PREFIX_BYTES, classify, failure, framed, request_headers
-from migload.load.protocols.grpc.http2 import REFUSED_STREAM, Connection, ProtocolError, Stream
+from migload.load.protocols.grpc.http2 import PING, REFUSED_STREAM, Connection, ProtocolError, Stream, frame
 from migload.load.protocols.grpc.pool import Lane, LanePool
 from migload.load.protocols.link import Dialler, Link
 from migload.load.protocols.transport import Request, Sink
@@ -17,6 +17,8 @@ from migload.load.protocols.transport import Request, Sink
 _MAX_RESENDS: Final = 3
 # After so many calls in a row that had their connection to themselves, its reads are deferred.
 _LONE_CALLS: Final = 4
+_PING_BYTES: Final = 17
+_PING_HEAD: Final = frame(PING, 0, 0, bytes(8))[:9]
 
 
 class DirectTransport(LanePool):
@@ -42,6 +44,8 @@ class _Http2Lane(Link, Lane):
         self._pool, self._sink = pool, sink
         self._told_limit: int | None = None
         self._lone_calls = 0
+        self._pinged = False
+        """The bytes that are being received end in a PING, so theirs is its time."""
         super().__init__(dialler, poller, self._connection.outgoing)
 
     def start(self, request: Request, body: bytes) -> None:
@@ -52,7 +56,8 @@ class _Http2Lane(Link, Lane):
         # A body that is held back needs the server's next word at once, as does a lane with no more room.
         alone = self.used == 1 < self.limit and stream.offset == len(body)
         self._lone_calls = self._lone_calls + 1 if alone else 0
-        if self._lone_calls >= _LONE_CALLS:
+        # TLS hands on an answer before a PING behind it can be seen.
+        if self._lone_calls >= _LONE_CALLS and self._tls is None:
             self.defer_reads(True)
         else:
             self.hurry()
@@ -64,6 +69,7 @@ class _Http2Lane(Link, Lane):
 
     def received(self, data: bytes) -> None:
         connection = self._connection
+        self._pinged = self._deferred and data.startswith(_PING_HEAD, -_PING_BYTES)
         try:
             connection.receive(data)
         except ProtocolError as error:
@@ -93,6 +99,8 @@ class _Http2Lane(Link, Lane):
         self._pool.ended(self)
         if headers and headers.get(b"grpc-status") == b"0" and stream.received >= PREFIX_BYTES:
             response = b"".join(stream.kept)[PREFIX_BYTES:] if stream.kept else None
+            if self._pinged:
+                request.unread_ns += max(0, self.read_ns - max(self._poller.empty_ns, request.sent_ns))
             self._sink.succeeded(request, self.read_ns, response)
         elif stream.reset == REFUSED_STREAM and (self._connection.retired or request.resends < _MAX_RESENDS):
             # Following a GOAWAY is routine, and is not counted.
