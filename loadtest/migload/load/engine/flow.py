@@ -269,8 +269,9 @@ class Flow:
         if not status:
             late_ns += max(request.unread_ns, done_ns - max(state.poller.watched_ns, sent_ns))
         error = state.recorder.error_index(message) if message else 0
-        times = request.scheduled_ns - origin_ns, sent_ns - origin_ns, done_ns - origin_ns
-        self._rows += pack_required(self._index, request.endpoint, status, error, *times, late_ns)
+        # Once compiled, a call with a starred argument builds a list.
+        due, sent, done = request.scheduled_ns - origin_ns, sent_ns - origin_ns, done_ns - origin_ns
+        self._rows += pack_required(self._index, request.endpoint, status, error, due, sent, done, late_ns)
         self._rows += pack_optional(request.observed, origin_ns) if request.observed else _NOTHING_OBSERVED
         if self._closed_loop:
             heapq.heappush(state.due, (done_ns + (_PAUSE_NS if status else 0), self._index))

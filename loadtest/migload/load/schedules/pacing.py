@@ -110,7 +110,7 @@ class Pacer:
     """One worker's share of a workload's arrivals, in batches of nanoseconds. It can be retuned."""
 
     def __init__(
-        self, plan: ArrivalPlan, warmup_s: float, worker: int = 0, workers: int = 1, batch: int = 256
+        self, plan: ArrivalPlan, warmup_s: float, worker: int = 0, workers: int = 1, batch: int = 1024
     ) -> None:
         self._plan, self._share = plan, (worker, workers, batch)
         self._begin(warmup_s)

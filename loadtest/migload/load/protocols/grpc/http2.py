@@ -14,8 +14,8 @@ import hpack
 # Frame types, flags, settings and error codes, as RFC 9113 numbers them.
 DATA: Final = 0
 HEADERS: Final = 1
-RST_STREAM, SETTINGS, PUSH_PROMISE = 3, 4, 5
-PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = 6, 7, 8, 9
+WINDOW_UPDATE: Final = 8
+RST_STREAM, SETTINGS, PUSH_PROMISE, PING, GOAWAY, CONTINUATION = 3, 4, 5, 6, 7, 9
 END_STREAM: Final = 0x1
 END_HEADERS: Final = 0x4
 ACK, PADDED, PRIORITY = 0x1, 0x8, 0x20
@@ -157,19 +157,22 @@ class Connection(Generic[T]):
         position, size = 0, len(data)
         try:
             while size - position >= 9:
-                word, flags, stream_id = _FRAME.unpack_from(data, position)
+                word, flags, stream_id = _word(data, position), data[position + 4], _word(data, position + 5)
                 kind, length = word & 0xFF, word >> 8
                 if length > OUR_FRAME_SIZE or (self.max_streams is None and kind != SETTINGS):
                     raise ProtocolError("the reply is not HTTP/2")
                 if (end := position + 9 + length) > size:
                     break
-                payload, position = data[position + 9 : end], end
+                start, position = position + 9, end
                 # The frames of a usual response are taken here, which saves several calls for each.
-                stream = None if self._partial_block else self._open.get(stream_id)
-                if stream is None:
-                    self._handle(kind, flags, stream_id & MAX_STREAM_ID, payload)
+                if kind == WINDOW_UPDATE and not stream_id and length == 4 and self._partial_block is None:
+                    self._window += _word(data, start) & MAX_WINDOW
+                elif self._partial_block is not None or (stream := self._open.get(stream_id)) is None:
+                    self._handle(kind, flags, stream_id & MAX_STREAM_ID, data[start:end])
                 elif (
-                    kind == HEADERS and flags | END_STREAM == _LAST and (known := self._decoded.get(payload))
+                    kind == HEADERS
+                    and flags | END_STREAM == _LAST
+                    and (known := self._decoded.get(data[start:end]))
                 ):
                     stream.headers = known
                     if flags == _LAST:
@@ -178,7 +181,7 @@ class Connection(Generic[T]):
                     stream.received += length
                     self._unacknowledged += length
                 else:
-                    self._handle(kind, flags, stream_id, payload)
+                    self._handle(kind, flags, stream_id, data[start:end])
         except (struct.error, hpack.HPACKError) as error:
             raise ProtocolError(f"a malformed frame ({error})") from error
         if position < size:
@@ -330,6 +333,11 @@ class Connection(Generic[T]):
             self._unfinished.remove(stream)
         if tell_server:
             self.outgoing.append(frame(RST_STREAM, 0, stream.id, _WORD.pack(CANCEL)))
+
+
+def _word(data: bytes, at: int) -> int:
+    """Once compiled, this is faster than `struct`."""
+    return data[at] << 24 | data[at + 1] << 16 | data[at + 2] << 8 | data[at + 3]
 
 
 def _unpadded(flags: int, payload: bytes) -> bytes:
