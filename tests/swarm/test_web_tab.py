@@ -205,7 +205,8 @@ class TestOnRunningServers:
 
     def test_a_phone_shows_the_first_token_at_the_bounds_own_percentile(self, ui):
         workload = {"model": "plain", "rate": 5, "turns": 2, "prompt_tokens": 20, "output_tokens": 4}
-        workload |= {"body": {"ttft_ms": 100}, "slo": {"ttft": {"p95": "50ms"}, "tpot": {"p50": "5s"}}}
+        workload["body"] = {"ttft_ms": 100, "tpot_ms": 30}
+        workload["slo"] = {"ttft": {"p95": "50ms"}, "tpot": {"p50": "5s"}}
         with token_server(remember=False) as server:
             scenario = {"warmup": 0, "endpoints": [server.url], "workloads": [workload]}
             (ui.folder / "chat.yaml").write_text(json.dumps(scenario))
@@ -213,7 +214,8 @@ class TestOnRunningServers:
             ui.page.set_viewport_size(PHONE)
             ui.says("answer", r"a first token within 50 ms, and needs 95%. The latest first token P95 is \d")
             assert ui.legend("Time to first token (ms)") == ["plain: first token P95"]
-            expect(ui.page.get_by_role("cell", name="missed")).to_be_in_viewport(ratio=1, timeout=WAIT_MS)
+            row = ui.page.get_by_role("row", name=re.compile("plain.*p95", re.IGNORECASE))
+            expect(row.get_by_role("cell", name="missed")).to_be_in_viewport(ratio=1, timeout=WAIT_MS)
             wait_until(lambda: ui.page.evaluate("document.documentElement.scrollWidth <= innerWidth"))
             ui.button("Stop")
             ui.page.set_viewport_size(LAPTOP)
