@@ -70,6 +70,15 @@ def connect():
         yield connect
 
 
+@pytest.fixture
+def caller():
+    """One whose reads are deferred."""
+    with queue_server(0, workers=0) as server, closing(Caller("direct", server.url, patient=True)) as caller:
+        while not caller.poller._deferred:
+            caller.call(message([1]))
+        yield caller
+
+
 @pytest.mark.parametrize("patient", [False, True])
 def test_a_late_read_has_the_time_of_arrival(connect, patient):
     ours = connect(patient)
@@ -126,51 +135,40 @@ def test_after_one_long_answer_every_connection_to_its_server_is_read_at_once(co
 
 
 @pytest.mark.slow
-def test_an_unread_answer_never_takes_the_time_of_the_next_on_its_connection():
-    with queue_server(0, workers=0) as server, closing(Caller("direct", server.url, patient=True)) as caller:
-        while not caller.poller._deferred:
-            caller.call(message([1]))
-        first = caller.send(message([1]))
-        caller.poller._flush()
-        assert caller.poller._unwatched.poll(30)
-        time.sleep(0.2)
-        second = caller.send(message([2]))
-        # We are held up between the write and the next read.
-        caller.poller._flush()
-        time.sleep(0.2)
-        assert not caller.poller._deferred
-        caller.wait(first, second)
+def test_an_unread_answer_never_takes_the_time_of_the_next_on_its_connection(caller):
+    first = caller.send(message([1]))
+    caller.poller._flush()
+    assert caller.poller._unwatched.poll(30)
+    time.sleep(0.2)
+    second = caller.send(message([2]))
+    # We are held up between the write and the next read.
+    caller.poller._flush()
+    time.sleep(0.2)
+    assert not caller.poller._deferred
+    caller.wait(first, second)
     assert caller.done_ns[first] < second.sent_ns < caller.done_ns[second]
 
 
 @pytest.mark.slow
-def test_a_call_that_an_unread_goaway_turns_back_counts_its_wait_as_ours():
-    with queue_server(0, workers=0) as server, closing(Caller("direct", server.url, patient=True)) as caller:
-        while not caller.poller._deferred:
-            caller.call(message([1]))
-        request = caller.send(message([1]))
-        lane, stream = request.handle
-        time.sleep(0.02)
-        lane.received(frame(GOAWAY, 0, 0, struct.pack(">II", stream.id - 2, 0)))
-        assert caller.wait(request)[0][0] == Status.OK
+def test_a_call_that_an_unread_goaway_turns_back_counts_its_wait_as_ours(caller):
+    request = caller.send(message([1]))
+    lane, stream = request.handle
+    time.sleep(0.02)
+    lane.received(frame(GOAWAY, 0, 0, struct.pack(">II", stream.id - 2, 0)))
+    assert caller.wait(request)[0][0] == Status.OK
     assert request.unread_ns >= 0.02e9
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("pinged", [False, True])
-def test_an_answer_with_the_time_of_a_later_ping_counts_its_wait_as_ours(pinged):
-    with queue_server(0, workers=0) as server, closing(Caller("direct", server.url, patient=True)) as caller:
-        while not caller.poller._deferred:
-            caller.call(message([1]))
-        request = caller.send(message([1]))
-        lane, stream = request.handle
-        lane.read_ns = request.sent_ns + 3_000_000
-        body = bytes(5) + service_pb2.ModelInferResponse(raw_output_contents=[bytes(4)]).SerializeToString()
-        trailers = hpack.Encoder().encode([("grpc-status", "0", True)])
-        answer = frame(DATA, 0, stream.id, body) + frame(
-            HEADERS, END_HEADERS | END_STREAM, stream.id, trailers
-        )
-        lane.received(answer + frame(PING, 0, 0, bytes(8)) * pinged)
+def test_an_answer_with_the_time_of_a_later_ping_counts_its_wait_as_ours(caller, pinged):
+    request = caller.send(message([1]))
+    lane, stream = request.handle
+    lane.read_ns = request.sent_ns + 3_000_000
+    body = bytes(5) + service_pb2.ModelInferResponse(raw_output_contents=[bytes(4)]).SerializeToString()
+    trailers = hpack.Encoder().encode([("grpc-status", "0", True)])
+    answer = frame(DATA, 0, stream.id, body) + frame(HEADERS, END_HEADERS | END_STREAM, stream.id, trailers)
+    lane.received(answer + frame(PING, 0, 0, bytes(8)) * pinged)
     assert (caller.ended[request][0], request.unread_ns) == (Status.OK, 3_000_000 * pinged)
 
 
